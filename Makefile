@@ -1,0 +1,32 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+ifeq ($(HAS_GPU),0)
+EXTRAS := dev
+TORCH := torch==2.13.0
+else
+EXTRAS := dev,cuda
+TORCH := torch
+endif
+
+.PHONY: serve test test-all lint
+
+serve: .venv/installed
+	$(BIN)/quire serve $(MODEL) $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,85 @@
+"""The engine's settings. `LLM` arguments, command-line flags and YAML keys all come from here."""
+
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from engine.errors import StartupError
+
+MAX_LOGPROBS = 255
+
+
+def option(default: Any, text: str, *, at_least: int | None = None) -> Any:
+    """A dataclass field that carries its help text and lower bound."""
+    return field(default=default, metadata={"help": text, "at_least": at_least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """How to load and run one model. Names follow vLLM's where it has the same setting."""
+
+    model: str = option(MISSING, "A folder, or a model's name on the Hugging Face Hub.")
+    served_model_name: str | None = option(None, "The name that clients use (default: the model).")
+    revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    tokenizer: str | None = option(None, "A folder or Hub name for the tokenizer.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    tool_call_parser: str | None = option(
+        None, "The format of tool calls (default: recognised from the chat template)."
+    )
+    generation_config: str = option(
+        "auto", "Sampling defaults: 'auto' for the model's, 'vllm' for neutral ones, or a folder."
+    )
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto", "Which weight files to read; 'dummy' draws random weights from the config alone."
+    )
+    device: Literal["auto", "cuda", "cpu"] = option("auto", "Where the model runs.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto", "Type of weights and activations; 'auto' is 16-bit on a GPU and float32 on a CPU."
+    )
+    tensor_parallel_size: int = option(1, "Workers that share each layer.", at_least=1)
+    max_model_len: int | None = option(
+        None, "Most tokens in a sequence (default: the model's limit, or what fits).", at_least=2
+    )
+    max_num_seqs: int = option(256, "Most sequences running at once.", at_least=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The token budget of a step (default: 8192 on a GPU, 512 on a CPU).", at_least=1
+    )
+    block_size: int = option(16, "Tokens in a KV page.", at_least=1)
+    num_gpu_blocks_override: int | None = option(
+        None, "Pages in the KV pool (default: from free memory).", at_least=1
+    )
+    gpu_memory_utilization: float = option(
+        0.92, "Share of the device's memory to use. On a CPU the pool also stops at 2 GiB."
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the KV pages of prefixes seen before.")
+    attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = option(
+        "auto", "The attention kernels."
+    )
+    enforce_eager: bool = option(False, "Run without CUDA graphs.")
+    max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
+    seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, least = getattr(self, setting.name), setting.metadata["at_least"]
+            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+                choices = ", ".join(get_args(setting.type))
+                raise StartupError(f"{setting.name} must be one of {choices}; got {value!r}")
+            if least is None or (value is None and setting.default is None):
+                continue
+            if not isinstance(value, int) or value < least:
+                raise StartupError(
+                    f"{setting.name} must be a whole number, at least {least}; got {value!r}"
+                )
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError(
+                "gpu_memory_utilization must be above 0 and at most 1; "
+                f"got {self.gpu_memory_utilization}"
+            )
+        if self.max_logprobs > MAX_LOGPROBS:
+            raise StartupError(f"max_logprobs can be {MAX_LOGPROBS} at most")
+
+    @property
+    def name(self) -> str:
+        """What clients call the model."""
+        return self.served_model_name or self.model

@@ -1,0 +1,17 @@
+"""The errors that Quire raises on purpose. Each message names the cause and what to do."""
+
+
+class StartupError(RuntimeError):
+    """The engine can't start with this model, configuration or machine."""
+
+
+class RequestError(ValueError):
+    """A request that can never work as written; `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """A request was accepted and then failed, or the engine is gone."""

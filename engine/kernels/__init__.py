@@ -1,0 +1,1 @@
+"""Device code behind small interfaces, each with a plain torch twin."""

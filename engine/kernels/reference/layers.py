@@ -1,0 +1,74 @@
+"""The element-wise parts of a decoder layer, and its matrix products."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[tokens, in] by a weight of [out, in]."""
+    return functional.linear(x, weight, bias)
+
+
+def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    """The same product, kept in float32: `out` is [tokens, vocab]."""
+    out.copy_(functional.linear(x, weight))
+
+
+def norm(
+    x: Tensor,  # [tokens, hidden]
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,  # "rms", "rms_plus_one" (scales by 1 + weight) or "layer"
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Normalise `x`; or, given a residual, add `x` to it in place and normalise the sum."""
+    values = (x if residual is None else residual.add_(x)).float()
+    if kind == "layer":
+        values = values - values.mean(-1, keepdim=True)
+    values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    values = values * (weight.float() + (kind == "rms_plus_one"))
+    return (values if bias is None else values + bias).to(x.dtype)
+
+
+def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+    """Apply "silu", "gelu", "gelu_tanh" or "relu". A gated `x` is [tokens, gate then up]."""
+    gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1.0)
+    if kind == "gelu_tanh":
+        return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
+    return (getattr(functional, kind)(gate) * up).to(x.dtype)
+
+
+def rotate_and_store(
+    qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
+    table: Tensor | None,  # [table rows, rotary_dim] float32: cosines, then sines
+    table_rows: Tensor,  # [tokens] int32
+    cache: Tensor,  # [2, pages, page_size, kv_heads, head_dim]: one layer's keys and values
+    locations: Tensor,  # [tokens] int32: page * page_size + offset
+    head_norms: tuple[Tensor, Tensor] | None = None,  # RMS weights of a query and a key head
+    eps: float = 0.0,
+    norm_kind: str = "rms",
+) -> Tensor:
+    """Apply RoPE in its half-split form, write keys and values, and return the queries."""
+    kv_heads, head_dim = cache.shape[-2:]
+    heads = qkv.view(len(qkv), -1, head_dim)
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if head_norms is not None:
+        queries = norm(queries, head_norms[0], None, eps, norm_kind)
+        keys = norm(keys, head_norms[1], None, eps, norm_kind)
+    if table is not None:
+        angles = table[table_rows, None]
+        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+    stored = cache.flatten(1, 2)
+    stored[0, locations] = keys.to(cache.dtype)
+    stored[1, locations] = values.to(cache.dtype)
+    return queries  # [tokens, heads, head_dim]
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(rotated, dim=-1).to(x.dtype)

@@ -1,0 +1,79 @@
+"""What passes between a front end (HTTP, `LLM`, the Ray client) and the driver."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from engine.params import SamplingParams
+
+# One scored token. A row of scores is the actual token, then the k best in falling order.
+SCORE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One validated prompt. Only `Intake` makes these, so the driver checks nothing again."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams  # Its `structured_outputs` is None: see `grammar`.
+    max_tokens: int  # Resolved against the context limit.
+    seed: int
+    stop_ids: frozenset[int]  # The user's, and the model's EOS ids unless `ignore_eos`.
+    grammar: str | None = None  # In llguidance's form, and known to compile.
+    stream: bool = False  # Without it, each choice sends one delta, at its end.
+    priority: int = 0  # Lower runs first.
+    cache_salt: str | None = None
+
+
+class Scores(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Log-probabilities of consecutive tokens, kept flat until the edge needs objects."""
+
+    k: int
+    data: bytes
+
+    @property
+    def table(self) -> np.ndarray:
+        """[tokens, 1 + k] of `SCORE`. A value may be minus infinity, and is never NaN."""
+        return np.frombuffer(self.data, SCORE).reshape(-1, 1 + self.k)
+
+
+class Delta(msgspec.Struct, array_like=True, gc=False):
+    """What one choice of a request has added since its last delta.
+
+    The text may lag behind the tokens, while it waits for the rest of a character or for a possible
+    stop string. A delta with `error` ends the whole request, and no other follows it.
+    """
+
+    request_id: str
+    choice: int
+    token_ids: list[int] = []
+    text: str = ""
+    finish_reason: str | None = None  # "stop" or "length".
+    stop_reason: str | int | None = None
+    scores: Scores | None = None  # One row for each of `token_ids`.
+    prompt_scores: Scores | None = None  # Prompt tokens 1 onwards; on choice 0's first delta.
+    cached_tokens: int = 0  # Prompt tokens that this choice found in the prefix cache.
+    weights_version: int = 0
+    error: str | None = None
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """The driver's load now, and its counters since it started."""
+
+    running: int = 0  # Sequences.
+    waiting: int = 0
+    waiting_tokens: int = 0
+    pages: int = 0
+    free_pages: int = 0  # Cached pages that no sequence holds count as free.
+    steps: int = 0
+    prompt_tokens: int = 0  # Once for each request, whatever its n.
+    cached_tokens: int = 0  # Those of `prompt_tokens` that were found in the cache.
+    computed_tokens: int = 0  # Everything that went through the model.
+    generated_tokens: int = 0
+    forced_tokens: int = 0  # Generated tokens that a grammar left no choice for.
+    jumped_tokens: int = 0  # Forced tokens that took no step of their own.
+    preemptions: int = 0
+    worker_restarts: int = 0
+    weights_version: int = 0

@@ -1,0 +1,40 @@
+"""The results of `LLM` and the Ray client, under vLLM's names."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+
+class Logprob(msgspec.Struct, gc=False):
+    """One token's score. `rank` counts the tokens at least as likely, so the best has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` choices."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None  # "stop" or "length"; None while it is still running.
+    stop_reason: str | int | None = None  # The user's stop string or id that ended it.
+
+
+@dataclass
+class RequestOutput:
+    """The answer to one prompt."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    finished: bool = True
+    num_cached_tokens: int = 0
+    weights_version: int = 0

@@ -1,0 +1,1 @@
+"""The worker: slots, batches, graphs and sampling on one device."""

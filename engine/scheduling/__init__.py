@@ -1,0 +1,1 @@
+"""Sequences, pages and the scheduler. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Quire on Ray: actors, replicas, routing, the client and the command line."""

@@ -1,0 +1,1 @@
+"""Model descriptions, the one decoder that runs them, and its weights."""

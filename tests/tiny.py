@@ -1,0 +1,91 @@
+"""Tiny seeded checkpoints of every family, saved by transformers without a network."""
+
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+BOS, EOS = "<|endoftext|>", "<|im_end|>"
+SPECIAL_TOKENS = [BOS, "<|im_start|>", EOS]
+MERGES = [
+    ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r"), ("o", "n"), ("Ġ", "a"),
+    ("r", "e"), ("a", "t"), ("e", "n"), ("o", "r"), ("Ġ", "s"), ("in", "g"), ("l", "l"),
+    ("t", "r"), ("u", "e"), ("tr", "ue"), ('"', ":"), ("{", '"'), ('"', ","), ('"', "}"),
+    ("Ġ", '"'), ("Ġ", "Ġ"), ("Ċ", "Ċ"), ("Ã", "©"), ("ð", "Ł"),
+]  # fmt: skip
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+COMMON = {
+    "vocab_size": 301,  # Above the tokenizer's 285, and no multiple of any number of ranks.
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": SPECIAL_TOKENS.index(BOS),
+    "eos_token_id": SPECIAL_TOKENS.index(EOS),
+    "pad_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
+GEMMA = GROUPED | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 12}
+FAMILIES = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 12},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 32},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi": {"intermediate_size": 96},
+    "phi3": GROUPED,
+    "phimoe": GROUPED | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": GROUPED
+    | {
+        "head_dim": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "gpt2": {},
+}
+
+
+def save_tiny(folder, family="llama", *, seed=0, tokenizer=True, **config_overrides) -> Path:
+    """Save a random two-layer model; `family` is a `model_type` from `FAMILIES`."""
+    settings = COMMON | FAMILIES[family] | config_overrides
+    config = transformers.AutoConfig.for_model(family, **settings)
+    with torch.random.fork_rng(devices=[]):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in sorted(model.named_parameters()):
+        # Norms and biases are drawn too: at ones and zeros, mixing them up would go unseen.
+        is_scale = weight.ndim == 1 and name.endswith("weight")
+        mean = float(is_scale and "gemma" not in family)
+        spread = 0.1 if weight.ndim == 1 else config.initializer_range
+        weight.data.normal_(mean, spread, generator=generator)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    if tokenizer:
+        tiny_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_tokenizer():
+    """Byte-level BPE with a ChatML template. It adds no BOS of its own."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces = SPECIAL_TOKENS + alphabet + ["".join(pair) for pair in MERGES]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, MERGES))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=BOS, eos_token=EOS, chat_template=CHAT_TEMPLATE
+    )

@@ -1,0 +1,1 @@
+"""Output constraints: translated to llguidance grammars, compiled once, followed by cursors."""

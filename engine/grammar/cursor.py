@@ -1,0 +1,134 @@
+"""A compiled grammar, each sequence's place in it, and the masks of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from llguidance import LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from engine.errors import EngineError
+from engine.grammar.vocabulary import Vocabulary
+
+
+class GrammarError(EngineError):
+    """The matcher failed, so the output can't be held to its grammar."""
+
+
+class Grammar:
+    """A compiled grammar and the ids that end its outputs. Immutable, so sequences share it."""
+
+    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
+        self._start = start
+        self.vocabulary = vocabulary
+        self.stop_ids = stop_ids
+        # Ids that the grammar itself may allow, and that would cut an output short.
+        self.early_stops: frozenset[int] = stop_ids - vocabulary.controls
+
+    def cursor(self) -> Cursor:
+        """A new cursor, before the first token."""
+        return Cursor(self, self._start.deep_copy())
+
+
+class Cursor:
+    """One sequence's place in a grammar."""
+
+    __slots__ = ("_grammar", "_matcher", "error", "is_finished")
+
+    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
+        self._grammar = grammar
+        self._matcher = matcher
+        self.error: str | None = None  # Once set, the sequence must end with this error.
+        self.is_finished = matcher.is_stopped()  # The output matches, and nothing may follow.
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the output so far matches."""
+        return self.error is None and self._matcher.is_accepting()
+
+    def advance(self, token: int) -> None:
+        """Move past a committed token, which is not a stop id."""
+        if self.error is None and not self.is_finished:
+            if self._matcher.consume_token(token):
+                self.is_finished = self._matcher.is_stopped()
+                return
+            self._fail()
+        if self.error is not None:
+            raise GrammarError(self.error)
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that the next masks would leave no choice about. The cursor stays put."""
+        tokens = self._matcher.compute_ff_tokens()
+        if tokens and (stops := self._grammar.early_stops):
+            return tokens[: next((i for i, token in enumerate(tokens) if token in stops), None)]
+        return tokens
+
+    def fork(self) -> Cursor:
+        """An independent cursor at the same place."""
+        twin = Cursor(self._grammar, self._matcher.deep_copy())
+        twin.error, twin.is_finished = self.error, self.is_finished
+        return twin
+
+    def _fail(self, cause: str | None = None) -> None:
+        cause = cause or self._matcher.get_error().partition("\n")[0]
+        self.error = f"the output can't be held to its grammar: {cause:.300}"
+
+    def _settle_stops(self, mask: np.ndarray, may_stop: bool) -> None:
+        """Put the request's stop ids, or none, in place of llguidance's end token."""
+        grammar, matcher = self._grammar, self._matcher
+        end = grammar.vocabulary.end
+        if matcher.is_error():
+            self._fail()
+            return
+        complete = matcher.is_accepting()
+        _set_bits(mask, (end, *grammar.early_stops), False)
+        if complete and may_stop:
+            _set_bits(mask, grammar.stop_ids, True)
+        if mask.any() or (not complete and self._respell(mask)):
+            return
+        if complete:
+            self.is_finished = True
+        else:
+            self._fail("only a stop token could continue it")
+        _set_bits(mask, grammar.stop_ids or (end,), True)  # A sampler needs one token at least.
+
+    def _respell(self, mask: np.ndarray) -> bool:
+        """Allow other spellings of forced text whose usual first token is a stop id."""
+        grammar, forced = self._grammar, self._matcher.compute_ff_bytes()
+        tokens = [
+            token
+            for token in grammar.vocabulary.starting_with.get(forced[:1], ())
+            if token not in grammar.stop_ids and self._matcher.validate_tokens([token])
+        ]
+        _set_bits(mask, tokens, True)
+        return bool(tokens)
+
+
+def fill_masks(cursors: Sequence[Cursor], may_stop: Sequence[bool], out: np.ndarray) -> None:
+    """Write each cursor's allowed tokens into `out`: [cursors, ceil(vocab_size / 32)] int32.
+
+    Stop ids are allowed where the output is complete and `may_stop`. No row is left empty: a
+    cursor that turns out to have no way on has `error` or `is_finished` set.
+    """
+    if not cursors:
+        return
+    vocabulary = cursors[0]._grammar.vocabulary
+    masks = out if out.flags.c_contiguous else np.empty(out.shape, np.int32)
+    rows = [(cursor._matcher, row) for row, cursor in enumerate(cursors)]
+    fill_next_token_bitmask_par(vocabulary.executor, rows, masks)
+    words = masks.view(np.uint32)
+    # The end token is also all that a failed matcher allows.
+    may_end = (words[:, vocabulary.end >> 5] >> (vocabulary.end & 31) & 1).tolist()
+    for row, cursor in enumerate(cursors):
+        if may_end[row] or cursor._grammar.early_stops:
+            cursor._settle_stops(words[row], may_stop[row])
+    if masks is not out:
+        out[:] = masks
+
+
+def _set_bits(mask: np.ndarray, tokens: Iterable[int], allowed: bool) -> None:
+    words = mask.data
+    for token in tokens:
+        bit = 1 << (token & 31)
+        words[token >> 5] = words[token >> 5] | bit if allowed else words[token >> 5] & ~bit

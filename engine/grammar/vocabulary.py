@@ -1,0 +1,62 @@
+"""A model's tokens, as llguidance needs to see them."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from llguidance import LLExecutor, LLTokenizer
+
+
+def control_tokens(tokenizer: dict[str, Any]) -> dict[str, int]:
+    """The tokens that no text in a grammar matches, so that it has to name them by id.
+
+    The rule is llguidance's: special tokens, and added ones between angle brackets.
+    """
+    return {
+        token["content"]: token["id"]
+        for token in tokenizer.get("added_tokens", ())
+        if token["special"] or (token["content"][0], token["content"][-1]) == ("<", ">")
+    }
+
+
+class Vocabulary:
+    """The token trie and the threads that all grammars of one model share."""
+
+    def __init__(self, tokenizer_json: str, size: int) -> None:
+        tokenizer = json.loads(tokenizer_json)
+        controls = control_tokens(tokenizer)
+        _hide(tokenizer, controls)
+        self.controls = frozenset(controls.values())
+        # llguidance says "the output may end here" by allowing this token. Stop ids differ between
+        # requests, so it is only a signal, which `fill_masks` replaces with them.
+        self.end = min(self.controls, default=size - 1)
+        self.tokenizer = LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=self.end)
+        self.size = size
+        self.executor = LLExecutor()
+
+    @cached_property
+    def starting_with(self) -> dict[bytes, list[int]]:
+        """The ordinary tokens, by their first byte."""
+        tokens: dict[bytes, list[int]] = {}
+        for token in range(self.size):
+            if not self.tokenizer.is_special_token(token):
+                tokens.setdefault(self.tokenizer.decode_bytes([token])[:1], []).append(token)
+        return tokens
+
+
+def _hide(tokenizer: dict[str, Any], controls: dict[str, int]) -> None:
+    """Rename control tokens, or forced text that spells one would be encoded as that token."""
+    names = {text: f"<\0{token}\0>" for text, token in controls.items()}
+    for token in tokenizer.get("added_tokens", ()):
+        token["content"] = names.get(token["content"], token["content"])
+    model = tokenizer["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(text, text): token for text, token in model["vocab"].items()}
+    else:
+        model["vocab"] = [(names.get(text, text), score) for text, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
+    tokenizer["post_processor"] = None

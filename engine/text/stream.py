@@ -1,0 +1,76 @@
+"""Turns one sequence's tokens into text, releasing no half character and no part of a stop."""
+
+from bisect import bisect_left
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+import tokenizers
+
+from engine.params import SamplingParams
+from engine.text.spelling import spelling_of
+
+
+class TextStream:
+    """The text of one sequence. It is the same however the tokens are grouped into calls."""
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, prompt: list[int], params: SamplingParams
+    ) -> None:
+        self.stop: str | None = None  # The stop string that ended the text.
+        self._tokenizer = tokenizer
+        self._spelling = spelling_of(tokenizer, params.skip_special_tokens)
+        self._stops = sorted(params.stop_strings)
+        self._keep_stop = params.include_stop_str_in_output
+        self._tokens_before_stops = params.min_tokens
+        self._opens_text = not any(map(self._spelling.__getitem__, reversed(prompt)))
+        self._partial = b""  # The start of a character.
+        self._held = ""  # The longest end of the text that begins a stop string.
+
+    def push(self, token: int) -> str:
+        """Adds a token and returns the text that is safe to release. Push none after a stop."""
+        data = self._partial + (self._opening(token) if self._opens_text else self._spelling[token])
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return self._release(text) if self._stops else text
+
+    def finish(self, tokens: Sequence[int] = ()) -> str:
+        """Adds `tokens` without looking for stops, and returns all text not yet released."""
+        if self.stop is not None:
+            return ""
+        data, start = self._partial, 0
+        while self._opens_text and start < len(tokens):
+            data += self._opening(tokens[start])
+            start += 1
+        data += b"".join(map(self._spelling.__getitem__, tokens[start:]))
+        text = self._held + data.decode(errors="replace")
+        self._partial, self._held = b"", ""
+        return text
+
+    def _opening(self, token: int) -> bytes:
+        """A token with no text before it, where SentencePiece leaves out the leading space."""
+        data = self._spelling[token]
+        self._opens_text = not data
+        if data.startswith(b" ") and not self._tokenizer.decode([token], False).startswith(" "):
+            return data[1:]
+        return data
+
+    def _release(self, new: str) -> str:
+        text, old = self._held + new, len(self._held)
+        self._tokens_before_stops -= 1
+        if self._tokens_before_stops < 0:
+            found = [
+                (start + len(stop), start, stop)
+                for stop in self._stops
+                if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+            ]
+            if found:
+                # The stop that ends first wins, so that the cut doesn't depend on the tokenization.
+                end, start, self.stop = min(found)
+                return text[: end if self._keep_stop else start]
+        safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _begins_stop(self, text: str) -> bool:
+        place = bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)

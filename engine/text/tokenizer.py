@@ -1,0 +1,114 @@
+"""The front end's tokenizer: text to ids and back, and conversations to text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from engine.config import EngineConfig
+from engine.errors import RequestError, StartupError
+from engine.text import chat
+from engine.text.spelling import spelling_of
+
+
+class Tokenizer:
+    """Thread-safe. Encoding releases the GIL, so a long text holds up no other thread."""
+
+    def __init__(self, pretrained: Any, chat_template: str | None = None) -> None:
+        self._pretrained = pretrained  # transformers' tokenizer, which renders the templates.
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._spelling = spelling_of(self._backend, False)
+        templates = chat_template or pretrained.chat_template
+        self._templates = templates if isinstance(templates, dict) else {"default": templates}
+        self.chat_template: str | None = self._templates.get("tool_use", self._templates["default"])
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.eos_id: int | None = pretrained.eos_token_id
+        self.special_ids = self._spelling.special_ids
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Tokenizer":
+        """Reads the tokenizer's files, and runs no code that comes with them."""
+        from transformers import AutoTokenizer
+
+        template = _read_template(config.chat_template)
+        name = config.tokenizer or config.model
+        revision = None if config.tokenizer else config.revision
+        try:
+            pretrained = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
+            tokenizer = cls(pretrained, template)
+            # Given only a config, transformers makes up a tokenizer of special tokens alone.
+            if tokenizer.size <= len(tokenizer.special_ids) + 1:
+                raise FileNotFoundError("it has no tokenizer files")
+        except Exception as error:  # Each file format fails in its own way.
+            cause = str(error).strip().partition("\n")[0]
+            raise StartupError(
+                f"can't load a tokenizer from {name} ({cause:.200}); name one with tokenizer, "
+                "or set skip_tokenizer_init to work with token ids"
+            ) from error
+        return tokenizer
+
+    @cached_property
+    def json(self) -> str:
+        """The `tokenizers` serialisation."""
+        return self._backend.to_str()
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        """Each id's own text. A part of a character reads as U+FFFD."""
+        return [self._spelling[id].decode(errors="replace") for id in range(self.size)]
+
+    def token_bytes(self, id: int) -> bytes:
+        """The token's true bytes; none for an id past `size`."""
+        return self._spelling[id]
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            return self._backend.encode_batch_fast([text], False, add_special_tokens)[0].ids
+        except (TypeError, UnicodeError) as error:
+            raise RequestError("the prompt is not valid Unicode text", "prompt") from error
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode_batch([ids], skip_special_tokens)[0]
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt for a conversation. Encode it without special tokens: it has its own."""
+        template = chat_template or (self.chat_template if tools else self._templates["default"])
+        if not template:
+            raise RequestError(
+                "this model has no chat template; start it with chat_template (--chat-template), "
+                "or send a plain prompt",
+                "messages",
+            )
+        return chat.render(
+            self._pretrained,
+            template,
+            messages,
+            chat_template_kwargs or {},
+            tools=tools or None,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+
+
+def _read_template(setting: str | None) -> str | None:
+    if setting is None:
+        return None
+    if os.path.isfile(setting):
+        return Path(setting).read_text(encoding="utf-8-sig")
+    if "{{" not in setting and "{%" not in setting:
+        raise StartupError(f"chat_template {setting!r:.200} is neither a file nor a Jinja template")
+    return setting

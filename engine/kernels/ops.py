@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.kernels.reference import experts, layers
+from engine.kernels.reference import cap, experts, layers
 
 
 @dataclass(frozen=True)
@@ -17,5 +17,6 @@ class Ops:
     norm: Callable[..., Tensor] = layers.norm
     activate: Callable[..., Tensor] = layers.activate
     rotate_and_store: Callable[..., Tensor] = layers.rotate_and_store
+    soft_cap: Callable[..., None] = cap.soft_cap
     route: Callable[..., tuple[Tensor, Tensor]] = experts.route
     experts: Callable[..., Tensor] = experts.experts

@@ -1,0 +1,169 @@
+"""Fill a decoder from a checkpoint: check every name and shape first, then copy in place."""
+
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.errors import RequestError, StartupError
+from engine.models.decoder import Decoder
+from engine.models.families import read_spec
+from engine.models.shard import Shard
+from engine.models.source import find_model, find_weights
+from engine.models.spec import ModelSpec, Names
+
+READERS = 8
+CHUNK_BYTES = 32 << 20
+READABLE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Buffers that old checkpoints saved, and the parts of Gemma-3 that only images reach.
+NOT_WEIGHTS = re.compile(
+    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\."
+)
+WRAPPERS = re.compile(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.")
+
+
+def load_weights(decoder: Decoder, config: EngineConfig) -> None:
+    """Fill every weight, downloading the checkpoint if need be."""
+    if config.load_format == "dummy":
+        generator = torch.Generator(decoder.shard.device)
+        with torch.inference_mode():
+            for tensor in decoder.shard.tensors:
+                # Seeding each tensor keeps those that ranks repeat equal.
+                tensor.uniform_(-1e-3, 1e-3, generator=generator.manual_seed(1234))
+        return
+    tensors = _open(find_weights(config.model, config.revision, config.load_format))
+    _copy(decoder.shard, _match(decoder.shard, tensors, complete=True))
+
+
+def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, Tensor]) -> None:
+    """Copy in a whole checkpoint, or some named tensors. After `RequestError` nothing changed."""
+    try:
+        if isinstance(weights, str | os.PathLike):
+            _check_same_model(decoder.spec, read_spec(find_model(str(weights))))
+            matched = _match(decoder.shard, _open(find_weights(str(weights))), complete=True)
+        elif isinstance(weights, Mapping) and weights:
+            matched = _match(decoder.shard, weights, complete=False)
+        else:
+            raise StartupError("weights must be a folder, a Hub name or a dict of named tensors")
+        refusal = None
+    except StartupError as error:
+        refusal = str(error)
+    # Ranks on other nodes may see other files, and either all of them copy or none does.
+    if not decoder.group.minimum(int(refusal is None)):
+        raise RequestError(refusal or "another rank could not read the weights", "weights")
+    _copy(decoder.shard, matched)
+
+
+def _check_same_model(ours: ModelSpec, theirs: ModelSpec) -> None:
+    names = (field.name for field in fields(ours) if field.name != "checkpoint_dtype")
+    if changed := [name for name in names if getattr(ours, name) != getattr(theirs, name)]:
+        raise StartupError(f"the new config.json differs in {', '.join(changed)}; restart instead")
+
+
+def _open(files: list[Path]) -> dict[str, Tensor]:
+    """Map the files into memory. Only the bytes that a rank copies are ever read."""
+    tensors: dict[str, Tensor] = {}
+    for path in files:
+        try:
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    tensors |= {name: file.get_tensor(name) for name in file.offset_keys()}
+            else:
+                mappable = zipfile.is_zipfile(path)
+                tensors |= torch.load(path, "cpu", weights_only=True, mmap=mappable)
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            reason = re.split(r"\n|\. ", str(error))[0]
+            raise StartupError(f"can't read {path} as plain tensors: {reason}") from error
+    return tensors
+
+
+def _match(shard: Shard, tensors: Mapping[str, Tensor], complete: bool) -> dict[str, Tensor]:
+    """The same tensors under the names of `shard.destinations`, each known to fit."""
+    names, matched = shard.spec.names, {}
+    for given_name, given in tensors.items():
+        if not isinstance(given_name, str) or not isinstance(given, Tensor):
+            raise StartupError(f"weight {given_name!r} must be a named torch.Tensor")
+        if NOT_WEIGHTS.search(given_name):
+            continue
+        if type(given) not in (Tensor, torch.nn.Parameter) or given.is_meta or given.is_sparse:
+            raise StartupError(f"weight {given_name} must be a whole, dense tensor with its data")
+        if given.dtype not in READABLE_TYPES:
+            raise StartupError(
+                f"weight {given_name} is {given.dtype}; quantized ones can't be read"
+            )
+        for name, tensor in _as_published(names, given_name, given.detach()):
+            if name in matched:
+                raise StartupError(f"weight {name} is given twice, once as {given_name}")
+            matched[name] = tensor
+
+    head, embedding = f"{names.head}.weight", f"{names.embedding}.weight"
+    if shard.spec.tied_head and head in matched:
+        tied = matched.pop(head)
+        other = matched.setdefault(embedding, tied)
+        if other is not tied and not torch.equal(other, tied.to(other)):
+            raise StartupError(f"tie_word_embeddings is set, but {head} differs from {embedding}")
+
+    problems = []
+    if unused := matched.keys() - shard.destinations.keys():
+        problems.append(f"the model has no use for {_some(unused)}")
+    if complete and (missing := shard.destinations.keys() - matched.keys()):
+        problems.append(f"the checkpoint lacks {_some(missing)}")
+    if problems:
+        raise StartupError("; ".join(problems))
+    for name, tensor in matched.items():
+        if tensor.shape != (shape := shard.destinations[name].shape):
+            raise StartupError(f"weight {name} has shape {tuple(tensor.shape)}, not {shape}")
+    return matched
+
+
+def _as_published(names: Names, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Respell an entry of transformers' `state_dict`, which stacks the experts, as on the Hub."""
+    name = WRAPPERS.sub("", name)
+    name = re.sub(r"\.mlp\.(gate|router)\.", f".{names.mixture}.gate.", name)
+    stacked = re.fullmatch(r"(.+)\.\w+\.experts\.(gate_up|down)_proj", name)
+    if not stacked or tensor.ndim != 3:
+        yield name, tensor
+        return
+    roles = names.expert[:2] if stacked[2] == "gate_up" else names.expert[2:]
+    for expert, matrix in enumerate(tensor):
+        for role, part in zip(roles, matrix.tensor_split(len(roles)), strict=True):
+            yield f"{stacked[1]}.{names.mixture}.experts.{expert}.{role}.weight", part
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
+
+
+def _copy(shard: Shard, tensors: dict[str, Tensor]) -> None:
+    """Copy in chunks from several threads: one thread's page faults can't keep a disk busy."""
+    chunks: list[tuple[Tensor, Tensor]] = []
+    for name, tensor in tensors.items():
+        for index, target in shard.destinations[name].copies:
+            rows = max(1, CHUNK_BYTES // (tensor.element_size() * target.shape[1:].numel()))
+            chunks += zip(tensor[index].split(rows), target.split(rows), strict=True)
+    on_gpu = shard.device.type == "cuda"
+    if on_gpu:  # The readers' stream doesn't wait for this thread's.
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor(READERS) as readers:
+        list(readers.map(_copy_chunk, chunks))
+    if on_gpu:
+        torch.cuda.synchronize()
+
+
+@torch.inference_mode()
+def _copy_chunk(chunk: tuple[Tensor, Tensor]) -> None:
+    source, target = chunk
+    if target.is_cuda and source.is_cpu:
+        # From pageable memory the driver would do the reading, one thread at a time.
+        with torch.cuda.device(target.device):
+            source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+    target.copy_(source)

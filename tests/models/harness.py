@@ -1,0 +1,115 @@
+"""Run a decoder without the engine, and transformers beside it."""
+
+import json
+from functools import partial
+
+import torch
+import transformers
+
+from engine.config import EngineConfig
+from engine.kernels.ops import Ops
+from engine.models.decoder import Decoder
+from engine.models.families import read_spec
+from engine.models.parallel import Group
+from engine.models.weights import load_weights
+
+TOLERANCE = 1e-4
+
+
+def random_tokens(count, seed=0):
+    """Ordinary ids of the tiny tokenizer."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, 285, (count,), generator=generator).tolist()
+
+
+TOKENS = random_tokens(40)
+
+
+def long_rope(pairs, after=32, **more):
+    """Config overrides for LongRoPE, with short and long factors far apart."""
+    parameters = {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": after,
+        "short_factor": [1 + 0.05 * pair for pair in range(pairs)],
+        "long_factor": [2 + 1.5 * pair for pair in range(pairs)],
+    }
+    return {"original_max_position_embeddings": after, "rope_parameters": parameters | more}
+
+
+def edit_config(folder, *, drop=(), **changes):
+    path = folder / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(config | changes))
+    return folder
+
+
+def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32, **settings):
+    decoder = Decoder(read_spec(folder), ops or Ops(), group or Group(), device, dtype, 128)
+    load_weights(decoder, EngineConfig(model=str(folder), **settings))
+    return decoder
+
+
+def decoder_logits(decoder, tokens=TOKENS, decoded=4):
+    """Logits at every position, from one prefill and then `decoded` single tokens."""
+    spec, length, device = decoder.spec, len(tokens), decoder.shard.device
+    heads, kv_heads = spec.local_heads(decoder.group.size)
+    shape = (spec.layers, 2, length, 1, kv_heads, spec.head_dim)
+    cache = torch.zeros(shape, device=device, dtype=decoder.shard.dtype)
+    ids = torch.tensor(tokens, dtype=torch.int32, device=device)
+    positions = torch.arange(length, dtype=torch.int32, device=device)
+    offset = decoder.long_rope_offset if length > (spec.long_rope_after or length) else 0
+
+    def attend(rows, layer, queries):
+        keys, values = cache[layer, :, :, 0].float().repeat_interleave(heads // kv_heads, dim=2)
+        scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * spec.attention_scale
+        if spec.attention_cap:
+            scores = (scores / spec.attention_cap).tanh() * spec.attention_cap
+        age = rows[:, None] - positions
+        hidden = (age < 0) | (age >= (spec.windows[layer] or length))
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, values).to(queries.dtype)
+
+    logits = torch.empty(length, spec.vocab_size + 3, device=device)[:, : spec.vocab_size]
+    for rows in positions.split([length - decoded] + [1] * decoded):
+        states = decoder.forward(ids[rows], rows + offset, rows, cache, partial(attend, rows))
+        decoder.logits(states, logits[rows[0] : rows[-1] + 1])
+    return logits
+
+
+def load_reference(folder, dtype=torch.float32):
+    """transformers' model, with eager attention because the default drops the soft cap."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+    if model.config.model_type == "phimoe" and "long_factor" in model.config.rope_parameters:
+        _use_long_factors(model.model.rotary_emb)
+    return model.eval()
+
+
+def _use_long_factors(rotary):
+    """transformers never tells Phi-3.5-MoE's RoPE the length, so it stays in the short regime."""
+    frequencies, length = rotary.rope_init_fn, 0
+
+    def note_length(module, args, kwargs):
+        nonlocal length
+        length = int(kwargs["position_ids"].max()) + 1
+
+    rotary.register_forward_pre_hook(note_length, with_kwargs=True)
+    rotary.rope_init_fn = lambda config, *args, **kwargs: frequencies(config, seq_len=length)
+
+
+@torch.inference_mode()
+def reference_logits(model, tokens=TOKENS):
+    """One uncached pass over one sequence."""
+    return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
+
+
+def distance(ours, theirs):
+    """The largest difference. A NaN counts as infinitely far."""
+    assert ours.shape == theirs.shape
+    return (ours - theirs).abs().nan_to_num(torch.inf).max().item()
+
+
+def distance_from_transformers(folder, tokens=TOKENS):
+    ours = decoder_logits(load_decoder(folder), tokens)
+    return distance(ours, reference_logits(load_reference(folder), tokens))

@@ -7,41 +7,57 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from engine.errors import RequestError
+from engine.grammar.child import Children
+from engine.grammar.constraint import Constraint, check_size, read_constraint
 from engine.grammar.cursor import Grammar, GrammarError
 from engine.grammar.vocabulary import Vocabulary
 
+_CACHED = 128
+
 
 class GrammarCompiler:
-    """Translates and compiles the constraints of one model. Thread-safe."""
+    """Translates (in the front end) and compiles (in the driver) for one model. Thread-safe."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
         self._tokenizer_json, self._vocab_size = tokenizer_json, vocab_size
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
-        self._start = lru_cache(256)(self._build)
+        self._translate = lru_cache(_CACHED)(Children().translate)
+        self._start = lru_cache(_CACHED)(_start)
+
+    def translate(self, structured_outputs: Any) -> str:
+        """llguidance text for anything that `SamplingParams.structured_outputs` takes. Blocks."""
+        return self.combine({"output": read_constraint(structured_outputs)})
+
+    def combine(self, parts: dict[str, Constraint], frame: str | None = None) -> str:
+        """llguidance text for `frame`, llguidance Lark that refers to each part as `@name`."""
+        param = next((part.param for part in parts.values()), "tools")
+        try:
+            values = [[part.value, part.whitespace_pattern] for part in parts.values()]
+            check_size(len(json.dumps(values, ensure_ascii=False, allow_nan=False)), param)
+        except RequestError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"the constraint is not JSON data: {error}", param) from None
+        return self._translate(json.dumps([parts, frame]), param)
 
     def warm(self) -> Vocabulary:
+        """Build the token trie now, so that the first `compile` needn't."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = Vocabulary(self._tokenizer_json, self._vocab_size)
             return self._vocabulary
 
-    def translate(self, structured_outputs: Any) -> str:
-        s = structured_outputs
-        if s.regex is not None:
-            return LLMatcher.grammar_from_regex(s.regex)
-        if s.choice is not None:
-            return "start: " + " | ".join(map(json.dumps, s.choice))
-        if s.grammar is not None:
-            return s.grammar
-        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return LLMatcher.grammar_from_json_schema(s.json or {"type": "object"}, overrides=layout)
-
     def compile(self, grammar: str, stop_ids: frozenset[int]) -> Grammar:
-        return Grammar(self._start(grammar), self.warm(), stop_ids)
+        """The matcher of a translated grammar, for outputs that end on `stop_ids`. Blocks."""
+        vocabulary = self.warm()
+        return Grammar(self._start(vocabulary, grammar), vocabulary, stop_ids)
 
-    def _build(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.warm().tokenizer, grammar, log_level=0)
-        if not matcher.consume_tokens([]):
-            raise GrammarError(matcher.get_error())
-        return matcher
+
+def _start(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0)
+    # Consuming nothing lets it notice a grammar whose only output is empty.
+    if not matcher.consume_tokens([]):
+        raise GrammarError(f"the grammar doesn't compile: {matcher.get_error():.300}")
+    return matcher

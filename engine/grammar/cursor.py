@@ -24,7 +24,7 @@ class Grammar:
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
         # Ids that the grammar itself may allow, and that would cut an output short.
-        self.early_stops: frozenset[int] = stop_ids - vocabulary.controls
+        self.early_stops: frozenset[int] = stop_ids - vocabulary.unused
 
     def cursor(self) -> Cursor:
         """A new cursor, before the first token."""

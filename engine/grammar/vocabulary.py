@@ -6,6 +6,8 @@ from typing import Any
 
 from llguidance import LLExecutor, LLTokenizer
 
+from engine.text.tool_calls import MARKERS
+
 
 def control_tokens(tokenizer: dict[str, Any]) -> dict[str, int]:
     """The tokens that no text in a grammar matches, so that it has to name them by id.
@@ -26,10 +28,11 @@ class Vocabulary:
         tokenizer = json.loads(tokenizer_json)
         controls = control_tokens(tokenizer)
         _hide(tokenizer, controls)
-        self.controls = frozenset(controls.values())
+        # The tokens that no grammar ever allows.
+        self.unused = frozenset(token for text, token in controls.items() if text not in MARKERS)
         # llguidance says "the output may end here" by allowing this token. Stop ids differ between
         # requests, so it is only a signal, which `fill_masks` replaces with them.
-        self.end = min(self.controls, default=size - 1)
+        self.end = min(self.unused, default=size - 1)
         self.tokenizer = LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=self.end)
         self.size = size
         self.executor = LLExecutor()

@@ -1,0 +1,132 @@
+"""Lark grammars, read by lark itself and written out in llguidance's dialect.
+
+llguidance reads most Lark as it stands, but refuses templates and priorities, takes `.*?` for `.*`
+and repeats `%ignore` without bound. Rules are taken before lark expands them, since that step
+doubles in cost with each optional item.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from lark import Tree, load_grammar
+from lark.exceptions import LarkError
+from lark.lexer import Pattern, PatternStr, TerminalDef
+
+from engine.grammar.limits import MAX_PADDING
+from engine.grammar.regex import Regex, literal
+
+_LIBRARIES = ("common.lark", "python.lark", "unicode.lark")
+# How lark's own libraries, and those who copy them, say "up to a quote that is not escaped".
+_STRING_BODY = re.compile(r"(?:\(\?!(?:\"\"|'')\))?" + re.escape(r".*?(?<!\\)(\\\\)*?") + "([\"'])")
+
+
+def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
+    """The same language for llguidance; `matches_something` judges one terminal's definition."""
+    try:
+        rules, terminals, ignored = _load(text)
+    except LarkError as error:
+        raise ValueError(f"the Lark grammar is malformed: {str(error).strip()}") from None
+    names = {"start": "start"}  # The symbols in use, under names that llguidance can read.
+    waiting = ["start"]
+
+    def write(node: Any) -> str:
+        if not isinstance(node, Tree):
+            if node.name not in names:
+                names[node.name] = f"{'T' if node.is_term else 'r'}{len(names)}"
+                waiting.append(node.name)
+            return names[node.name]
+        first, *rest = node.children or [None]
+        match node.data:
+            case "expansions":
+                return f"({' | '.join(map(write, node.children))})"
+            case "expansion":
+                return " ".join(map(write, node.children)) or '""'
+            case "maybe":
+                return f"({write(first)})?"
+            case "expr" if rest[0] == "~":
+                return f"({write(first)}){{{rest[1]},{rest[-1]}}}"
+            case "expr":
+                return f"({write(first)}){rest[0]}"
+        return write(first)  # An alias only names a branch of the parse tree.
+
+    lines = []
+    for name in waiting:
+        if name in rules:
+            body = write(rules[name])
+        elif name in terminals:
+            body = _terminal(terminals[name])
+            if not body.startswith('"') and not matches_something(body):
+                raise ValueError(f"no text matches the terminal {name}")
+        else:
+            raise ValueError(f"the Lark grammar has no definition of {name}")
+        lines.append(f"{names[name]}: {body}")
+    _check_rules_end({name: rules[name] for name in names if name in rules})
+    if ignored:
+        anything = " | ".join(f"({_terminal(terminals[name])})" for name in ignored)
+        padding = rf"/(?s:.*)\s{{{MAX_PADDING + 1}}}(?s:.*)/"
+        lines += [f"IGNORED: ({anything})+ & ~{padding}", "%ignore IGNORED"]
+        lines.insert(0, '%llguidance {"ignore_once": true}')
+    return "\n".join(lines)
+
+
+def _load(text: str) -> tuple[dict[str, Tree], dict[str, Pattern], list[str]]:
+    grammar, _ = load_grammar.load_grammar(text, "<grammar>", [_import_library], False)
+    to_pattern = load_grammar.PrepareLiterals() * load_grammar.TerminalTreeToPattern()
+    copy = load_grammar.nr_deepcopy_tree  # Terminals share subtrees, and these work in place.
+    terminals = [
+        TerminalDef(name, to_pattern.transform(copy(tree)))
+        for name, (tree, _) in grammar.term_defs
+        if tree is not None
+    ]
+    to_symbols = (
+        load_grammar.PrepareLiterals()
+        * load_grammar.ValidateSymbols()
+        * load_grammar.PrepareAnonTerminals(terminals)
+        * load_grammar.ApplyTemplates(grammar.rule_defs)  # Appends to the list being read.
+    )
+    rules = {
+        str(name): to_symbols.transform(tree)
+        for name, parameters, tree, _ in grammar.rule_defs
+        if tree is not None and not parameters
+    }
+    return rules, {str(terminal.name): terminal.pattern for terminal in terminals}, grammar.ignore
+
+
+def _import_library(base: Any, path: str) -> Any:
+    """lark asks this loader first, and an error from it keeps lark from trying the file system."""
+    if base is not None or path not in _LIBRARIES:
+        raise ValueError(f"%import reads no files, only common, python and unicode; got {path:.80}")
+    return load_grammar.stdlib_loader(None, path)
+
+
+def _terminal(pattern: Pattern) -> str:
+    if isinstance(pattern, PatternStr) and not pattern.flags:
+        return literal(pattern.value)
+    regex = Regex(_STRING_BODY.sub(r"(?:[^\1\\\\\\n]|\\\\.)*\1", pattern.to_regexp()))
+    body = f"/{regex.text}/"
+    # A lazy terminal ends at its first match, so no match may be the start of another.
+    return f"{body} & ~({body} /(?s:.+)/)" if regex.is_lazy else body
+
+
+def _check_rules_end(rules: dict[str, Tree]) -> None:
+    endless = dict(reversed(rules.items()))  # Leaves first, so that few rounds are needed.
+
+    def ends(node: Any) -> bool:
+        if not isinstance(node, Tree):
+            return node.name not in endless
+        if node.data == "expansions":
+            return any(map(ends, node.children))
+        if node.data == "expansion":
+            return all(map(ends, node.children))
+        first, *rest = node.children
+        optional = node.data == "expr" and (rest[0] in "?*" or rest[1:2] == ["0"])
+        return optional or node.data == "maybe" or ends(first)
+
+    while endless:
+        before = len(endless)
+        for name in list(endless):
+            if ends(endless[name]):
+                del endless[name]
+        if len(endless) == before:
+            raise ValueError(f"no text matches the rule {next(iter(endless))}: it never ends")

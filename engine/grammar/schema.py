@@ -1,0 +1,138 @@
+"""A JSON schema of any draft, checked and cut down to the keywords that constrain a value."""
+
+from collections.abc import Callable
+from typing import Any
+
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012, specification_with
+
+from engine.grammar.regex import Regex
+
+Schema = Any  # A dict, or a boolean.
+
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+# llguidance enforces these. Any other format is an annotation, as the standard has it.
+_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid"
+_ONE = "additionalProperties items not if then else propertyNames"
+_LISTS = "allOf anyOf oneOf prefixItems"
+_MAPS = "properties patternProperties dependencies dependentRequired dependentSchemas"
+_COUNTS = "minLength maxLength minItems maxItems minProperties maxProperties"
+_BOUNDS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
+_REFUSED = "contains unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef"
+_SHAPES: dict[str, Any] = {
+    **dict.fromkeys(_ONE.split(), dict | bool),
+    **dict.fromkeys([*_LISTS.split(), "enum", "required"], list),
+    **dict.fromkeys(_MAPS.split(), dict),
+    **dict.fromkeys(_COUNTS.split() + _BOUNDS.split(), int | float),
+    **dict.fromkeys(["$ref", "pattern", "format"], str),
+    **dict.fromkeys([*_REFUSED.split(), "const"], object),
+    "type": str | list,
+    "uniqueItems": bool,
+}
+
+
+def map_subschemas(schema: dict[str, Any], change: Callable[[Schema, str], Schema]) -> Schema:
+    """A copy of `schema` with `change(subschema, relative path)` in each subschema's place."""
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _ONE.split():
+            copy[key] = change(value, key)
+        elif key in _LISTS.split():
+            copy[key] = [change(item, f"{key}/{index}") for index, item in enumerate(value)]
+        elif key in _MAPS.split():
+            copy[key] = {name: change(item, f"{key}/{name}") for name, item in value.items()}
+    return copy
+
+
+def read_schema(document: Schema) -> tuple[Schema, dict[str, Schema], dict[str, str]]:
+    """The root, the targets of its `$ref`s, and each `$ref` as the user wrote it.
+
+    Every `$ref` becomes a key of the two tables. Nothing outside the document is looked up.
+    """
+    dialect = document.get("$schema") if isinstance(document, dict) else None
+    draft = specification_with(str(dialect), default=DRAFT202012)
+    definitions: dict[str, Schema] = {}
+    written: dict[str, str] = {}
+    keys: dict[int, str] = {}
+    waiting = []
+
+    def read(schema: Schema, path: str, resolver: Any) -> Schema:
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise ValueError(
+                f"{path} must be a schema (an object or a boolean); got {schema!r:.40}"
+            )
+        if isinstance(schema.get("$id", schema.get("id")), str):
+            resolver = resolver.in_subresource(draft.create_resource(schema))
+        schema = _keywords(schema, path)
+        if "$ref" in schema:
+            try:
+                target = resolver.lookup(schema["$ref"])
+            except (Unresolvable, AttributeError, TypeError, ValueError):
+                raise ValueError(
+                    f"{path}: $ref {schema['$ref']!r:.100} is not in this schema, "
+                    "and nothing is fetched"
+                ) from None
+            if id(target.contents) not in keys:
+                key = keys[id(target.contents)] = f"#/$defs/{len(keys)}"
+                written[key] = schema["$ref"]
+                waiting.append((key, target))
+            schema["$ref"] = keys[id(target.contents)]
+        return map_subschemas(schema, lambda part, step: read(part, f"{path}/{step}", resolver))
+
+    resource = draft.create_resource(document if isinstance(document, dict) else {})
+    root = read(document, "#", Registry().resolver_with_root(resource))
+    for key, target in waiting:
+        definitions[key] = read(target.contents, written[key], target.resolver)
+    return root, definitions, written
+
+
+def _keywords(given: dict[str, Any], path: str) -> dict[str, Any]:
+    """One schema's own keywords, spelled as in draft 2020-12 and in their order."""
+    given = dict(given)
+    if isinstance(given.get("items"), list):
+        given["prefixItems"], given["items"] = given["items"], given.get("additionalItems", True)
+    for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(given.get(strict), bool) and given.pop(strict) and bound in given:
+            given[strict] = given.pop(bound)
+    schema = {key: value for key, value in given.items() if key in _SHAPES}
+    for key, value in schema.items():
+        if not isinstance(value, _SHAPES[key]) or not _is_sensible(key, value):
+            raise ValueError(f"{path}: {value!r:.40} is not a valid value of {key}")
+        if key in _REFUSED.split() and not (key.startswith("uneval") and value in (True, {})):
+            raise ValueError(f"{path}: the keyword {key} can't be enforced")
+        if key in _COUNTS.split():
+            schema[key] = int(value)
+        elif key.startswith("depend"):
+            schema[key] = {k: {"required": v} if type(v) is list else v for k, v in value.items()}
+    if schema.pop("uniqueItems", False) and schema.get("maxItems", 2) > 1:
+        raise ValueError(f"{path}: the keyword uniqueItems can't be enforced")
+    if schema.get("format") not in _FORMATS.split():
+        schema.pop("format", None)
+    if "pattern" in schema:
+        schema["pattern"] = Regex(schema["pattern"], ascii_words=True).text
+    if isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"]]
+    if "const" in schema:
+        only = schema.pop("const")
+        schema["enum"] = [value for value in schema.get("enum", [only]) if same(value, only)]
+    return {key: value for key, value in schema.items() if key not in _REFUSED.split()}
+
+
+def _is_sensible(key: str, value: Any) -> bool:
+    if key == "type":
+        return all(name in TYPES for name in ([value] if isinstance(value, str) else value))
+    if key == "required":
+        return all(isinstance(name, str) for name in value)
+    if key in _COUNTS.split():
+        return not isinstance(value, bool) and value >= 0 and value == int(value)
+    if key in _BOUNDS.split():
+        return not isinstance(value, bool) and (key != "multipleOf" or value > 0)
+    return True
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two JSON values are equal; unlike in Python, `true` is not 1."""
+    return first == second and isinstance(first, bool) == isinstance(second, bool)

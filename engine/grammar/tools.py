@@ -1,0 +1,60 @@
+"""A request's `tools` and `tool_choice`, checked and turned into a constraint for each tool."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from engine.errors import RequestError
+from engine.grammar.constraint import Constraint, schema_constraint
+from engine.grammar.limits import MAX_TOOLS
+
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_NO_ARGUMENTS = {"additionalProperties": False}
+
+
+def read_tools(tools: Sequence[Any] | None, tool_choice: Any) -> tuple[dict[str, Constraint], str]:
+    """The arguments of the tools that may be called, and "none", "auto", "required" or "named"."""
+    if len(tools or ()) > MAX_TOOLS:
+        raise RequestError(f"a request may have {MAX_TOOLS} tools at most", "tools")
+    arguments: dict[str, Constraint] = {}
+    for tool in tools or ():
+        name = _name_of(tool)
+        if name is None or not _NAME.fullmatch(name):
+            raise RequestError(
+                "each tool must be a function whose name is 1 to 128 letters, digits or "
+                f"characters of '_-.:/'; got {name or tool!r:.80}",
+                "tools",
+            )
+        if name in arguments:
+            raise RequestError(f"two tools are named {name}", "tools")
+        arguments[name] = _arguments(name, tool["function"].get("parameters"))
+    if tool_choice == "none" or (tool_choice in (None, "auto") and not arguments):
+        return {}, "none"
+    if tool_choice in (None, "auto", "required"):
+        if not arguments:
+            raise RequestError("tool_choice 'required' needs tools", "tool_choice")
+        return arguments, tool_choice or "auto"
+    if (name := _name_of(tool_choice)) not in arguments:
+        raise RequestError(
+            "tool_choice must be 'none', 'auto', 'required' or a function among the tools; "
+            f"got {name or tool_choice!r:.80}",
+            "tool_choice",
+        )
+    return {name: arguments[name]}, "named"
+
+
+def _name_of(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} if tool.get("type", "function") == "function":
+            return name
+    return None
+
+
+def _arguments(name: str, parameters: Any) -> Constraint:
+    subject = f"the schema of the tool {name}"
+    schema = parameters or _NO_ARGUMENTS
+    types = schema.get("type", "object") if isinstance(schema, dict) else None
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise RequestError(f"{subject} must describe an object", "tools")
+    constraint = schema_constraint(schema | {"type": "object"}, param="tools")
+    return constraint._replace(subject=subject)

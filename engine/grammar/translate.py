@@ -1,0 +1,88 @@
+"""Constraints turned into llguidance grammars that are known to compile and to match something."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from engine.errors import RequestError
+from engine.grammar.constraint import Constraint
+from engine.grammar.lark import translate_lark
+from engine.grammar.regex import Regex, literal
+from engine.grammar.rewrite import enforceable_schema
+
+_SUBJECTS = {"json": "JSON schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+_STAND_IN = "<[257]>"  # A control token of the byte tokenizer.
+_EMPTY = "no output matches it"
+
+
+class Translator:
+    """Tries each grammar on a tokenizer of single bytes, so it needs nothing of the model."""
+
+    def __init__(self) -> None:
+        self._bytes = LLTokenizer("byte")
+
+    def translate(self, parts: dict[str, Constraint], frame: str | None) -> str:
+        """The only part's grammar, or `frame`: llguidance Lark that refers to parts as `@name`."""
+        grammars = [{"name": name} | self._part(part) for name, part in parts.items()]
+        if frame is not None:
+            trial = {"lark_grammar": re.sub(r"<\[\d+\]>", _STAND_IN, frame)}
+            if fault := self._fault(trial, *grammars):
+                raise RequestError(f"the tools can't be enforced together: {fault}", "tools")
+            grammars.insert(0, {"lark_grammar": frame})
+        return json.dumps({"grammars": grammars})
+
+    def _part(self, part: Constraint) -> dict[str, Any]:
+        try:
+            grammar = self._grammar(part)
+            fault = self._fault(grammar)
+        except RecursionError:
+            fault = "it is nested too deeply"
+        except Exception as error:  # lark and referencing meet odd input with errors of any type.
+            fault = str(error) or type(error).__name__
+        if fault:
+            subject = part.subject or f"the {_SUBJECTS[part.kind]}"
+            raise RequestError(f"{subject} is refused: {fault:.600}", part.param)
+        return grammar
+
+    def _grammar(self, part: Constraint) -> dict[str, Any]:
+        if part.kind == "json":
+            layout = self._layout(part.whitespace_pattern)
+            schema = enforceable_schema(part.value, self._is_unsatisfiable)
+            return {"json_schema": schema | {"x-guidance": layout}}
+        if part.kind == "regex":
+            lark = f"start: /{Regex(part.value).text or '(?:)'}/"
+        elif part.kind == "choice":
+            lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, part.value))}"
+        elif re.search(r"^\s*root\s*::=", part.value, re.MULTILINE):
+            lark = gbnf_to_lark(part.value)
+        else:
+            lark = translate_lark(part.value, self._matches_something)
+        return {"lark_grammar": lark}
+
+    def _layout(self, whitespace: str | None) -> dict[str, Any]:
+        if whitespace is None:
+            return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        if not whitespace:
+            return {"whitespace_flexible": False}
+        pattern = Regex(whitespace).text
+        if self._matches_something(rf"/{pattern}/ & ~/[ \t\r\n]*/"):
+            raise ValueError("whitespace_pattern may match only spaces, tabs and line ends")
+        return {"whitespace_pattern": pattern}
+
+    def _matches_something(self, terminal: str) -> bool:
+        return self._fault({"lark_grammar": f"start: T\nT: {terminal}"}) != _EMPTY
+
+    def _is_unsatisfiable(self, schema: Any) -> bool:
+        return self._fault({"json_schema": schema}).startswith(("Unsatisfiable", _EMPTY))
+
+    def _fault(self, *grammars: dict[str, Any]) -> str:
+        matcher = LLMatcher(self._bytes, json.dumps({"grammars": grammars}), log_level=0)
+        matcher.compute_bitmask()
+        error = matcher.get_error().partition("<state>")[0]
+        if error.startswith("NoExtension"):
+            return _EMPTY
+        # The rest quotes the translation, which the user has never seen.
+        return " ".join(re.split(r"\n\s*(?:while processing|\d+ \|)", error)[0].split())

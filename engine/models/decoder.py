@@ -99,7 +99,10 @@ class Decoder:
         self.positions = None
         if names.positions:
             self.positions = shard.whole(f"{names.positions}.weight", spec.max_positions, hidden)
-        tables = {r: r and rope_table(r, max_model_len, shard.device) for r in set(spec.ropes)}
+        tables = {
+            rope: rope_table(rope, max_model_len, shard.device) if rope else None
+            for rope in set(spec.ropes)
+        }
         self.layers = [Layer(shard, index, tables[rope]) for index, rope in enumerate(spec.ropes)]
         self.final_norm = shard.norm(names.final_norm)
         self.head = Affine(

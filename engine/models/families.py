@@ -293,6 +293,7 @@ def _gemma(config: Settings, full_every: int) -> ModelSpec:
 
 
 def _qwen_defaults(config: Settings) -> Settings:
+    config.refuse("dual_chunk_attention_config")
     config = config.with_defaults(max_position_embeddings=32768, sliding_window=4096)
     if not config.get("use_sliding_window"):
         config["sliding_window"] = None

@@ -1,0 +1,100 @@
+"""The Triton expert kernels against their torch twins."""
+
+import pytest
+import torch
+
+from engine.kernels.reference import experts as twin
+
+KINDS = ["softmax", "top_softmax", "sparsemixer"]
+# Triton's interpreter computes with NumPy, which warns about infinities.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture
+def kernels(kernel_device):
+    from engine.kernels.gpu import experts
+
+    return experts
+
+
+def draw(*shape, device, dtype=torch.float32, spread=1.0):
+    generator = torch.Generator(device).manual_seed(sum(shape))
+    return torch.empty(shape, device=device, dtype=dtype).normal_(0, spread, generator=generator)
+
+
+def mixture(tokens, count, top_k, hidden, width, device, dtype=torch.float32, skew=0.0):
+    """The arguments of `experts`, but for the activation. `skew` favours the first expert."""
+    like = {"device": device, "dtype": dtype}
+    scores = draw(tokens, count, device=device)
+    scores[:, 0] += skew
+    return (
+        draw(tokens, hidden, **like),
+        draw(count, 2 * width, hidden, spread=hidden**-0.5, **like),
+        draw(count, hidden, width, spread=width**-0.5, **like),
+        *twin.route(scores, top_k, "top_softmax"),
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "top_k"), [(128, 8), (6, 3)])
+def test_routing_equals_its_twin_ties_included(kernels, kernel_device, kind, count, top_k):
+    scores = (draw(7, count + 2, device=kernel_device) * 4).round()[:, :count] / 4
+    torch.testing.assert_close(
+        kernels.route(scores, top_k, kind, 0.3), twin.route(scores, top_k, kind, 0.3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "top_k", "skew", "activation"),
+    [
+        (1, 8, 3, 0, "silu"),  # Ungrouped.
+        (2, 16, 2, 9, "gelu"),  # Ungrouped, with an expert that two tokens chose.
+        (20, 6, 2, 9, "gelu_tanh"),  # Small tiles, two of them for one expert.
+        (70, 5, 3, -9, "relu"),  # Medium tiles, and an expert that nobody chose.
+        (530, 3, 2, 9, "silu"),  # Large tiles, and more tokens than `_group` reads at once.
+    ],
+)
+def test_experts_equal_their_twin(kernels, kernel_device, tokens, count, top_k, skew, activation):
+    arguments = mixture(tokens, count, top_k, 64, 40, kernel_device, skew=skew)
+    expected = twin.experts(*arguments, activation)
+    torch.testing.assert_close(kernels.experts(*arguments, activation), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("implementation", ["triton", "torch"])
+def test_rows_of_garbage_get_real_experts_and_harm_no_other_row(
+    kernels, kernel_device, kind, implementation
+):
+    ops = kernels if implementation == "triton" else twin
+    x, gate_up, down, *_ = mixture(7, 6, 3, 32, 16, kernel_device)
+    scores = draw(7, 6, device=kernel_device)
+    clean = ops.experts(x, gate_up, down, *ops.route(scores, 3, kind, 0.01), "silu")
+    for row, garbage in enumerate([torch.nan, torch.inf, -torch.inf]):
+        x[row], scores[row] = garbage, garbage
+    scores[3, ::2] = torch.nan
+    weights, ids = ops.route(scores, 3, kind, 0.01)
+    assert all(len(set(row) & set(range(6))) == 3 for row in ids.tolist())
+    torch.testing.assert_close(ops.experts(x, gate_up, down, weights, ids, "silu")[4:], clean[4:])
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_new_routing_at_the_qwen3_30b_shape_in_bfloat16(kernels):
+    x, gate_up, down, *_ = mixture(2000, 128, 8, 2048, 768, "cuda", torch.bfloat16)
+    wide = (gate_up.float(), down.float())
+
+    def run(scores):
+        routing = kernels.route(scores, 8, "top_softmax")
+        return kernels.experts(x[: len(scores)], gate_up, down, *routing, "silu")
+
+    for tokens in (1, 3, 50, 256, 2000):
+        scores = torch.zeros(tokens, 128, device="cuda", dtype=torch.bfloat16)
+        run(scores)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = run(scores)
+        scores.copy_(draw(tokens, 128, device="cuda"))
+        graph.replay()
+        routing = twin.route(scores, 8, "top_softmax")
+        expected = twin.experts(x[:tokens].float(), *wide, *routing, "silu")
+        # Three roundings to 8 bits: the inner values, the terms and their sum.
+        assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3 * 2**-8
+        assert torch.equal(result, run(scores))

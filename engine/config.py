@@ -37,6 +37,9 @@ class EngineConfig:
         "auto", "Type of weights and activations; 'auto' is 16-bit on a GPU and float32 on a CPU."
     )
     tensor_parallel_size: int = option(1, "Workers that share each layer.", at_least=1)
+    ranks_per_gpu: int = option(
+        1, "Ranks that share each GPU, through gloo and without graphs; for testing.", at_least=1
+    )
     max_model_len: int | None = option(
         None, "Most tokens in a sequence (default: the model's limit, or what fits).", at_least=2
     )
@@ -56,6 +59,12 @@ class EngineConfig:
         "auto", "The attention kernels."
     )
     enforce_eager: bool = option(False, "Run without CUDA graphs.")
+    kv_cache_dtype: Literal["auto", "fp8"] = option(
+        "auto", "Type of the KV pool: the model's, or 8-bit floats on a GPU that has them."
+    )
+    deterministic: bool = option(
+        False, "Give a seeded request the same bits whatever else is in the batch; needs a GPU."
+    )
     max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
 

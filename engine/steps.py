@@ -11,6 +11,7 @@ from engine.models.spec import ModelSpec
 from engine.params import SamplingParams
 
 NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
+MAX_GUESSES = 64  # Samples in a step that checks draft tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,11 @@ class WorkerSetup:
     token_budget: int
     sampled_vocab: int  # Ids from here on have no text, and are never sampled.
 
+    @property
+    def max_samples(self) -> int:
+        """The most tokens that one step samples."""
+        return min(max(self.config.max_num_seqs, MAX_GUESSES), self.token_budget)
+
 
 @dataclass(frozen=True, slots=True)
 class Admission:
@@ -38,6 +44,7 @@ class Admission:
     key: int  # 64 bits, from the seed and the choice.
     early_stop_ids: list[int]  # Banned until `min_tokens`.
     long_rope: bool
+    guided: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +66,6 @@ class Step:
     counts: np.ndarray  # [rows] Tokens to compute.
     samples: np.ndarray  # [rows] How many of the last positions sample a token.
     guided: np.ndarray  # [rows] Whether the row's sample waits for a `Guidance`.
-    logprobs: int  # The largest k among the samples.
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
     new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, position, token)
@@ -70,7 +76,8 @@ class Step:
 class Guidance:
     """The second half of a step that has guided rows. It lists them in the step's order."""
 
-    masks: np.ndarray  # [guided rows, ceil(sampled_vocab / 32)] int32; a set bit allows a token.
+    masks: np.ndarray  # [masks, ceil(sampled_vocab / 32)] int32; a set bit allows a token.
+    mask_rows: np.ndarray  # [guided rows] int32: its row of `masks`, or -1 for none.
     processors: dict[int, Callable[[Any], Any]]  # By guided row; only for a worker in process.
 
 

@@ -1,11 +1,11 @@
-"""The kernels that a decoder calls, chosen once for the device. `reference` defines each one."""
+"""The kernels that a worker calls, chosen once for the device. `reference` defines each one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.kernels.reference import cap, experts, layers
+from engine.kernels.reference import cap, experts, layers, sampling, slots
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,8 @@ class Ops:
     soft_cap: Callable[..., None] = cap.soft_cap
     route: Callable[..., tuple[Tensor, Tensor]] = experts.route
     experts: Callable[..., Tensor] = experts.experts
+    write: Callable[..., None] = slots.write
+    gather: Callable[..., tuple[Tensor, Tensor, Tensor]] = slots.gather
+    adjust: Callable[..., None] = sampling.adjust
+    draw: Callable[..., None] = sampling.draw
+    score: Callable[..., None] = sampling.score

@@ -1,0 +1,128 @@
+"""The output of one sequence: its text, scores and grammar state, and the deltas that report it."""
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from engine.errors import EngineError
+from engine.messages import SCORE, Delta, Scores
+from engine.scheduling.sequence import Sequence
+from engine.steps import NO_TOKEN
+from engine.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from engine.grammar.cursor import Cursor
+
+NOT_A_NUMBER = "the model's logits held a NaN, or the request's settings left no token possible"
+
+
+class Choice:
+    def __init__(
+        self, sequence: Sequence, tokenizer: tokenizers.Tokenizer | None, cursor: "Cursor | None"
+    ) -> None:
+        params = sequence.request.params
+        self.sequence = sequence
+        self.cursor = cursor
+        self.processors = copy.deepcopy(params.logits_processors or ())
+        self.error: str | None = None
+        self.finish_reason: str | None = None
+        self.generated = 0
+        self.score_bytes = bytearray()  # A row of `score_width` bytes for each unsent token.
+        self.score_width = (1 + (params.logprobs or 0)) * SCORE.itemsize
+        self._request = sequence.request
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._stream: TextStream | None = None
+        self._stop_reason: str | int | None = None
+        self._tokens: list[int] = []
+        self._text: list[str] = []
+
+    @property
+    def may_stop(self) -> bool:
+        return self.generated >= self._request.params.min_tokens
+
+    def push(self, token: int) -> None:
+        """Take the next token of a watched sequence."""
+        if self._request.max_tokens == 0:
+            return self.end_with([token])
+        if token == NO_TOKEN or token in self._request.stop_ids:
+            return self.end_with([token])
+        self.generated += 1
+        self._tokens.append(token)
+        if stream := self._text_stream():
+            self._text.append(stream.push(token))
+            if stream.stop is not None:
+                self._stop_reason = stream.stop
+                return self._finish("stop")
+        if self.cursor is not None:
+            self.cursor.advance(token)
+            if self.cursor.is_finished:
+                return self._finish("stop")
+        if self.generated == self._request.max_tokens:
+            self._finish("length")
+
+    def end_with(self, tokens: list[int]) -> None:
+        """Take the last tokens, of which only the final one can be a stop id."""
+        request, last = self._request, tokens[-1]
+        if last == NO_TOKEN:
+            raise EngineError(NOT_A_NUMBER)
+        if request.max_tokens == 0:
+            self.score_bytes.clear()
+            return self._finish("length")
+        self.generated += len(tokens)
+        self._tokens += tokens
+        if last not in request.stop_ids:
+            return self._finish("length", tokens)
+        if last in (request.params.stop_token_ids or ()):
+            self._stop_reason = last
+        self._finish("stop", tokens if request.params.include_stop_str_in_output else tokens[:-1])
+
+    def delta(self, weights_version: int) -> Delta:
+        """Everything since the last delta."""
+        sequence, k = self.sequence, self._request.params.logprobs
+        delta = Delta(
+            self._request.id,
+            sequence.choice,
+            self._tokens,
+            "".join(self._text),
+            self.finish_reason,
+            self._stop_reason,
+            None if k is None else Scores(k, bytes(self.score_bytes)),
+            cached_tokens=sequence.cached_tokens or 0,
+            weights_version=weights_version,
+        )
+        if (table := sequence.prompt_scores) is not None:
+            if np.isnan(table["logprob"]).any():
+                raise EngineError(NOT_A_NUMBER)
+            delta.prompt_scores = Scores(table.shape[1] - 1, table[1:].tobytes())
+            sequence.prompt_scores = None
+        self._tokens, self._text = [], []
+        self.score_bytes.clear()
+        return delta
+
+    def bind_processors(self, output: list[int]) -> Callable[[Any], Any]:
+        """The user's logits processors for one sample. If one raises, only its request fails."""
+
+        def process(logits: Any) -> Any:
+            try:
+                changed = logits.clone()
+                for processor in self.processors:
+                    changed = processor(list(output), changed)
+                return changed.to(logits).reshape(logits.shape)
+            except Exception as error:
+                self.error = f"a logits processor failed: {error!r}"
+                return logits
+
+        return process
+
+    def _text_stream(self) -> TextStream | None:
+        if self._stream is None and self._tokenizer is not None:
+            self._stream = TextStream(self._tokenizer, self._request.prompt, self._request.params)
+        return self._stream
+
+    def _finish(self, reason: str, tokens: list[int] | None = None) -> None:
+        self.finish_reason = reason
+        if stream := self._text_stream():
+            self._text.append(stream.finish(tokens or ()))

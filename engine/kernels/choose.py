@@ -1,0 +1,62 @@
+"""The one place that picks kernels, from the settings, the model and the card."""
+
+import logging
+from importlib.util import find_spec
+
+import torch
+
+from engine.config import EngineConfig
+from engine.errors import StartupError
+from engine.kernels.attention import Attention, AttentionSpec
+from engine.kernels.ops import Ops
+from engine.kernels.reference.attention import TorchAttention
+from engine.kernels.slot_table import SlotTable
+
+log = logging.getLogger("quire")
+FP8_CAPABILITY = (8, 9)
+
+
+def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
+    _check_features(config, device)
+    if device.type == "cpu":
+        return Ops()
+    if find_spec("triton") is None:
+        raise StartupError("a GPU needs Triton; install quire with its 'cuda' extra")
+    from engine.kernels.gpu.ops import gpu_ops
+
+    return gpu_ops(config.deterministic)
+
+
+def choose_attention(config: EngineConfig, spec: AttentionSpec, table: SlotTable) -> Attention:
+    wanted = config.attention_backend
+    if not table.rows.is_cuda and wanted not in ("auto", "torch"):
+        raise StartupError(f"attention_backend {wanted!r} needs a GPU; use 'auto' or 'torch'")
+    if wanted == "torch" or not table.rows.is_cuda:
+        return TorchAttention(spec, table)
+    from engine.kernels.gpu import flashinfer_modules
+    from engine.kernels.gpu.flashinfer_attention import FlashInferAttention
+    from engine.kernels.gpu.triton_attention import TritonAttention
+
+    triton = TritonAttention(spec, table, config.deterministic)
+    if wanted == "triton":
+        return triton
+    obstacle = flashinfer_modules.obstacle(config, spec, may_compile=wanted == "flashinfer")
+    if obstacle is None:
+        return FlashInferAttention(spec, table, triton)
+    if wanted == "flashinfer":
+        raise StartupError(f"attention_backend 'flashinfer' can't run: {obstacle}; use 'triton'")
+    log.warning("Attention runs on Triton rather than FlashInfer: %s", obstacle)
+    return triton
+
+
+def _check_features(config: EngineConfig, device: torch.device) -> None:
+    if config.deterministic:
+        if device.type != "cuda" or config.attention_backend == "torch":
+            raise StartupError("deterministic needs a GPU and the Triton attention back end")
+        if config.tensor_parallel_size > 2:
+            raise StartupError(
+                "deterministic allows 2 ranks at most, since NCCL's order of sums follows the batch"
+            )
+    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    if config.kv_cache_dtype == "fp8" and not has_fp8:
+        raise StartupError("kv_cache_dtype 'fp8' needs a GPU of compute capability 8.9 or more")

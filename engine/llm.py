@@ -1,0 +1,168 @@
+"""The engine in the caller's own process."""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from engine.collect import Collector
+from engine.config import EngineConfig
+from engine.driver import Driver, DriverSetup
+from engine.errors import EngineError, RequestError, StartupError
+from engine.intake import Intake, Params
+from engine.messages import Request, Stats
+from engine.model_info import ModelInfo
+from engine.outputs import RequestOutput
+from engine.steps import Launcher
+
+
+class LLM:
+    """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
+
+    def __init__(self, model: str, *, trust_remote_code: bool = False, **settings: Any) -> None:
+        del trust_remote_code  # Accepted for vLLM's sake; a model's own code never runs.
+        self.config = EngineConfig(model=str(model), **settings)
+        info = ModelInfo.load(self.config)
+        self._in_process = self.config.tensor_parallel_size == 1
+        self._lock = threading.Lock()
+        setup = DriverSetup(info.setup, info.tokenizer and info.tokenizer.json, info.eos_ids)
+        self._driver: Driver | None = Driver(setup, _launcher(self._in_process))
+        self._intake = Intake(info, self._driver.pool_tokens, in_process=self._in_process)
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete one prompt or several: strings, token ids or `{"prompt_token_ids": ids}`."""
+        return self._run(self._intake.requests(prompts, sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, a list of messages, or a list of conversations."""
+        requests = self._intake.chat_requests(
+            messages,
+            sampling_params,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._run(requests, use_tqdm)
+
+    def update_weights(self, weights: Any) -> int:
+        """Load a folder, a Hub name, or tensors by their checkpoint names; returns the version."""
+        if not isinstance(weights, Mapping):
+            weights = str(weights)
+        elif not self._in_process:
+            # A replacement rank must get these values, whatever a trainer does to its tensors.
+            weights = {name: t.detach().to("cpu", copy=True) for name, t in weights.items()}
+        with self._driving() as driver:
+            return driver.update_weights(weights, None, keep=not self._in_process)
+
+    def reset_prefix_cache(self) -> None:
+        with self._driving() as driver:
+            driver.reset_prefix_cache()
+
+    def get_stats(self) -> Stats:
+        with self._driving() as driver:
+            return driver.stats()
+
+    def close(self) -> None:
+        """Free the model's memory and stop its workers."""
+        driver, self._driver = self._driver, None
+        if driver is not None:
+            driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, requests: list[tuple[str | None, Request]], show: bool) -> list[RequestOutput]:
+        collectors = {r.id: Collector(r, text, self._intake.tokenizer) for text, r in requests}
+        failure = None
+        with (
+            tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not show) as bar,
+            _deferred_interrupt() as interrupted,
+            self._driving() as driver,
+        ):
+            for _, request in requests:
+                driver.add(request)
+            while True:
+                for delta in driver.turn():
+                    if delta.error is not None:
+                        failure = (
+                            f"prompt {list(collectors).index(delta.request_id)}: {delta.error}"
+                        )
+                        continue
+                    collectors[delta.request_id].add(delta)
+                    bar.update(collectors[delta.request_id].output.finished)
+                if not driver.busy:
+                    break
+                if failure or interrupted.is_set():
+                    for request_id in collectors:
+                        driver.abort(request_id)
+        if failure:
+            raise EngineError(failure)
+        return [collector.output for collector in collectors.values()]
+
+    @contextmanager
+    def _driving(self) -> Iterator[Driver]:
+        """One caller at a time. An unforeseen error leaves the workers in doubt, so it closes."""
+        with self._lock:
+            if self._driver is None:
+                raise EngineError("this LLM is closed")
+            try:
+                yield self._driver
+            except (RequestError, EngineError):
+                raise
+            except BaseException:
+                self.close()
+                raise
+
+
+def _launcher(in_process: bool) -> Launcher:
+    if in_process:
+        from engine.runtime.worker import Worker
+
+        return Worker
+    for launcher in entry_points(group="quire.launchers", name="ray"):
+        return launcher.load()
+    raise StartupError("tensor_parallel_size above 1 needs the quire package installed")
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Hold Ctrl-C until the block ends, so that it can't split a turn. A second one acts at once."""
+    interrupted = threading.Event()
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+
+    def hold(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

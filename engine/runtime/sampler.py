@@ -1,0 +1,157 @@
+"""The second half of a step: the head, sampling and scores, and their one copy to the host."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.slot_table import SlotTable
+from engine.kernels.staging import Staging
+from engine.messages import SCORE
+from engine.models.decoder import Decoder
+from engine.runtime.graphs import Graphs
+from engine.runtime.layout import spread
+from engine.steps import Guidance, Step, StepResult, WorkerSetup
+
+SCORING_BYTES = {"cuda": 256 << 20, "cpu": 32 << 20}  # Logits alive at once, for any prompt.
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Tokens to choose or to score, on the device."""
+
+    hidden_rows: Tensor
+    slots: Tensor
+    positions: Tensor
+    ks: Tensor
+
+    def cut(self, start: int, end: int) -> "Rows":
+        columns = self.hidden_rows, self.slots, self.positions, self.ks
+        return Rows(*(column[start:end] for column in columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """A result on its way to the host."""
+
+    step: Step
+    k: int
+    host: np.ndarray
+    first_prompt_row: int
+    copied: torch.cuda.Event | None
+
+    def wait(self) -> StepResult:
+        if self.copied is not None:
+            self.copied.synchronize()
+        prompt_scores, start = [], self.first_prompt_row
+        for scoring in self.step.scorings:
+            prompt_scores.append(self._table(start, scoring.count, scoring.k))
+            start += scoring.count
+        return StepResult(self._table(0, int(self.step.samples.sum()), self.k), prompt_scores)
+
+    def _table(self, start: int, count: int, k: int) -> np.ndarray:
+        return self.host[start : start + count, : 1 + k].copy().view(SCORE)[..., 0]
+
+
+class Sampler:
+    def __init__(
+        self, setup: WorkerSetup, decoder: Decoder, table: SlotTable, hidden: Tensor, graphs: Graphs
+    ) -> None:
+        device, width = hidden.device, setup.spec.vocab_size
+        self._decoder, self._ops, self._table = decoder, decoder.ops, table
+        self._hidden, self._graphs = hidden, graphs
+        self._vocab = setup.sampled_vocab
+        self._rows = rows = setup.max_samples
+        chunk = min(SCORING_BYTES[device.type] // (4 * width), setup.token_budget)
+        self.chunk = -(-max(chunk, 2 * rows) // 16) * 16
+        self._logits = torch.empty(self.chunk, width, device=device)
+        self._planes = self._logits[: 2 * rows].view(2, rows, width)
+        shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, 3
+        self._results = torch.zeros(shape, dtype=torch.int32, device=device)
+        self._hosts = [
+            torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+            for _ in range(2)
+        ]
+        self._mask_words = -(-self._vocab // 32)
+        self._guide = Staging(rows * (1 + self._mask_words) + 8, device)
+        self._mask_rows, self._masks = self._stage_masks(np.full(rows, -1), np.empty(0), rows)
+
+    def stage_samples(
+        self, step: Step, first_tokens: np.ndarray, ks: np.ndarray, size: int, staging: Staging
+    ) -> Rows:
+        """Padded to `size`. Call it first, so that its addresses never depend on the batch."""
+        skipped, slots = step.counts - step.samples, np.repeat(step.slots, step.samples)
+        return Rows(
+            staging.put(spread(first_tokens + skipped, step.samples), self._rows)[:size],
+            staging.put(slots, self._rows, self._table.padding_slot)[:size],
+            staging.put(spread(step.starts + skipped + 1, step.samples), self._rows)[:size],
+            staging.put(ks[slots], self._rows, -1)[:size],
+        )
+
+    def stage_scorings(self, step: Step, first_tokens: np.ndarray, staging: Staging) -> Rows:
+        rows, starts, counts, ks = np.array(
+            [(each.row, each.start, each.count, each.k) for each in step.scorings]
+        ).T
+        return Rows(
+            staging.put(spread(first_tokens[rows] + starts - step.starts[rows], counts)),
+            staging.put(np.repeat(step.slots[rows], counts)),
+            staging.put(spread(starts + 1, counts)),
+            staging.put(np.repeat(ks, counts)),
+        )
+
+    def score_prompts(self, rows: Rows) -> None:
+        for start in range(0, len(rows.slots), self.chunk):
+            part = rows.cut(start, start + self.chunk)
+            logits, results = self._logits[: len(part.slots)], self._results[self._rows + start :]
+            self._decoder.logits(self._hidden.index_select(0, part.hidden_rows), logits)
+            self._ops.score(logits, self._table, part.slots, part.positions, part.ks, results)
+
+    def sample(self, step: Step, rows: Rows, guidance: Guidance | None) -> None:
+        processors = {}
+        if guidance is not None:
+            guided = np.flatnonzero(np.repeat(step.guided, step.samples))
+            mask_rows = np.full(self._rows, -1)
+            mask_rows[guided] = guidance.mask_rows
+            self._stage_masks(mask_rows, guidance.masks, len(guidance.masks))
+            processors = {int(guided[row]): call for row, call in guidance.processors.items()}
+        if processors:
+            self._sample(rows, processors)
+        else:
+            self._graphs.run(len(rows.slots), partial(self._sample, rows, {}))
+
+    def copy_out(self, step: Step, k: int, turn: int) -> Pending:
+        prompt_rows = sum(scoring.count for scoring in step.scorings)
+        end = self._rows + prompt_rows if prompt_rows else int(step.samples.sum())
+        self._hosts[turn][:end].copy_(self._results[:end], non_blocking=True)
+        copied = None
+        if self._results.is_cuda:
+            copied = torch.cuda.Event()
+            copied.record()
+        return Pending(step, k, self._hosts[turn].numpy(), self._rows, copied)
+
+    def _stage_masks(
+        self, mask_rows: np.ndarray, masks: np.ndarray, count: int
+    ) -> tuple[Tensor, Tensor]:
+        self._guide.begin()
+        places = self._guide.put(mask_rows), self._guide.put(masks, count * self._mask_words)
+        self._guide.upload()
+        return places[0], places[1].view(count, self._mask_words)
+
+    def _sample(self, rows: Rows, processors: dict) -> None:
+        ops, table, group = self._ops, self._table, self._decoder.group
+        slots, positions, results = rows.slots, rows.positions, self._results
+        logits = self._planes[:, : len(slots)]
+        self._decoder.logits(self._hidden.index_select(0, rows.hidden_rows), logits[0])
+        ops.adjust(logits, table, slots, positions, self._mask_rows, self._masks, self._vocab)
+        for row, process in processors.items():
+            # A processor can't bring back what a grammar or min_tokens has banned.
+            before = logits[1, row]
+            before.copy_(torch.where(before == -torch.inf, before, process(before)))
+        ops.draw(logits, table, slots, positions, results, self._vocab)
+        if group.backend:
+            tokens = results[: len(slots), 0, 0].clone()
+            group.broadcast(tokens)
+            ops.write(table, torch.stack([slots, positions + table.first_token, tokens]))
+        ops.score(logits[0], table, slots, positions, rows.ks, results)

@@ -1,0 +1,57 @@
+"""Steps on the padding slot, which compile every kernel, measure memory and record the graphs."""
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from engine.kernels.attention import Layout, Shape
+from engine.runtime.runner import Runner
+from engine.steps import PromptScoring, Step, WorkerSetup
+
+
+def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
+    """Every kernel runs at least once here, at the sizes that need the most memory."""
+    budget, slot = setup.token_budget, runner.table.padding_slot
+    k = min(setup.config.max_logprobs, setup.spec.vocab_size)
+    # A product of each size loads its own cuBLAS kernel, which no request should wait for.
+    sizes = {min(budget, size) for size in (1, 16, 48, 96, 192, 384, runner.sampler.chunk + 1)}
+    for tokens in sorted({*sizes, budget}):
+        rows = min(tokens, setup.max_samples)
+        # Each row has one token, and the first rows take the rest, as far as they have room.
+        room = setup.max_model_len - 2
+        counts = 1 + np.clip(tokens - rows - np.arange(rows) * room, 0, room)
+        scorings = [PromptScoring(0, 0, min(int(counts[0]), runner.sampler.chunk), k)]
+        runner.forward(_step(slot, counts, scorings))
+        runner.collect()
+    if runner.attention.shares_prefixes:
+        runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, Shape(1, 1, 0, True)))
+        runner.collect()
+
+
+def record_graphs(runner: Runner) -> None:
+    shapes, slot = runner.shapes, runner.table.padding_slot
+    if not shapes.samples:
+        return
+    with runner.graphs.recording():
+        for shape in tqdm(shapes.all(), "Recording CUDA graphs", leave=False, disable=None):
+            runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, shape))
+            runner.collect()
+        for size in reversed(shapes.samples):
+            step = _step(slot, np.ones(min(size, shapes.max_decodes), np.int64))
+            runner.forward(step)
+            runner.collect()
+
+
+def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = None) -> Step:
+    ones = np.ones_like(counts)
+    # Rewriting a token that is 0 already compiles the kernel that writes slots.
+    return Step(
+        slot * ones, 0 * ones, counts, ones, ones == 0, [], [], [(slot, 0, 0)], scorings or []
+    )
+
+
+def _layout(slot: int, shape: Shape) -> Layout:
+    """The least that fills each part of a shape."""
+    prefill_counts = np.ones(min(shape.prefills, 1), np.int64)
+    decodes = int(shape.tokens > len(prefill_counts))
+    positions = np.zeros(decodes + len(prefill_counts), np.int64)
+    return Layout(shape, positions + slot, positions, decodes, prefill_counts, [])

@@ -52,7 +52,7 @@ def _plain_message(message: Any, template: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("each message must be an object with a role", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _plain_content(plain.get("content", ""))
+    plain["content"] = content_text(plain.get("content"))
     if plain["role"] == "developer" and "developer" not in template:
         plain["role"] = "system"
     # Templates test for the key, so an empty list must not stay.
@@ -61,9 +61,10 @@ def _plain_message(message: Any, template: str) -> dict[str, Any]:
     return plain
 
 
-def _plain_content(content: Any) -> str:
-    if isinstance(content, str):
-        return content
+def content_text(content: Any) -> str:
+    """A message's content as one text. Parts of any other kind are refused."""
+    if content is None or isinstance(content, str):
+        return content or ""
     texts = []
     for part in content if isinstance(content, list | tuple) else [None]:
         kind: Any = part.get("type") if isinstance(part, Mapping) else None

@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+RETRY_STATUSES = (429, 503)  # The same request may work later.
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """A refusal or a failure, with its HTTP status."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(status, message, param, code)  # All of them, so that it pickles.
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def body(self) -> bytes:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {
+            "message": self.message.encode(errors="replace").decode(),
+            "type": _TYPES.get(self.status, usual),
+            "param": self.param,
+            "code": self.code,
+        }
+        return msgspec.json.encode({"error": error})
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in RETRY_STATUSES else {}
+
+
+def unknown_model(name: str, served: Sequence[str]) -> ApiError:
+    message = f"the model {name!r:.200} is not served here; use {' or '.join(map(repr, served))}"
+    return ApiError(404, message, "model", "model_not_found")
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "the server failed on this request; its log has the details")

@@ -1,0 +1,84 @@
+"""Runs one call over one HTTP connection, and aborts it when the client leaves."""
+
+import asyncio
+from urllib.parse import quote
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.api.errors import ApiError
+from engine.api.service import Call, Service
+
+_JSON = {"Content-Type": "application/json"}
+_EVENTS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Or nginx holds tokens back.
+}
+
+
+class Exchange(Response):
+    """A response that does its work while it is being sent, so it can watch the connection."""
+
+    def __init__(self, service: Service, url: str, data: bytes, id: str) -> None:
+        super().__init__()
+        self._service = service
+        self._call = Call(url, data, id)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._respond(send))
+        watch = asyncio.create_task(_cancel_on_disconnect(receive, work))
+        try:
+            await work  # Cancelling this task cancels that one too.
+        except asyncio.CancelledError:
+            if not watch.done():
+                raise
+        finally:
+            watch.cancel()
+            scope["state"]["note"] = self._note()
+
+    async def _respond(self, send: Send) -> None:
+        is_open = False
+
+        async def write(events: bytes) -> None:
+            nonlocal is_open
+            if is_open:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            else:
+                is_open = True
+                await self._start(send, 200, _EVENTS)
+
+        self._call.write = write
+        status, headers = 200, _JSON
+        try:
+            body = await self._service.run(self._call)
+        except ApiError as error:
+            # No [DONE] follows an error: a cut stream must not look finished.
+            body = b"data: " + error.body + b"\n\n" if is_open else error.body
+            status, headers = error.status, _JSON | error.headers
+        finally:
+            self._call.write = None  # Breaks a cycle that would keep the reply until a collection.
+        if not is_open:
+            await self._start(send, status, headers | {"Content-Length": str(len(body))})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _start(self, send: Send, status: int, headers: dict[str, str]) -> None:
+        if names := self._call.unknown_fields:
+            headers = headers | {"X-Quire-Unknown-Fields": ", ".join(map(quote, names))}
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": status, "headers": raw})
+
+    def _note(self) -> str:
+        note = f" outcome={self._call.outcome}"
+        if reply := self._call.reply:
+            note += f" prompt_tokens={reply.prompt_tokens}"
+            note += f" completion_tokens={reply.completion_tokens}"
+        return note
+
+
+async def _cancel_on_disconnect(receive: Receive, work: asyncio.Task[None]) -> None:
+    try:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+    finally:
+        work.cancel()

@@ -1,0 +1,105 @@
+"""What every route needs from HTTP: the gate in front of it, a bounded body, and errors."""
+
+import hashlib
+import hmac
+import logging
+import re
+import time
+import uuid
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine.api.errors import ApiError, internal_error
+from engine.api.limits import MAX_BODY_BYTES
+
+log = logging.getLogger("quire.requests")
+
+_REQUEST_ID = re.compile(rb"[ -~]{1,256}")
+_PROBES = ("/health", "/metrics")
+_CLIENT_LEFT = 499  # nginx's status for it. It appears only in the log.
+
+
+class Gate:
+    """ASGI middleware: the API key, `X-Request-Id`, and one log line for each request.
+
+    Routes find the id in `request.state.id`, and may put words for the log in `request.state.note`.
+    """
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._key = None if api_key is None else hashlib.sha256(api_key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status = time.monotonic(), _CLIENT_LEFT
+        headers = dict(scope["headers"])
+        id = headers.get(b"x-request-id", b"")
+        if not _REQUEST_ID.fullmatch(id):
+            id = uuid.uuid4().hex.encode()
+        state = scope["state"] = {**scope.get("state", {}), "id": id.decode(), "note": ""}
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id)]
+            await send(message)
+
+        try:
+            if path == "/health" or self._admits(headers.get(b"authorization", b"")):
+                await self._app(scope, receive, send_with_id)
+            else:
+                message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
+                refusal = ApiError(401, message, code="invalid_api_key")
+                await error_response(refusal)(scope, receive, send_with_id)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            if status != _CLIENT_LEFT:
+                raise  # The response has begun, and only cutting it tells the client.
+            log.exception("a request failed")
+            await error_response(internal_error())(scope, receive, send_with_id)
+        finally:
+            if status != 200 or path not in _PROBES:
+                seconds = time.monotonic() - start
+                line = "%s %s %d %.3fs id=%s%s"
+                shown = quote(path[:200], errors="replace"), status, seconds, quote(id)
+                log.info(line, scope["method"], *shown, state["note"])
+
+    def _admits(self, authorization: bytes) -> bool:
+        if self._key is None:
+            return True
+        scheme, _, key = authorization.partition(b" ")
+        is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key)
+        return is_right and scheme.lower() == b"bearer"
+
+
+def error_response(error: ApiError) -> Response:
+    return Response(error.body, error.status, error.headers, "application/json")
+
+
+def limited(request: Request, most: int) -> Request:
+    """The same request, whose body raises a 413 past `most` bytes, declared or not."""
+    refusal = ApiError(413, f"the body is larger than {most >> 20} MiB", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise refusal
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await request.receive()
+        size += len(message.get("body", b""))
+        if size > most:
+            raise refusal
+        return message
+
+    return Request(request.scope, receive)
+
+
+async def read_body(request: Request) -> bytes:
+    return await limited(request, MAX_BODY_BYTES).body()

@@ -1,0 +1,61 @@
+"""Turns a request's bytes into a checked body, or into a refusal that names the field."""
+
+from codecs import BOM_UTF8
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from engine.api.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
+from engine.errors import RequestError
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},:'})
+
+
+def parse(data: bytes, kind: type[Body]) -> Body:
+    """Raises RequestError."""
+    _check_shape(data)
+    try:
+        fields = msgspec.json.decode(data.removeprefix(BOM_UTF8))
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _refusal(error, kind) from None
+
+
+def _check_shape(data: bytes) -> None:
+    """Measures the JSON before it is parsed, since its objects can take 30 times its bytes."""
+    if len(data) < MAX_JSON_PARTS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    codes = np.frombuffer(marks, np.uint8)
+    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    if outside.count(b",") > MAX_JSON_VALUES:
+        raise RequestError(f"the body holds more than {MAX_JSON_VALUES:,} JSON values")
+    if sum(map(outside.count, b"[{:")) > MAX_JSON_PARTS:
+        raise RequestError(f"the body holds more than {MAX_JSON_PARTS:,} arrays, objects and keys")
+    brackets = np.frombuffer(outside.translate(None, b'",:')[: 2 * MAX_JSON_PARTS], np.uint8)
+    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
+    if steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:
+        raise RequestError(f"the body's JSON is nested more than {MAX_JSON_DEPTH} deep")
+
+
+def _refusal(error: ValidationError, kind: type[BaseModel]) -> RequestError:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        return cause
+    param = str(fault["loc"][0]) if fault["loc"] else None
+    field = kind.model_fields.get(param or "")
+    if field and field.description and fault["type"] != "missing":
+        # Pydantic would report each branch of a union; the description covers them all.
+        return RequestError(f"{param} must be {field.description}", param)
+    path = ".".join(str(step)[:64] for step in fault["loc"])
+    return RequestError(f"{path}: {fault['msg']}", param)

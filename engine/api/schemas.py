@@ -1,0 +1,251 @@
+"""The bodies that clients send: OpenAI's fields, and vLLM's where OpenAI has none.
+
+Types are checked here. Ranges are checked by `SamplingParams`, which the Python API shares.
+"""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from engine.api.limits import MAX_MESSAGES
+from engine.errors import RequestError
+from engine.params import MAX_LOGIT_BIAS, StructuredOutputsParams
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+Object = dict[str, Any]
+
+# Known fields that leave the output as it is.
+HARMLESS = frozenset({
+    "guided_decoding_backend", "metadata", "prediction", "prompt_cache_key",
+    "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier",
+    "spaces_between_special_tokens", "store", "user",
+})  # fmt: skip
+# Known fields that would change the output, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (), "audio": (), "bad_words": ([],), "chat_template": (), "ebnf": (),
+    "function_call": ("none",), "functions": ([],), "grammar": (), "include_reasoning": (True,),
+    "json_schema": (), "length_penalty": (1,), "logits_processors": ([],), "lora_path": (),
+    "lora_request": (), "mirostat": (0,), "modalities": (["text"],), "moderation": (),
+    "prompt_embeds": (), "regex": (), "repeat_penalty": (1,), "structural_tag": (),
+    "suffix": ("",), "thinking_token_budget": (), "top_a": (0,), "typical_p": (1,),
+    "tools": ([],), "top_logprobs": (0,),  # Chat declares these two, so only others refuse them.
+    "use_beam_search": (False,), "verbosity": ("medium",), "web_search_options": (),
+}  # fmt: skip
+
+
+def _allow_null(schema: Object) -> None:
+    for name, field in schema["properties"].items():
+        if name not in schema.get("required", ()) and "type" in field:
+            schema["properties"][name] = {"anyOf": [field, {"type": "null"}]}
+
+
+class Fields(BaseModel):
+    """An object in a body. `null` means the default, and a value is never read as another type."""
+
+    model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_allow_null)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        # JSON has one kind of number, so 5.0 is a whole one.
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in fields.items()
+            if value is not None
+        }
+
+    def unknown_fields(self) -> list[str]:
+        names = [name for name in self.model_extra or () if name not in HARMLESS]
+        for outer, value in self.__dict__.items():
+            if isinstance(value, Fields):
+                names += [f"{outer}.{name}" for name in value.unknown_fields()]
+        return [name for name in names if name not in UNSUPPORTED]
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class JsonSchemaFormat(Fields):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # The schema is enforced either way.
+    definition: Object = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    definition: Object | str | bool | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: Literal[False] = False
+    disable_fallback: bool = False  # There is one back end, so none to fall back to.
+
+
+class Body(Fields):
+    """A whole request."""
+
+    model: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
+                raise RequestError(f"{name} is not supported here; leave it out", name)
+        return self
+
+
+class Generation(Body):
+    """What completions and chat have in common."""
+
+    n: int = 1
+    best_of: int | None = None
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[TokenKey, float] | None = Field(
+        None,
+        max_length=MAX_LOGIT_BIAS,
+        description=f"an object that maps at most {MAX_LOGIT_BIAS} token ids to numbers",
+    )
+    seed: int | None = None
+    stop: str | Items[str] | None = Field(None, description="a string or a list of strings")
+    stop_token_ids: Items[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Int32 | None = None
+    echo: bool = False
+    prompt_logprobs: Int32 | None = Field(None, ge=0)
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    priority: Int32 = 0
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    request_id: str | None = Field(None, max_length=256)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Object | str | bool | None = Field(None, description="a JSON schema")
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    @property
+    def constraint_fields(self) -> list[str]:
+        """The fields that constrain the output."""
+        names = ["structured_outputs", "guided_json", "guided_regex", "guided_choice"]
+        given = [name for name in (*names, "guided_grammar") if name in self.model_fields_set]
+        if self.response_format and self.response_format.type != "text":
+            given.append("response_format")
+        return given
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        """The one constraint on the output, whichever field brought it."""
+        given = self.constraint_fields
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} can't be combined; send one", given[0])
+        if not given:
+            return None
+        options: Object = {"whitespace_pattern": self.guided_whitespace_pattern}
+        value = getattr(self, given[0])
+        if isinstance(value, StructuredOutputs):
+            named = {"regex", "choice", "grammar", "json_object", "whitespace_pattern"}
+            options |= value.model_dump(include=named, exclude_none=True)
+            options["json"] = value.definition
+            if value.disable_any_whitespace:
+                options["whitespace_pattern"] = ""
+        elif not isinstance(value, ResponseFormat):
+            options[given[0].removeprefix("guided_")] = value
+        elif (value.type == "json_schema") != (value.json_schema is not None):
+            raise RequestError(
+                "response_format needs json_schema with the type 'json_schema', and only then",
+                "response_format",
+            )
+        elif value.json_schema:
+            options["json"] = value.json_schema.definition
+        else:
+            options["json_object"] = True
+        return StructuredOutputsParams(**options)
+
+
+class Completion(Generation):
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(
+        description="a string, a list of token ids, or a list of either"
+    )
+    logprobs: Int32 | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None  # The chat renderer checks its parts.
+    tool_calls: Items[Object] | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise RequestError(f"a {self.role} message needs content", "messages")
+        for name in ("audio", "function_call"):
+            if name in (self.model_extra or ()):
+                raise RequestError(f"{name} in a message is not supported", "messages")
+        return self
+
+
+class Conversation(Body):
+    """What a chat template is given."""
+
+    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
+    tools: Items[Object] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Object | None = Field(
+        None, description="'none', 'auto', 'required' or an object that names a function"
+    )
+    add_generation_prompt: bool | None = None  # True unless continue_final_message is.
+    continue_final_message: bool = False
+    chat_template_kwargs: Object | None = None
+    documents: Items[Object] | None = None
+    reasoning_effort: str | None = None
+    add_special_tokens: bool | None = None  # A template writes its own, so only if asked.
+
+
+class Chat(Generation, Conversation):
+    logprobs: bool = False
+    top_logprobs: Int32 = Field(0, ge=0)
+    parallel_tool_calls: bool = True
+
+
+class Tokenize(Conversation):
+    prompt: str | None = None
+    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
+    skip_special_tokens: bool = False

@@ -1,14 +1,17 @@
 """How many JSON schemas compile, and whether their masks admit just the valid instances.
 
-    python -m benchmarks.schemas FILE.jsonl [--model NAME] [--verbose]
+    python -m benchmarks.schemas FILE.jsonl [--model NAME] [--verbose] [--generate N]
 
 A line of the file is `{"name", "schema", "tests": [{"valid", "data"}]}`, as in MaskBench.
+With `--generate`, the model also writes an instance of N schemas, with and without jump-forward.
 """
 
 import argparse
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,9 @@ from tokenizers import Tokenizer
 from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.cursor import Grammar, fill_masks
-from engine.params import StructuredOutputsParams
+from engine.params import SamplingParams, StructuredOutputsParams
+
+SHORT_SCHEMA = 800  # Characters, so that reading the prompts is not most of the time.
 
 
 def follow(grammar: Grammar, tokens: list[int], vocab_size: int) -> tuple[bool, int]:
@@ -63,6 +68,44 @@ def measure(cases: Iterable[dict[str, Any]], tokenizer: Tokenizer) -> tuple[Coun
     return counts, notes
 
 
+def generate(cases: Iterable[dict[str, Any]], model: str, count: int) -> None:
+    """Greedy outputs for the first `count` short schemas that compile."""
+    from engine import LLM
+
+    with LLM(model, enable_prefix_caching=False) as llm:
+        chats, constraints = [], []
+        for schema in (json.dumps(case["schema"]) for case in cases):
+            if len(chats) == count or len(schema) > SHORT_SCHEMA:
+                continue
+            chat = [{"role": "user", "content": f"Write an example for this JSON schema: {schema}"}]
+            output = StructuredOutputsParams(json=schema)
+            with suppress(RequestError):
+                trial = SamplingParams(max_tokens=1, structured_outputs=output)
+                llm.generate("JSON:", trial, use_tqdm=False)
+                chats.append(chat)
+                constraints.append(output)
+        # Asking for scores turns jump-forward off.
+        for label, logprobs in (("jumping", None), ("stepping", 0)):
+            params = [
+                SamplingParams(
+                    max_tokens=128, temperature=0, logprobs=logprobs, structured_outputs=output
+                )
+                for output in constraints
+            ]
+            before, start = llm.get_stats(), time.perf_counter()
+            results = llm.chat(chats, params, use_tqdm=False)
+            seconds, after = time.perf_counter() - start, llm.get_stats()
+            tokens = sum(len(result.outputs[0].token_ids) for result in results)
+            print(f"{label}: {tokens} tokens for {len(chats)} schemas in {seconds:.2f} s")
+            if forced := after.forced_tokens - before.forced_tokens:
+                _print_share("  forced", forced, tokens)
+                _print_share("  saved a step", after.jumped_tokens - before.jumped_tokens, forced)
+
+
+def _print_share(label: str, part: int, whole: int) -> None:
+    print(f"{label:17}{part:7} of {whole:6}  {part / max(whole, 1):6.1%}")
+
+
 def main() -> None:
     from transformers import AutoTokenizer
 
@@ -70,10 +113,12 @@ def main() -> None:
     parser.add_argument("file", help="schemas and their instances, as JSON lines")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--verbose", action="store_true", help="list refusals and wrong verdicts")
+    parser.add_argument("--generate", type=int, default=0, metavar="N")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model).backend_tokenizer
     with open(args.file, encoding="utf-8") as lines:
-        counts, notes = measure((json.loads(line) for line in lines if line.strip()), tokenizer)
+        cases = [json.loads(line) for line in lines if line.strip()]
+    counts, notes = measure(cases, tokenizer)
     if args.verbose:
         print(*notes, sep="\n")
     for part, whole in (
@@ -82,8 +127,9 @@ def main() -> None:
         ("invalid accepted", "invalid"),
         ("forced", "tokens"),
     ):
-        share = counts[part] / max(counts[whole], 1)
-        print(f"{part:17}{counts[part]:7} of {counts[whole]:6}  {share:6.1%}")
+        _print_share(part, counts[part], counts[whole])
+    if args.generate:
+        generate(cases, args.model, args.generate)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,6 @@ class GrammarCompiler:
 
 def _start(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0)
-    # Consuming nothing lets it notice a grammar whose only output is empty.
-    if not matcher.consume_tokens([]):
+    if matcher.is_error():
         raise GrammarError(f"the grammar doesn't compile: {matcher.get_error():.300}")
     return matcher

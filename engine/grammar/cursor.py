@@ -51,7 +51,9 @@ class Cursor:
         """Move past a committed token, which is not a stop id."""
         if self.error is None and not self.is_finished:
             if self._matcher.consume_token(token):
-                self.is_finished = self._matcher.is_stopped()
+                self.is_finished = self._matcher.is_stopped() or (
+                    not self._grammar.stop_ids and self._can_only_end()
+                )
                 return
             self._fail()
         if self.error is not None:
@@ -69,6 +71,15 @@ class Cursor:
         twin = Cursor(self._grammar, self._matcher.deep_copy())
         twin.error, twin.is_finished = self.error, self.is_finished
         return twin
+
+    def _can_only_end(self) -> bool:
+        """Some ends show only in the mask, which without stop ids would have no token to offer."""
+        matcher, end = self._matcher, self._grammar.vocabulary.end
+        return (
+            matcher.is_accepting()
+            and int.from_bytes(matcher.compute_bitmask(), "little") == 1 << end
+            and not matcher.is_error()
+        )
 
     def _fail(self, cause: str | None = None) -> None:
         cause = cause or self._matcher.get_error().partition("\n")[0]

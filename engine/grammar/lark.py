@@ -120,7 +120,7 @@ def _check_rules_end(rules: dict[str, Tree]) -> None:
         if node.data == "expansion":
             return all(map(ends, node.children))
         first, *rest = node.children
-        optional = node.data == "expr" and (rest[0] in "?*" or rest[1:2] == ["0"])
+        optional = node.data == "expr" and (rest[0] in ("?", "*") or rest[1:2] == ["0"])
         return optional or node.data == "maybe" or ends(first)
 
     while endless:

@@ -1,4 +1,4 @@
-"""The shape of a chat reply (thinking, then an answer or tool calls): its grammar and its parser."""
+"""A chat reply's shape (thinking, then an answer or tool calls): its grammar and its parser."""
 
 import json
 import re
@@ -105,7 +105,7 @@ class ReplyPlanner:
         tool_choice: Any = None,
         chat_template: str | None = None,
     ) -> list[Any]:
-        """The messages to render: with tools, calls and results as text if the template has none."""
+        """The messages to render. If the template has no tools, they are written in as text."""
         template = chat_template or self._tokenizer.chat_template or ""
         if _takes_tools(template):
             return list(messages)

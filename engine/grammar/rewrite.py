@@ -4,6 +4,7 @@ A rewrite never admits a value that the schema forbids. It loses no valid value 
 a comment says so; what can't be restated is refused.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -26,6 +27,12 @@ _OBJECT = {"type": ["object"]}
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 _OF_STRINGS = {"enum", "pattern", "format", "minLength", "maxLength"}
 _PROOF_DEPTH = 6
+_EXACT, _LARGEST = 2**53, 9e18  # llguidance holds numbers as doubles, and integers in 64 bits.
+# llguidance's formats allow 29 February and a 60th second at any time, and the year 0.
+_YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(?:0[48]|[2468][048]|[13579][26])"
+_DATE = f"(?:{_YEAR}-(?:02-(?:[01].|2[0-8])|(?:0[^2]|1.)-..)|(?:..{_FOURS}|{_FOURS}00)-02-29)"
+_CALENDAR = {"date": f"^{_DATE}$", "time": "^.{6}[0-5]", "date-time": f"^{_DATE}.{{7}}[0-5]"}
 
 
 class _NoComplement(ValueError):
@@ -57,7 +64,8 @@ class _Rewriter:
         """`schema` without the keywords that llguidance refuses."""
         if isinstance(schema, bool):
             return schema
-        schema, extra = dict(schema), []
+        schema = dict(schema)
+        extra: list[Schema] = []
         if "oneOf" in schema:
             rest = {key: value for key, value in schema.items() if key != "oneOf"}
             options = self._exclusive(schema["oneOf"], rest)
@@ -79,6 +87,9 @@ class _Rewriter:
                 extra.append({"anyOf": [{"properties": {key: False}}, present]})
         if "propertyNames" in schema:
             extra.append(self._named(schema.pop("propertyNames")))
+        if schema.get("format") in _CALENDAR:
+            extra.append({"pattern": _CALENDAR[schema["format"]]})
+        _round_inwards(schema)
         counted = _counted(schema)
         schema = map_subschemas(schema, self.lower)
         extra = [*counted, *map(self.lower, extra)]
@@ -219,6 +230,22 @@ class _Rewriter:
             for key in found:
                 del endless[key]
         return list(endless)
+
+
+def _round_inwards(schema: dict[str, Any]) -> None:
+    """Keep the rounding of huge numbers from widening `schema`. Loses values at the very edge."""
+    for key in schema.keys() & {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}:
+        if abs(schema[key]) > _EXACT:
+            sign = 1 if key.endswith("aximum") else -1
+            if sign * schema[key] < -_LARGEST:
+                raise ValueError(f"{key} {schema[key]} is too large to enforce")
+            schema[key] = sign * math.nextafter(min(sign * schema[key], _LARGEST), -math.inf)
+    values = list(schema.get("enum", ()))
+    for value in values:
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int | float) and abs(value) > _EXACT:
+            raise ValueError(f"the constant {value} is too large to enforce")
 
 
 def _counted(schema: dict[str, Any]) -> list[Schema]:

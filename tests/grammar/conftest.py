@@ -1,0 +1,8 @@
+import pytest
+
+from tests.grammar.walker import Walker
+
+
+@pytest.fixture(scope="session")
+def walker():
+    return Walker()

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import tokenizers
+
+from engine.grammar.cursor import GrammarError, fill_masks
+from tests.grammar.walker import EOS, VOCAB_SIZE, Walker, tokens_in
+
+
+def after(walker, grammar, text):
+    cursor = grammar.cursor()
+    for token in walker.encode(text):
+        cursor.advance(token)
+    return cursor
+
+
+def test_cursors_of_one_grammar_and_their_forks_are_independent(walker):
+    grammar = walker.grammar(choice=["ax1", "ay2", "bz"])
+    first, second = after(walker, grammar, "a"), after(walker, grammar, "b")
+    fork = first.fork()
+    fork.advance(*walker.encode("x"))
+    assert walker.allowed(first) == walker.encode("xy")
+    assert walker.allowed(second) == walker.encode("z")
+    assert walker.allowed(fork) == walker.encode("1")
+    assert walker.allowed(grammar.cursor()) == walker.encode("ab")
+
+
+def test_every_stop_id_is_allowed_only_when_complete_and_past_min_tokens(walker):
+    grammar = walker.grammar(regex="x{2,3}", stop_ids=(1, EOS))
+    x = walker.encode("x")
+    assert walker.allowed(after(walker, grammar, "x")) == x
+    complete = after(walker, grammar, "xx")
+    assert (complete.is_complete, complete.is_finished) == (True, False)
+    assert walker.allowed(complete) == [1, EOS, *x]
+    assert walker.allowed(complete, may_stop=False) == x
+    assert after(walker, grammar, "xxx").is_finished
+
+
+def test_without_stop_ids_a_complete_output_goes_on(walker):
+    grammar = walker.grammar(regex="x+", stop_ids=())
+    assert walker.allowed(after(walker, grammar, "x")) == walker.encode("x")
+
+
+def test_an_ordinary_stop_id_is_masked_until_the_output_is_complete(walker):
+    x, y = walker.encode("xy")
+    grammar = walker.grammar(regex="[xy]{2,}", stop_ids=(y,))
+    assert walker.allowed(grammar.cursor()) == [x]
+    assert walker.allowed(after(walker, grammar, "xx")) == [x, y]
+    assert walker.allowed(after(walker, grammar, "xx"), may_stop=False) == [x]
+
+
+def test_forced_text_is_spelled_around_a_stop_id(walker):
+    (true,) = walker.encode("true")
+    grammar = walker.grammar(regex="x=true", stop_ids=(true,))
+    assert grammar.cursor().forced_tokens() == walker.encode("x=")
+    assert set(walker.outputs(grammar)) == {"x=true"}
+
+
+def test_text_that_only_a_stop_id_spells_is_an_error(walker):
+    cursor = after(walker, walker.grammar(regex="xyz", stop_ids=walker.encode("y")), "x")
+    assert walker.allowed(cursor)
+    assert "stop token" in cursor.error
+
+
+def test_a_token_outside_the_grammar_is_an_error_for_good(walker):
+    cursor = after(walker, walker.grammar(regex="x+"), "x")
+    with pytest.raises(GrammarError):
+        cursor.advance(*walker.encode("y"))
+    assert (cursor.is_complete, cursor.is_finished, cursor.fork().is_finished) == (False,) * 3
+    with pytest.raises(GrammarError):
+        cursor.advance(*walker.encode("x"))
+
+
+def test_a_dead_end_met_in_a_mask_is_an_error_and_no_clean_stop(walker):
+    grammar = walker.compiler.compile('start: "x" T\nT: /a/ & /b/', frozenset([EOS]))
+    cursor, healthy = after(walker, grammar, "x"), walker.grammar(regex="y").cursor()
+    masks = np.empty((2, 10), np.int32)
+    fill_masks([cursor, healthy], [True, True], masks)
+    assert cursor.error
+    assert not cursor.is_finished
+    assert (healthy.error, tokens_in(masks[1])) == (None, walker.encode("y"))
+
+
+def test_a_batch_of_masks_equals_the_masks_alone_also_in_strided_rows(walker):
+    cursors = [
+        after(walker, walker.grammar(regex="x+"), "x"),
+        after(walker, walker.grammar(json_object=True), '{"'),
+        after(walker, walker.grammar(regex="[xy]+", stop_ids=walker.encode("y")), "x"),
+    ]
+    may_stop = [True, True, False]
+    masks = np.full((3, 12), -1, np.int32)[:, :10]
+    fill_masks(cursors, may_stop, masks)
+    assert list(map(tokens_in, masks)) == list(map(walker.allowed, cursors, may_stop))
+
+
+def test_free_text_holds_no_control_token_and_no_id_past_the_tokenizer(walker):
+    allowed = walker.allowed(walker.grammar(regex="(?s).+").cursor())
+    assert min(allowed) > EOS
+    assert max(allowed) < walker.tokenizer.get_vocab_size() < VOCAB_SIZE
+
+
+def test_text_that_spells_a_control_token_is_written_in_ordinary_ones(walker):
+    grammar = walker.grammar(choice=["a<|im_end|>b"])
+    assert EOS not in grammar.cursor().forced_tokens()
+    assert set(walker.outputs(grammar, 1)) == {"a<|im_end|>b"}
+
+
+def test_an_empty_output_ends_even_where_no_stop_id_is_allowed(walker):
+    cursor = walker.grammar(choice=[""]).cursor()
+    assert walker.allowed(cursor, may_stop=False) == [EOS]
+    assert cursor.is_finished
+
+
+def test_forced_tokens_are_those_that_the_masks_force_one_by_one(walker):
+    fields = {"the_string": {"enum": ["interesting", "other é"]}, "attr": {"type": "boolean"}}
+    schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    grammar = walker.grammar(json=schema | {"type": "object"})
+    seen = 0
+    for text in set(walker.outputs(grammar)):
+        cursor = grammar.cursor()
+        for token in walker.encode(text):
+            ahead = cursor.fork()
+            for forced in cursor.forced_tokens():
+                assert walker.allowed(ahead) == [forced]
+                ahead.advance(forced)
+                seen += 1
+            cursor.advance(token)
+    assert seen > 100
+
+
+def test_a_sentencepiece_vocabulary_adds_no_space_to_forced_text():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", "a", "b", "▁a", "ab"]
+    model = tokenizers.models.BPE(
+        {piece: index for index, piece in enumerate(pieces)},
+        [("▁", "a"), ("a", "b")],
+        unk_token="<unk>",
+        byte_fallback=True,
+    )
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback()]
+    tokenizer.decoder = tokenizers.decoders.Sequence([*steps, tokenizers.decoders.Fuse()])
+    tokenizer.add_special_tokens(pieces[:3])
+    walker = Walker(tokenizer)
+    assert set(walker.outputs(walker.grammar(choice=["ab a€"]), 4)) == {"ab a€"}

@@ -98,3 +98,20 @@ def test_a_graph_follows_new_routing_at_the_qwen3_30b_shape_in_bfloat16(kernels)
         # Three roundings to 8 bits: the inner values, the terms and their sum.
         assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3 * 2**-8
         assert torch.equal(result, run(scores))
+
+
+def test_a_fixed_tiling_gives_a_token_the_same_bits_in_any_batch(kernels, kernel_device):
+    on_gpu = kernel_device == "cuda"
+    shape, dtype = (
+        ((32, 4, 512, 256), torch.bfloat16) if on_gpu else ((4, 2, 64, 32), torch.float16)
+    )
+    x, gate_up, down, weights, ids = mixture(900 if on_gpu else 40, *shape, kernel_device, dtype)
+
+    def run(rows):
+        return kernels.experts(
+            x[rows], gate_up, down, weights[rows], ids[rows], "silu", kernels.SOME
+        )
+
+    whole = run(slice(None))
+    for rows in (slice(4, 5), slice(8, 20)):
+        assert torch.equal(run(rows), whole[rows])

@@ -1,9 +1,11 @@
 """Reading `config.json`: both spellings of RoPE, transformers' defaults, and refusals by name."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from engine.errors import StartupError
+from engine.models import families
 from engine.models.families import read_spec
 from engine.models.rope import rope_table
 from engine.models.source import find_model
@@ -187,3 +190,12 @@ import engine.models.weights
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_manuals_example_adds_a_working_family(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(example, scope := dict(vars(families)))
+    monkeypatch.setitem(families.FAMILIES, "gemma", scope["gemma"])
+    monkeypatch.setitem(FAMILIES, "gemma", FAMILIES["qwen3"])
+    assert distance_from_transformers(save_tiny(tmp_path, "gemma", tokenizer=False)) < TOLERANCE

@@ -5,12 +5,16 @@ A pair is one token's choice of one expert, numbered `token * top_k + choice`. A
 routing, and programs without a tile return at once.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from engine.kernels.gpu.layers import activation
+from engine.kernels.gpu.overlap import await_inputs, overlapped
 
 H100_SHARED_BYTES = 227 << 10
 
@@ -35,55 +39,68 @@ def route(scores: Tensor, top_k: int, kind: str, jitter: float = 0.0) -> tuple[T
     ids = scores.new_empty(tokens, top_k, dtype=torch.int32)
     _route[(tokens,)](
         scores, scores.stride(0), weights, ids, jitter, kind,
-        count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(top_k), num_warps=1,
+        count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(top_k),
+        num_warps=1, **overlapped(scores.device),
     )  # fmt: skip
     return weights, ids
 
 
 def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, activation: str
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    kind: str,
+    tiling: Tiling | None = None,
 ) -> Tensor:
+    """With a fixed `tiling`, a token's result has the same bits in any batch."""
     (tokens, top_k), (count, hidden, width) = ids.shape, down.shape
-    pairs = tokens * top_k
-    tiling = FEW if pairs <= 8 * count else SOME if pairs <= 64 * count else MANY
+    pairs, overlap = tokens * top_k, overlapped(x.device)
+    tiling = tiling or (FEW if pairs <= 8 * count else SOME if pairs <= 64 * count else MANY)
     # So few pairs seldom share an expert: each is then its own tile, which saves a launch.
     grouped = tokens > 1 and 4 * pairs > count
     members = sizes = ids
     if grouped:
         members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
-        _group[(count,)](ids, members, sizes, tokens, top_k, triton.next_power_of_2(top_k), 512)
+        choices = triton.next_power_of_2(top_k)
+        _group[(count,)](ids, members, sizes, tokens, top_k, choices, 512, **overlap)
     tiles = min(pairs, pairs // tiling.rows + count) if grouped else pairs
-    stages = min(4, _shared_bytes(x) // ((tiling.rows + tiling.columns) * tiling.depth_bytes))
+    stage_bytes = (tiling.rows + tiling.columns) * tiling.depth_bytes
+    stages = min(4, _shared_bytes(x.device) // stage_bytes)
 
-    def multiply(inputs: Tensor, matrices: Tensor, out: Tensor, activation: str | None) -> Tensor:
+    def multiply(inputs: Tensor, matrices: Tensor, out: Tensor, kind: str | None) -> Tensor:
         _, outputs, depth = matrices.shape
         blocks = triton.cdiv(outputs, tiling.columns)
         _multiply[tiling.together, blocks, triton.cdiv(tiles, tiling.together)](
             inputs, inputs.stride(0), matrices, out, weights, ids, members, sizes,
-            tokens, int(grouped), activation, count, triton.next_power_of_2(count), top_k,
+            tokens, int(grouped), kind, count, triton.next_power_of_2(count), top_k,
             outputs, depth, tiling.rows, tiling.columns, tiling.depth_bytes // x.element_size(),
-            num_warps=tiling.warps, num_stages=stages,
+            num_warps=tiling.warps, num_stages=stages, **overlap,
         )  # fmt: skip
         return out
 
-    inner = multiply(x, gate_up, x.new_empty(pairs, width), activation)
+    inner = multiply(x, gate_up, x.new_empty(pairs, width), kind)
     terms = multiply(inner, down, x.new_empty(pairs, hidden), None)
     total = x.new_empty(tokens, hidden)
-    _add_up[tokens, triton.cdiv(hidden, 1024)](terms, total, hidden, top_k, 1024)
+    _add_up[tokens, triton.cdiv(hidden, 1024)](terms, total, hidden, top_k, 1024, **overlap)
     return total
 
 
-def _shared_bytes(x: Tensor) -> int:
-    if not x.is_cuda:  # Triton's interpreter.
+@cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":  # Triton's interpreter.
         return H100_SHARED_BYTES
-    return torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 @triton.jit
 def _route(
     scores, stride, weights, ids, jitter, KIND: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr, TOP_K_UP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     expert, choice = tl.arange(0, EXPERTS_UP), tl.arange(0, TOP_K_UP)
     left = tl.load(scores + token * stride + expert, expert < EXPERTS, 0.0).to(tl.float32)
@@ -112,9 +129,11 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _group(
-    ids, members, sizes, tokens, TOP_K: tl.constexpr, TOP_K_UP: tl.constexpr, BLOCK: tl.constexpr
-):
+    ids, members, sizes, tokens,
+    TOP_K: tl.constexpr, TOP_K_UP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """List one expert's pairs in its row of `members`. A token chooses an expert once at most."""
+    await_inputs(OVERLAP)
     expert, choice = tl.program_id(0), tl.arange(0, TOP_K_UP)[None, :]
     size, start = 0, 0
     while start < tokens:
@@ -134,9 +153,10 @@ def _multiply(
     inputs, stride, matrices, out, weights, ids, members, sizes, tokens, grouped,
     ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With an activation, tokens by gate and up; without, pairs by down, times their weights."""
+    await_inputs(OVERLAP)
     tile, block = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.program_id(1)
     row = tl.arange(0, ROWS)
     if grouped:
@@ -176,7 +196,7 @@ def _multiply(
 
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS // 2, 2]))
-        _store(out, _activate(gate, ACTIVATION) * up, pair, live, block, OUTPUTS // 2)
+        _store(out, activation(gate, ACTIVATION) * up, pair, live, block, OUTPUTS // 2)
     else:
         weight = tl.load(weights + pair, live, 0.0)
         _store(out, product * weight[:, None], pair, live, block, OUTPUTS)
@@ -190,20 +210,12 @@ def _store(out, values, pair, live, block, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _activate(x, KIND: tl.constexpr):
-    if KIND == "silu":
-        return x * tl.sigmoid(x)
-    elif KIND == "gelu_tanh":
-        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif KIND == "gelu":
-        return 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
-    else:
-        return tl.maximum(x, 0.0)
-
-
-@triton.jit
-def _add_up(terms, total, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+def _add_up(
+    terms, total, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
     """A fixed order of addition, which atomics in the product would not give."""
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.zeros([BLOCK], tl.float32)

@@ -34,12 +34,12 @@ def experts(
     down: Tensor,  # [experts, hidden, inner]
     weights: Tensor,  # [tokens, top_k] float32
     ids: Tensor,  # [tokens, top_k] int32
-    activation: str,
+    kind: str,  # Of activation.
 ) -> Tensor:
     """The weighted sum of each token's gated MLPs: [tokens, hidden]."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        inner = activate(linear(x[tokens], gate_up[expert]), activation, gated=True)
+        inner = activate(linear(x[tokens], gate_up[expert]), kind, gated=True)
         total[tokens] += linear(inner, down[expert]) * weights[tokens, choices, None]
     return total.to(x.dtype)

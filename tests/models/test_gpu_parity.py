@@ -1,0 +1,127 @@
+"""Every family in bfloat16, on both attention back ends, with and without CUDA graphs.
+
+The truth is transformers in float32 on the same rounded weights. The yardstick is how far
+transformers' own bfloat16 pass lands from it, and we may be twice as far. A position's error is the
+root mean square over its logprobs. The worst positions are compared, in prefill and in decode.
+"""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import LLM
+from tests.models.harness import edit_config, load_reference, long_rope, random_tokens
+from tests.models.scores import CANDIDATES, as_table, expected_scores, generate
+from tests.tiny import save_tiny
+
+ALLOWED = 2.0
+SHAPE = {"hidden_size": 256, "initializer_range": 0.05}  # Four heads of 64.
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 64}),
+    "gemma3": ("gemma3_text", {"head_dim": 64}),
+    "gemma2-128": ("gemma2", {"head_dim": 128}),
+    "gemma2-256": ("gemma2", {"head_dim": 256}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3_moe": ("qwen3_moe", {"head_dim": 64, "moe_intermediate_size": 96} | EXPERTS),
+    "phimoe": ("phimoe", EXPERTS | long_rope(32, short_mscale=1.1, long_mscale=1.3)),
+    "phi3": ("phi3", long_rope(24, partial_rotary_factor=0.75)),
+    "phi": ("phi", {}),
+    "gpt2": ("gpt2", {}),
+}
+TRITON_ONLY = {
+    "phi3-96": ("phi3", {"hidden_size": 384, "num_key_value_heads": 4} | long_rope(48)),
+    "phi-80": ("phi", {"hidden_size": 320, "partial_rotary_factor": 0.4}),
+}
+CASES = [(name, backend) for name in MODELS for backend in ("triton", "flashinfer")]
+CASES += [(name, "triton") for name in TRITON_ONLY]
+# One stays under LongRoPE's limit of 32, two cross it, and one is prefilled in chunks.
+PROMPTS = [random_tokens(length, length) for length in (5, 29, 32, 70)]
+
+
+def save(folder, name):
+    family, overrides = (MODELS | TRITON_ONLY)[name]
+    save_tiny(folder, family, tokenizer=False, **SHAPE | overrides)
+    if "num_local_experts" in overrides:
+        keep_routing_from_ties(folder / "model.safetensors", overrides["num_local_experts"])
+    return folder
+
+
+def keep_routing_from_ties(path, experts):
+    """Rounding decides a near tie between experts, and the tokens that follow are then far off.
+
+    So routers read only a few channels that no layer writes, where each token's embedding holds
+    well-spaced values in an order of its own.
+    """
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if "embed_tokens" in name:
+            orders = torch.rand(len(tensor), experts, generator=generator).argsort()
+            tensor[:, :experts] = torch.linspace(-0.2, 0.2, experts)[orders]
+        elif name.endswith(".gate.weight"):
+            order = torch.randperm(experts, generator=generator)
+            tensor.copy_(8 * torch.eye(*tensor.shape)[order])
+        elif "post_attention_layernorm" in name:
+            tensor[:experts] = name.endswith("weight")
+        elif any(part in name for part in (".o_proj.", ".down_proj.", ".w2.")):
+            tensor[:experts] = 0
+    save_file(tensors, path, {"format": "pt"})
+
+
+def references(folder, device):
+    """The truth and the yardstick."""
+    return [
+        load_reference(folder, torch.bfloat16).float().to(device),
+        load_reference(folder, torch.bfloat16).to(device),
+    ]
+
+
+def run(folder, **settings):
+    small = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+    common = {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": CANDIDATES}
+    with LLM(folder, num_gpu_blocks_override=32, **small | common | settings) as llm:
+        return generate(llm, PROMPTS, max_tokens=24, temperature=1.0, seed=0)
+
+
+def error_ratios(outputs, truth, yardstick):
+    """Our error over the yardstick's, in prefill and in decode."""
+    errors = ([], [])
+    for output in outputs:
+        choice = output.outputs[0]
+        tokens = (output.prompt_token_ids, choice.token_ids)
+        ours = (output.prompt_logprobs[1:], choice.logprobs)
+        exact, rounded = expected_scores(truth, *tokens), expected_scores(yardstick, *tokens)
+        for phase, rows in enumerate(errors):
+            table = as_table(ours[phase], exact[phase])
+            both = torch.stack([table, rounded[phase].masked_fill(table.isnan(), torch.nan)])
+            rows.append((both - exact[phase]).square().nanmean(-1).sqrt())
+    return [torch.div(*torch.cat(rows, 1).amax(1)).item() for rows in errors]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "backend"), CASES)
+def test_scores_are_within_bfloat16_error(tmp_path, name, backend):
+    models = references(save(tmp_path, name), "cuda")
+    ratios = {
+        mode: error_ratios(run(tmp_path, attention_backend=backend, enforce_eager=eager), *models)
+        for mode, eager in [("eager", True), ("graphs", False)]
+    }
+    assert all(ratio < ALLOWED for pair in ratios.values() for ratio in pair), ratios
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("gemma2-128", {"attn_logit_softcapping": None}),
+        ("mistral", {"sliding_window": 13}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+    ],
+)
+def test_the_tolerance_passes_the_torch_twins_and_catches_a_fault(tmp_path, name, fault):
+    models = references(save(tmp_path, name), "cpu")
+    assert max(error_ratios(run(tmp_path, device="cpu"), *models)) < ALLOWED
+    assert min(error_ratios(run(edit_config(tmp_path, **fault), device="cpu"), *models)) > ALLOWED

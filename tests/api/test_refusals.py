@@ -1,0 +1,182 @@
+"""Bad requests get a 4xx in OpenAI's shape that names the cause, and harm nobody."""
+
+import json
+import socket
+
+import openai
+import pytest
+
+from engine.api import limits
+from engine.api.parsing import parse
+from engine.api.schemas import Completion
+from engine.errors import RequestError
+
+HI = [{"role": "user", "content": "Hi"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+BAD_PATTERN = {"name": "t", "strict": True, "schema": {"type": "string", "pattern": "^[a-z"}}
+
+# The body (with a prompt added unless it has one, or messages), its param, words of the message.
+REFUSED = [
+    ({"prompt": ""}, "prompt", "empty"),
+    ({"prompt": []}, "prompt", "empty"),
+    ({"prompt": [[]]}, "prompt", "empty"),
+    ({"prompt": ["Hi", ""]}, "prompt", "empty"),
+    ({"prompt": None}, "prompt", "required"),
+    ({"prompt": [1, "a"]}, "prompt", "list of token ids"),
+    ({"prompt": [True]}, "prompt", "list of token ids"),
+    ({"prompt": [301]}, "prompt", "301"),
+    ({"prompt": [-1]}, "prompt", "-1"),
+    ({"prompt": [2**70]}, "prompt", "token id"),
+    ({"prompt": [5] * 8193}, "prompt", "8192"),
+    ({"prompt": "word " * 2_000_000}, "prompt", "8192"),
+    ({"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, "prompt", "4,096"),
+    ({"prompt": ["a"] * 5, "n": 4096}, "n", "16,384"),
+    ({"prompt": [5] * 8000, "n": 4096, "echo": True}, "prompt", "16,000,000"),
+    ({"max_tokens": 8192}, "max_tokens", "8192"),
+    ({"max_tokens": -1}, "max_tokens", "at least 0"),
+    ({"max_tokens": 1.5}, "max_tokens", "integer"),
+    ({"n": 0}, "n", "at least 1"),
+    ({"n": True}, "n", "integer"),
+    ({"temperature": "hot"}, "temperature", "number"),
+    ({"temperature": -1}, "temperature", "at least 0"),
+    ({"temperature": 1e308}, "temperature", "at most"),
+    ({"top_p": 0}, "top_p", "above 0"),
+    ({"top_k": 2**40}, "top_k", "less than"),
+    ({"seed": 2**64}, "seed", "at most"),
+    ({"stop": [""]}, "stop", "characters"),
+    ({"stop": 5}, "stop", "list of strings"),
+    ({"stop": ["a"] * 257}, "stop", "256"),
+    ({"stop_token_ids": [999]}, "stop_token_ids", "999"),
+    ({"logit_bias": {"cat": 1}}, "logit_bias", "token ids"),
+    ({"logit_bias": {"999": 1}}, "logit_bias", "999"),
+    ({"logit_bias": {"5": 101}}, "logit_bias", "100"),
+    ({"logprobs": 21, "echo": True}, "logprobs", "20"),
+    ({"prompt_logprobs": 21}, "prompt_logprobs", "20"),
+    ({"suffix": "end"}, "suffix", "not supported"),
+    ({"best_of": 3}, "best_of", "equals n"),
+    ({"use_beam_search": True}, "use_beam_search", "not supported"),
+    ({"logits_processors": ["a.b"]}, "logits_processors", "not supported"),
+    ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"guided_regex": "(ab"}, "guided_regex", ""),
+    ({"guided_json": {"type": "object", "properties": {"size": 12}}}, "guided_json", "size"),
+    ({"guided_json": False}, "guided_json", ""),
+    ({"guided_choice": []}, "guided_choice", ""),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "combined"),
+    ({"structured_outputs": {}}, "structured_outputs", "exactly one"),
+    ({"structured_outputs": {"regexp": "a"}}, "structured_outputs", "regexp"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
+    ({"response_format": {"type": "json_schema", "json_schema": BAD_PATTERN}},
+     "response_format", ""),
+    ({"messages": []}, "messages", "at least one"),
+    ({"messages": [{"role": "wizard", "content": "a"}]}, "messages", "role"),
+    ({"messages": [{"role": "user"}]}, "messages", "content"),
+    ({"messages": [{"role": "user", "content": 5}]}, "messages", "text"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
+    ({"messages": [{"role": "user", "content": "a" * 9000}]}, "messages", "8192"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages", "function"),
+    ({"messages": HI, "top_logprobs": 2}, "top_logprobs", "logprobs"),
+    ({"messages": HI, "logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
+    ({"messages": HI, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+    ({"messages": HI, "chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs", ""),
+    ({"messages": HI, "reasoning_effort": "high"}, "reasoning_effort", "template"),
+    ({"messages": HI, "tool_choice": "required"}, "tool_choice", ""),
+    ({"messages": HI, "tools": [{"type": "function"}]}, "tools", ""),
+    ({"messages": HI, "guided_regex": "(ab"}, "guided_regex", ""),
+]  # fmt: skip
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text[:500]
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+@pytest.mark.parametrize(("body", "param", "words"), REFUSED, ids=[row[1] for row in REFUSED])
+def test_a_bad_field_is_named_before_any_stream_opens(server, body, param, words):
+    body = body if "messages" in body else {"prompt": "a"} | body
+    error = error_of(server.post(**body, stream=True), 400)
+    assert error["param"] == param
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "valid JSON"),
+        (b'{"prompt": "a"', "valid JSON"),
+        (b'{"prompt": "\xff"}', "valid JSON"),
+        (b'{"prompt": "\\ud800"}', "valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', "valid JSON"),
+        (b"[]", "object"),
+        (b'{"user": ' + b"[" * 100_000, "deep"),
+        (b'{"user": [' + b"[]," * 300_000, "arrays"),
+        (b'{"prompt": [' + b"1," * 4_000_001, "values"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_body_that_is_not_a_sound_object_is_refused(server, data, words):
+    error = error_of(server.http.post("/v1/completions", content=data), 400)
+    assert words in error["message"]
+
+
+def test_brackets_inside_strings_are_not_nesting():
+    prompt = '\\"[{' * 300_000 + "\\"
+    nested = json.loads("[" * 199 + "]" * 199)
+    assert (
+        parse(json.dumps({"prompt": prompt, "user": nested}).encode(), Completion).prompt == prompt
+    )
+    with pytest.raises(RequestError, match="deep"):
+        parse(json.dumps({"prompt": prompt, "user": [nested]}).encode(), Completion)
+
+
+def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {2**40}\r\n\r\n"
+        connection.sendall(head.encode())
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")
+
+
+def test_a_chunked_body_is_refused_at_the_limit(server):
+    chunks = (b" " * 2**20 for _ in range(33))
+    assert "32 MiB" in error_of(server.http.post("/tokenize", content=chunks), 413)["message"]
+
+
+def test_an_unknown_model_or_route_is_a_404_and_a_wrong_method_a_405(server):
+    with pytest.raises(openai.NotFoundError, match="tiny") as caught:
+        server.openai.completions.create(model="other", prompt="a")
+    assert caught.value.code == "model_not_found"
+    error_of(server.http.get("/v1/models/other"), 404)
+    error_of(server.http.get("/tokenizer_info"), 404)
+    error_of(server.http.get("/v1/completions"), 405)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/tokenize", {}),
+        ("/tokenize", {"prompt": "a", "messages": HI}),
+        ("/detokenize", {"tokens": [301]}),
+    ],
+)
+def test_the_tokenizer_routes_check_their_input(server, route, body):
+    error_of(server.http.post(route, json=body), 400)
+
+
+def test_defaults_nulls_and_harmless_fields_are_accepted(server):
+    nulls = dict.fromkeys(Completion.model_fields)
+    neutral = {"suffix": "", "best_of": 1, "use_beam_search": False, "max_tokens": 2.0, "stop": []}
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True}
+    response = server.post(**nulls | neutral | harmless | {"prompt": "a", "ignore_eos": True})
+    assert response.json()["usage"]["completion_tokens"] == 2
+    assert "x-quire-unknown-fields" not in response.headers
+
+
+def test_an_unknown_field_is_named_in_a_header_and_logged_once(server, caplog):
+    odd = {"temprature": 0, "é\r\nX: y": 1, "stream_options": {"verbose": True}}
+    for streamed in (False, True):
+        response = server.post(prompt="a", max_tokens=1, stream=streamed, **odd)
+        names = "temprature, %C3%A9%0D%0AX%3A%20y, stream_options.verbose"
+        assert (response.status_code, response.headers["x-quire-unknown-fields"]) == (200, names)
+    assert caplog.text.count("temprature") == 1
+    assert "\r" not in caplog.text

@@ -1,0 +1,82 @@
+"""The tokenizer and its chat templates, against transformers."""
+
+import pytest
+import transformers
+
+from engine.config import EngineConfig
+from engine.errors import RequestError, StartupError
+from engine.text import chat
+from engine.text.tokenizer import Tokenizer
+from tests.tiny import tiny_tokenizer
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(tiny_tokenizer())
+
+
+def test_the_real_tokenizer_is_transformers(real_model):
+    ours = Tokenizer.load(EngineConfig(model=real_model))
+    theirs = transformers.AutoTokenizer.from_pretrained(real_model)
+    text = "Grüße , 世界 🙂\n<|im_end|>"
+    ids = ours.encode(text)
+    assert ids == theirs.encode(text)
+    assert ours.decode(ids) == b"".join(map(ours.token_bytes, ids)).decode() == text
+    assert (ours.size, ours.eos_id) == (len(theirs), theirs.eos_token_id)
+    assert ours.token_texts == [ours.decode([id]) for id in range(ours.size)]
+    assert ours.token_bytes(ours.size) == b""
+    rendered = theirs.apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    assert ours.render_chat(HI) == rendered
+
+
+def test_a_template_comes_from_a_file_or_from_text(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    template = "{{ messages[0].content }}{{ mark }}"
+    (tmp_path / "mine.jinja").write_text(template)
+    for setting in (template, str(tmp_path / "mine.jinja")):
+        tokenizer = Tokenizer.load(EngineConfig(model=str(tmp_path), chat_template=setting))
+        assert tokenizer.render_chat(HI, chat_template_kwargs={"mark": "!"}) == "Hi!"
+    with pytest.raises(StartupError, match="neither a file"):
+        Tokenizer.load(EngineConfig(model=str(tmp_path), chat_template="missing.jinja"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2", "gemma2"])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="skip_tokenizer_init"):
+        Tokenizer.load(EngineConfig(model=str(tmp_path)))
+
+
+def test_past_calls_reach_the_template_as_objects(tokenizer):
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    template = "{{ messages[0].content }}{{ messages[0].tool_calls[0].function.arguments.a }}"
+    assert tokenizer.render_chat(messages, chat_template=template) == "1"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if %}", "template failed"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "seconds",
+        ),
+    ],
+)
+def test_a_template_that_fails_or_oversteps_fails_its_request(
+    tokenizer, monkeypatch, template, words
+):
+    monkeypatch.setattr(chat, "MAX_TEMPLATE_SECONDS", 1.0)
+    with pytest.raises(RequestError, match=words):
+        tokenizer.render_chat(HI, chat_template=template)
+
+
+def test_half_a_surrogate_pair_is_refused(tokenizer):
+    with pytest.raises(RequestError, match="Unicode"):
+        tokenizer.encode("a\ud800")

@@ -62,6 +62,12 @@ class EngineConfig:
     kv_cache_dtype: Literal["auto", "fp8"] = option(
         "auto", "Type of the KV pool: the model's, or 8-bit floats on a GPU that has them."
     )
+    quantization: Literal["auto", "fp8"] = option(
+        "auto", "Type of the layers' weights: the checkpoint's, or 8-bit floats."
+    )
+    prompt_lookup: bool = option(
+        False, "Speculate by copying from earlier in the sequence. It never changes the output."
+    )
     deterministic: bool = option(
         False, "Give a seeded request the same bits whatever else is in the batch; needs a GPU."
     )

@@ -5,6 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from engine.errors import EngineError
@@ -12,6 +13,7 @@ from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.cursor import Grammar
 from engine.messages import Delta, Request, Stats
 from engine.reporter import Reporter
+from engine.scheduling.drafts import Drafter
 from engine.scheduling.plan import Plan
 from engine.scheduling.scheduler import Scheduler
 from engine.steps import Launcher, WorkerSetup, WorkersLost
@@ -48,6 +50,9 @@ class Driver:
             prefix_caching=config.enable_prefix_caching,
             long_rope_after=shape.spec.long_rope_after,
         )
+        self._drafter = None
+        if config.prompt_lookup:
+            self._drafter = Drafter(self.scheduler.slots, shape.max_samples)
         text = setup.tokenizer_json
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
         self._reporter = Reporter(
@@ -78,7 +83,7 @@ class Driver:
         """Launch one step and commit the one before it, so the host works while the device does."""
         try:
             self._start_compiled()
-            plan = self.scheduler.plan()
+            plan = self.scheduler.plan(self._drafts())
             if plan:
                 self._send(plan)
             self._commit()
@@ -137,6 +142,15 @@ class Driver:
                 else:
                     self._reporter.start(request, future.result())
 
+    def _drafts(self) -> dict[int, np.ndarray] | None:
+        """A guess needs the sequence's latest token, so the step in flight is committed first."""
+        if self._drafter is None:
+            return None
+        waiting = bool(self.scheduler.waiting)
+        if self._flying and (self._flying.drafts or (not waiting and self._drafter.promising())):
+            self._commit()
+        return None if self._flying or waiting else self._drafter.guess()
+
     def _send(self, plan: Plan) -> None:
         self._workers.send(plan.step)
         self._reporter.counts["steps"] += 1
@@ -146,6 +160,8 @@ class Driver:
         if plan := self._flying:
             self._reporter.commit(plan, self._workers.collect())
             self._flying = None
+            if self._drafter is not None:
+                self._drafter.review(plan)
 
     def _recover(self, loss: WorkersLost) -> None:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""

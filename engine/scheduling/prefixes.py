@@ -29,7 +29,7 @@ class Prefixes:
         self._across_requests = across_requests
 
     def lookup(self, sequence: Sequence, long_rope: bool) -> Hit:
-        size, table, scored = self._page_size, sequence.prompt_scores, sequence.scored
+        size, table, scored = self._page_size, sequence.scoring, sequence.scored
         pages, scores = [], []
         for index, digest in enumerate(self._hashes(sequence, sequence.tokens, long_rope)):
             page, end = self._pool.find(digest), (index + 1) * size
@@ -49,7 +49,7 @@ class Prefixes:
 
     def publish(self, sequence: Sequence, tokens: np.ndarray, long_rope: bool) -> None:
         """Offer the full pages of `tokens`, all of which are committed and computed."""
-        size, table = self._page_size, sequence.prompt_scores
+        size, table = self._page_size, sequence.scoring
         full = len(tokens) // size
         if full <= sequence.published:
             return

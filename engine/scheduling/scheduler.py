@@ -116,7 +116,9 @@ class Scheduler:
         for row in np.flatnonzero(slots.computed[rows] < slots.prompt_length[rows]).tolist():
             cover_prompt(row, int(rows[row]), int(counts[row]))
         budget = self._token_budget - int(counts.sum())
-        while budget and self.waiting and slots.vacant and self.preemptions == preemptions:
+        # Drafts may have taken the samples of vacant slots, and a preemption leaves no room.
+        admitting = not drafts and self.preemptions == preemptions
+        while admitting and budget and self.waiting and slots.vacant:
             if (admission := self._admit(score_copies)) is None:
                 break
             slot = admission.slot
@@ -124,7 +126,6 @@ class Scheduler:
             cover_prompt(len(rows), slot, count)
             rows, counts, budget = np.append(rows, slot), np.append(counts, count), budget - count
             admissions.append(admission)
-            guesses[slot] = 0
         if not len(rows):
             return None
 
@@ -260,7 +261,7 @@ class Scheduler:
         sequence = self.slots.sequences[slot]
         end = min(int(self.slots.computed[slot]) + count, sequence.prompt_length)
         self._publish(slot, end)
-        table, start = sequence.prompt_scores, sequence.scored
+        table, start = sequence.scoring, sequence.scored
         stop = min(end + 1, sequence.prompt_length)
         if table is None or stop <= start:
             return None

@@ -24,6 +24,8 @@ class Sequence:
     prompt_scores: np.ndarray | None = None  # [prompt tokens, 1 + k], until they are sent.
     scored: int = 1  # The first prompt token whose score no step has been asked for.
     crashes: int = 0
+    pause: int = 0  # Tokens to go without a draft after its last one.
+    guess_from: int = 0
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
@@ -31,6 +33,11 @@ class Sequence:
     @property
     def prompt_length(self) -> int:
         return len(self.request.prompt)
+
+    @property
+    def scoring(self) -> np.ndarray | None:
+        """`prompt_scores`, unless it came back with output: then they are final, in any regime."""
+        return self.prompt_scores if len(self.tokens) == self.prompt_length else None
 
     @property
     def limit(self) -> int:

@@ -85,7 +85,7 @@ def score(
 def gumbel_noise(key_low: int, key_high: int, position: int, vocab: int) -> np.ndarray:
     """Noise that depends on the key, the position and the token alone: no generator has state."""
     first = _mix(np.array([(key_low + position * 0x9E3779B1) % 2**32], np.uint32))
-    second = _mix(first ^ np.uint32(key_high % 2**32))
+    second = _mix((first ^ np.uint32(key_high % 2**32)) * np.uint32(0x9E3779B1))
     bits = _mix(_mix(np.arange(vocab, dtype=np.uint32) + first) ^ second)
     # Small values win, and float32 is finest there, so rare tokens keep their true odds.
     uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2**-32), 1 - 2**-24)

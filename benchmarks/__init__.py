@@ -1,0 +1,1 @@
+"""Measurements of speed. Run each with `python -m benchmarks.NAME --help`."""

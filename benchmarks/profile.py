@@ -1,0 +1,48 @@
+"""Says where the GPU's time goes in one offline workload, and how much of the time it is busy."""
+
+import argparse
+from collections import Counter
+
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.offline import Subject, setting
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import NAMES, Batch
+
+
+def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
+    steps = subject.llm.get_stats().steps
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        seconds, _ = subject.run(batch)
+    steps = subject.llm.get_stats().steps - steps
+    assert trace.profiler is not None
+    events = sorted(
+        (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
+        for event in trace.profiler.kineto_results.events()
+        if event.device_type().name == "CUDA"
+    )
+    # Kernels overlap at their ends, so each is charged only for how far it moves the finish.
+    charged: Counter[str] = Counter()
+    finish = 0
+    for start, end, name in events:
+        charged[name.removeprefix("void ")[:48]] += max(end - max(start, finish), 0)
+        finish = max(finish, end)
+    busy = charged.total() / 1e9
+    lines = [f"{steps} steps of {1e3 * seconds / steps:.3f} ms; GPU busy {busy / seconds:.1%}"]
+    lines += [f"{ns / 1e6 / steps:8.3f} {name}" for name, ns in charged.most_common(kernels_shown)]
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("workloads", nargs="+", choices=NAMES)
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
+    options = parser.parse_args()
+    subject = Subject("engine", options.shape, **dict(options.set))
+    for name in options.workloads:
+        print(f"{name}: {describe(subject, getattr(subject.workloads, name)())}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The sizes of real models, as configs for `load_format="dummy"`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def _sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, dim: int) -> dict:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": dim,
+        "torch_dtype": "bfloat16",
+    }
+
+
+def _llama(stretch: float, tied: bool) -> dict:
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 128256,
+        "tie_word_embeddings": tied,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "eos_token_id": 128001,
+        "rope_theta": 500000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": stretch,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    }
+
+
+_GEMMA = _sizes(3584, 14336, 42, 16, 8, 256) | {
+    "model_type": "gemma2",
+    "architectures": ["Gemma2ForCausalLM"],
+    "vocab_size": 256000,
+    "max_position_embeddings": 8192,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "1b": _sizes(2048, 8192, 16, 32, 8, 64) | _llama(32.0, tied=True),
+    "8b": _sizes(4096, 14336, 32, 32, 8, 128) | _llama(8.0, tied=False),
+    "gemma2-9b": _GEMMA,
+    "gemma2-9b-uncapped": _GEMMA
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "phi3.5-mini": _sizes(3072, 8192, 32, 32, 32, 96)
+    | {
+        "model_type": "phi3",
+        "architectures": ["Phi3ForCausalLM"],
+        "vocab_size": 32064,
+        "max_position_embeddings": 131072,
+        "original_max_position_embeddings": 4096,
+        "rope_scaling": {"type": "longrope", "short_factor": [1] * 48, "long_factor": [4] * 48},
+    },
+    "qwen3-30b-a3b": _sizes(2048, 6144, 48, 32, 4, 128)
+    | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def save_shape(name: str, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    return folder

@@ -1,0 +1,27 @@
+"""Lets a kernel start while the one before it ends (Hopper's programmatic dependent launch).
+
+A decode step is hundreds of kernels of a few microseconds, so the gaps between them count.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def overlapped(device: torch.device) -> dict[str, bool]:
+    """Launch options for a kernel that calls `await_inputs(OVERLAP)`."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Every program must get here, and may only read weights before it does."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,117 @@
+"""The Triton kernel for paged attention, and the merge of results that were computed in pieces.
+
+Its work is a list of items. An item is some consecutive tokens, a slot, and a range of that slot's
+positions: a tile of a prefill, a piece of a decode, or a piece of a prefix that several share.
+"""
+
+import triton
+import triton.language as tl
+
+from engine.kernels.gpu.overlap import await_inputs
+
+ITEM = tl.constexpr(6)  # first token, tokens, slot, first position, end position, piece
+WHOLE = tl.constexpr(-1)  # The piece of an item that covers all that its tokens can see.
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _tanh(x):
+    """Accurate near 0 too, where most capped scores are."""
+    square = x * x
+    series = x * (1.0 + square * (-0.33333334 + square * (0.13333334 - square * 0.053968254)))
+    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend(
+    queries_ptr, query_stride, keys_ptr, values_ptr, out_ptr, pages_ptr, pages_stride,
+    items_ptr, members_ptr, positions_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,
+    scale, window, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program takes one item and one KV head; its rows are tokens times the GROUP query heads."""
+    items_ptr += tl.program_id(0) // KV_HEADS * ITEM
+    kv_head = tl.program_id(0) % KV_HEADS
+    # The plan was on the device before the step's first kernel, so it needs no wait.
+    count, piece = tl.load(items_ptr + 1), tl.load(items_ptr + 5)
+    low, high = tl.load(items_ptr + 3), tl.load(items_ptr + 4)
+    pages_ptr += tl.load(items_ptr + 2).to(tl.int64) * pages_stride
+    row, dim = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    live = row // GROUP < count
+    token = tl.load(items_ptr) + row // GROUP
+    if members_ptr is not None:
+        token = tl.load(members_ptr + token, live, 0)
+    position = tl.load(positions_ptr + token, live, 0)[:, None]
+    await_inputs(OVERLAP)
+    if count == 0:
+        return
+    head = kv_head * GROUP + row % GROUP
+    inside = live[:, None] & (dim < DIM)
+    at = token.to(tl.int64) * query_stride + head * DIM
+    queries = tl.load(queries_ptr + at[:, None] + dim, inside, 0.0)
+    if keys_ptr.dtype.element_ty.is_fp8():
+        queries = queries.to(tl.float16)  # The hardware widens 8-bit floats to this type only.
+
+    best = tl.full((ROWS,), -1e30, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(low, high, KEYS):
+        seen = start + tl.arange(0, KEYS)
+        page = tl.load(pages_ptr + seen // PAGE, seen < high, 0).to(tl.int64)
+        place = (((page * PAGE + seen % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + dim
+        present = (seen < high)[:, None] & (dim < DIM)
+        keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
+        values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if CAP is not None:
+            scores = _tanh(scores * (scale / CAP)) * (CAP * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
+        back = position - seen[None, :]
+        visible = (back >= 0) & (back < window) & (seen < high)[None, :]
+        scores = tl.where(visible, scores, -float("inf"))
+        # Keys that a row can't see change none of its bits, which determinism relies on.
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        best, total = new_best, total * kept + tl.sum(weights, 1)
+        sums = tl.dot(
+            weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
+        )
+
+    sums *= (1.0 / total)[:, None]
+    if piece == WHOLE:
+        at = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
+        tl.store(out_ptr + at[:, None] + dim, sums, inside)
+    elif first_pieces_ptr is not None:
+        entry = (tl.load(first_pieces_ptr + token, live, 0) + piece) * (KV_HEADS * GROUP) + head
+        tl.store(pieces_ptr + entry[:, None] * DIM + dim, sums, inside)
+        tl.store(piece_weights_ptr + entry, best + tl.log2(total), live)
+
+
+@triton.jit
+def merge(
+    out_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr, HEADS: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Average each token's pieces by their weights, which are base-2 logarithms."""
+    token = tl.program_id(0)
+    first, end = tl.load(first_pieces_ptr + token), tl.load(first_pieces_ptr + token + 1)
+    await_inputs(OVERLAP)
+    if first == end:
+        return
+    head, dim = tl.program_id(1) * 4 + tl.arange(0, 4), tl.arange(0, BLOCK)
+    best = tl.full((4,), -1e30, tl.float32)
+    total, sums = tl.zeros((4,), tl.float32), tl.zeros((4, BLOCK), tl.float32)
+    for start in range(first, end, AT_ONCE):
+        piece = start + tl.arange(0, AT_ONCE)[:, None]
+        entry, present = piece * HEADS + head[None, :], (piece < end) & (head < HEADS)[None, :]
+        logs = tl.load(piece_weights_ptr + entry, present, -float("inf"))
+        at = entry[:, :, None] * DIM + dim[None, None, :]
+        values = tl.load(pieces_ptr + at, present[:, :, None] & (dim < DIM)[None, None, :], 0.0)
+        new_best = tl.maximum(best, tl.max(logs, 0))
+        weights, kept = tl.exp2(logs - new_best[None, :]), tl.exp2(best - new_best)
+        best, total = new_best, total * kept + tl.sum(weights, 0)
+        sums = sums * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)
+    at = (token * HEADS + head)[:, None] * DIM + dim[None, :]
+    tl.store(out_ptr + at, sums / total[:, None], (head < HEADS)[:, None] & (dim < DIM)[None, :])

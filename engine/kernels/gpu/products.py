@@ -1,0 +1,124 @@
+"""Matrix products: cuBLAS, but for one token at a time and for results that ignore the batch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.gpu.overlap import await_inputs, overlapped
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if len(x) > 1:
+        return functional.linear(x, weight, bias)
+    out = x.new_empty(1, len(weight))
+    vector_product(x, weight, bias, out)
+    return out
+
+
+def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    if len(x) == 1:
+        vector_product(x, weight, None, out)
+    elif x.dtype == out.dtype:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+
+def invariant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = x.new_empty(len(x), len(weight))
+    tiled_product(x, weight, bias, out)
+    return out
+
+
+def invariant_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    tiled_product(x, weight, None, out)
+
+
+def vector_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: tuple | None = None
+) -> None:
+    outputs, inputs = weight.shape
+    rows, columns, warps = tile or (4, 1024, 4)
+    _vector_product[(triton.cdiv(outputs, rows),)](
+        x, weight, bias, out, outputs, inputs, rows, min(columns, triton.next_power_of_2(inputs)),
+        num_warps=warps, **overlapped(x.device),
+    )  # fmt: skip
+
+
+def tiled_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: tuple | None = None
+) -> None:
+    """Each result sums its terms in one order, first to last, whatever the tile."""
+    tokens, (outputs, inputs) = len(x), weight.shape
+    rows, columns, depth, warps, stages = tile or _tile(tokens, outputs)
+    _tiled_product[(triton.cdiv(tokens, rows) * triton.cdiv(outputs, columns),)](
+        x, weight, bias, out, tokens, x.stride(0), out.stride(0), outputs, inputs,
+        rows, columns, depth * 2 // x.itemsize,
+        num_warps=warps, num_stages=stages, **overlapped(x.device),
+    )  # fmt: skip
+
+
+def _tile(tokens: int, outputs: int) -> tuple[int, int, int, int, int]:
+    """The largest tile that still gives most multiprocessors one."""
+    for tile in ((128, 256, 64, 8, 4), (128, 128, 64, 8, 4), (64, 128, 128, 4, 4)):
+        tiles = triton.cdiv(tokens, tile[0]) * triton.cdiv(outputs, tile[1])
+        if tokens > tile[0] // 2 and tiles >= 96:
+            return tile
+    return (64, 64, 128, 4, 5) if tokens > 64 or outputs > 8192 else (64, 32, 256, 4, 4)
+
+
+@triton.jit
+def _vector_product(
+    x_ptr, weight_ptr, bias_ptr, out_ptr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    weight_ptr += tl.minimum(row, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + column
+    # The first weights load while the kernel that makes `x` is still running.
+    weights = tl.load(weight_ptr, column < INPUTS, 0.0, eviction_policy="evict_first")
+    await_inputs(OVERLAP)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in tl.static_range(0, INPUTS, COLUMNS):
+        x = tl.load(x_ptr + start + column, start + column < INPUTS, 0.0)
+        sums += weights.to(tl.float32) * x.to(tl.float32)
+        if start + COLUMNS < INPUTS:
+            inside = start + COLUMNS + column < INPUTS
+            weights = tl.load(
+                weight_ptr + start + COLUMNS, inside, 0.0, eviction_policy="evict_first"
+            )
+    result = tl.sum(sums, 1)
+    if bias_ptr is not None:
+        result += tl.load(bias_ptr + row, row < OUTPUTS).to(tl.float32)
+    tl.store(out_ptr + row, result, row < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _tiled_product(
+    x_ptr, weight_ptr, bias_ptr, out_ptr, tokens, x_stride, out_stride,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # Programs that run together take a band of 8 row tiles, whose inputs stay in the L2 cache.
+    band_size: tl.constexpr = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    first, place = tl.program_id(0) // band_size * 8, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(tokens, ROWS) - first, 8)
+    row = ((first + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    depth = tl.arange(0, DEPTH)
+    x_ptr += row * x_stride + depth[None, :]
+    weight_ptr += tl.minimum(column, OUTPUTS - 1) * INPUTS + depth[:, None]
+    await_inputs(OVERLAP)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        if INPUTS % DEPTH == 0:
+            x, weights = tl.load(x_ptr + start, row < tokens, 0.0), tl.load(weight_ptr + start)
+        else:
+            inside = start + depth < INPUTS
+            x = tl.load(x_ptr + start, (row < tokens) & inside[None, :], 0.0)
+            weights = tl.load(weight_ptr + start, inside[:, None], 0.0)
+        sums = tl.dot(x, weights, sums, input_precision="ieee")
+    if bias_ptr is not None:
+        sums += tl.load(bias_ptr + column, column < OUTPUTS).to(tl.float32)
+    tl.store(out_ptr + row * out_stride + column, sums, (row < tokens) & (column < OUTPUTS))

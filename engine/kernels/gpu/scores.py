@@ -1,0 +1,72 @@
+"""Log-sum-exp, a token's value and rank, and the k best, from one pass over each row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.best import LANES, LOWEST, depth_of, load_finite, take_best
+from engine.kernels.slot_table import SlotTable
+
+
+def score(
+    logits: Tensor, table: SlotTable, slots: Tensor, positions: Tensor, ks: Tensor, results: Tensor
+) -> None:
+    vocab, entries = logits.shape[1], results.shape[1]
+    _score[(len(slots),)](
+        logits, logits.stride(0), table.tokens, table.width, slots, positions, ks, results,
+        vocab, entries, triton.next_power_of_2(entries + 1), depth_of(vocab), num_warps=16,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize_on_alignment=["results_ptr"])
+def _score(
+    logits_ptr, stride, history_ptr, width, slots_ptr, positions_ptr, ks_ptr, results_ptr,
+    VOCAB: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    k = tl.load(ks_ptr + row)
+    if k < 0:
+        return
+    logits_ptr += row * stride
+    history_ptr += tl.load(slots_ptr + row).to(tl.int64) * width
+    own_token = tl.load(history_ptr + tl.load(positions_ptr + row))
+    own = load_finite(logits_ptr, tl.maximum(own_token, 0), VOCAB)
+
+    lane = tl.arange(0, LANES)
+    lane_best = tl.full((LANES,), LOWEST, tl.float32)
+    lane_sum = tl.zeros((LANES,), tl.float32)
+    lane_rank = tl.zeros((LANES,), tl.int32)
+    for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=2):
+        x = load_finite(logits_ptr, start + lane, VOCAB)
+        # One of the two terms is always exp(0).
+        smaller = tl.exp(-tl.abs(x - lane_best))
+        lane_sum = tl.where(x > lane_best, lane_sum * smaller + 1.0, lane_sum + smaller)
+        lane_best = tl.maximum(lane_best, x)
+        lane_rank += (x >= own).to(tl.int32)
+    best = tl.max(lane_best)
+    log_total = tl.log(tl.sum(lane_sum * tl.exp(lane_best - best)))
+
+    entry = tl.arange(0, BLOCK)
+    tokens = tl.where(entry == 0, own_token, 0)
+    values = tl.where(entry == 0, own, float("inf"))
+    ranks = tl.zeros((BLOCK,), tl.int32)
+    value, token, kth = float("inf"), -1, float("inf")
+    # One more than k is taken, to see whether the last is tied with tokens that are left out.
+    for place in range(1, tl.where(k > 0, k + 2, 0)):
+        kth = value
+        lane_best, value, token = take_best(logits_ptr, VOCAB, lane_best, value, token, DEPTH)
+        tokens = tl.where(entry == place, token, tokens)
+        values = tl.where(entry == place, value, values)
+        ranks = tl.where(values == value, place, ranks)
+    if (k > 0) & (value == kth):
+        tied = tl.zeros((LANES,), tl.int32)
+        for start in range(0, VOCAB, LANES):
+            tied += (load_finite(logits_ptr, start + lane, VOCAB) >= kth).to(tl.int32)
+        ranks = tl.where(values == kth, tl.sum(tied), ranks)
+    ranks = tl.where(entry == 0, tl.sum(lane_rank), ranks)
+
+    logprobs = tl.where(values == LOWEST, -float("inf"), values - best - log_total)
+    results_ptr += (row * ENTRIES + entry) * 3
+    tl.store(results_ptr, tokens, entry <= k)
+    tl.store(results_ptr + 1, logprobs.to(tl.int32, bitcast=True), entry <= k)
+    tl.store(results_ptr + 2, ranks, entry <= k)

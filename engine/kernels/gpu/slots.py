@@ -1,0 +1,66 @@
+"""Writes to the slot table, and reads a batch's inputs from it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.slot_table import Setting, SlotTable
+
+BLOCK = tl.constexpr(256)
+ROPE_OFFSET = tl.constexpr(Setting.ROPE_OFFSET.value)
+
+
+def write(table: SlotTable, changes: Tensor) -> None:
+    count = changes.shape[1]
+    _write[(triton.cdiv(count, BLOCK.value),)](table.rows, table.width, changes, count)
+
+
+def gather(table: SlotTable, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, table_rows, locations = (torch.empty_like(slots) for _ in range(3))
+    _gather[(triton.cdiv(len(slots), BLOCK.value),)](
+        table.rows, table.pages, table.tokens, table.width, slots, positions, len(slots),
+        tokens, table_rows, locations, table.page_size,
+    )  # fmt: skip
+    return tokens, table_rows, locations
+
+
+def pack_pages(table: SlotTable, slots: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """Copy the first pages of each slot to `out[offsets[row] : offsets[row + 1]]`."""
+    _pack_pages[(len(slots),)](table.pages, table.width, slots, offsets, out)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _write(rows_ptr, width, changes_ptr, count):
+    change = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = change < count
+    slot = tl.load(changes_ptr + change, inside).to(tl.int64)
+    column = tl.load(changes_ptr + count + change, inside)
+    value = tl.load(changes_ptr + 2 * count + change, inside)
+    tl.store(rows_ptr + slot * width + column, value, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gather(
+    rows_ptr, pages_ptr, history_ptr, width, slots_ptr, positions_ptr, count,
+    tokens_ptr, table_rows_ptr, locations_ptr, PAGE: tl.constexpr,
+):  # fmt: skip
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    row = tl.load(slots_ptr + at, inside, 0).to(tl.int64) * width
+    position = tl.load(positions_ptr + at, inside, 0)
+    tl.store(tokens_ptr + at, tl.maximum(tl.load(history_ptr + row + position), 0), inside)
+    tl.store(table_rows_ptr + at, position + tl.load(rows_ptr + row + ROPE_OFFSET), inside)
+    page = tl.load(pages_ptr + row + position // PAGE)
+    tl.store(locations_ptr + at, page * PAGE + position % PAGE, inside)
+
+
+@triton.jit
+def _pack_pages(pages_ptr, width, slots_ptr, offsets_ptr, out_ptr):
+    row = tl.program_id(0)
+    pages_ptr += tl.load(slots_ptr + row).to(tl.int64) * width
+    offset = tl.load(offsets_ptr + row)
+    count = tl.load(offsets_ptr + row + 1) - offset
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(out_ptr + offset + at, tl.load(pages_ptr + at, at < count), at < count)

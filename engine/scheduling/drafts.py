@@ -1,0 +1,66 @@
+"""Guesses the next tokens by finding a sequence's last few earlier in the same sequence.
+
+A guess is kept only where it equals the token that was sampled, so it never changes the output.
+Checking one costs the overlap of host and device, so sequences whose guesses fail stop guessing.
+"""
+
+import numpy as np
+
+from engine.scheduling.plan import Plan
+from engine.scheduling.sequence import Slots
+
+MATCH_LENGTHS = (6, 3)  # Longest first.
+LONGEST_DRAFT = 8
+MOST_RUNNING = 16  # In a larger batch, extra tokens are no longer nearly free.
+LONGEST_PAUSE = 256
+LOOK_BACK = 32768
+
+
+class Drafter:
+    def __init__(self, slots: Slots, max_samples: int) -> None:
+        self._slots = slots
+        self._max_samples = max_samples
+
+    def promising(self) -> bool:
+        """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
+        return 4 * len(self._matches()) >= max(len(self._slots.sequences), 1)
+
+    def guess(self) -> dict[int, np.ndarray]:
+        """Drafts by slot. No step may be in flight."""
+        slots, matches = self._slots, self._matches()
+        # Every slot may sample in this step, and each guess adds a sample.
+        spare = self._max_samples - len(slots.sequences)
+        length = min(spare // max(len(matches), 1), LONGEST_DRAFT)
+        return {
+            slot: np.resize(slots.tokens[slot, start : slots.known[slot]][:length], length)
+            for slot, start in matches.items()
+            if length > 0 and slots.computed[slot] == slots.known[slot] - 1
+        }
+
+    def review(self, plan: Plan) -> None:
+        """After a commit: each miss in a row doubles a sequence's pause."""
+        slots, step = self._slots, plan.step
+        for row in plan.drafts:
+            if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
+                sequence, known = slots.sequences[slot], int(slots.known[slot])
+                missed = known == step.starts[row] + 2
+                sequence.pause = min(2 * sequence.pause + 1, LONGEST_PAUSE) if missed else 0
+                sequence.guess_from = known + sequence.pause
+
+    def _matches(self) -> dict[int, int]:
+        """By slot, where the continuation of its latest earlier match begins."""
+        slots, found = self._slots, {}
+        if len(slots.sequences) > MOST_RUNNING:
+            return {}
+        for slot, sequence in slots.sequences.items():
+            known = int(slots.known[slot])
+            if known <= max(sequence.guess_from - 1, slots.prompt_length[slot]) or sequence.guided:
+                continue
+            first = max(known - LOOK_BACK, 0)
+            data = slots.tokens[slot, first:known].tobytes()
+            for length in MATCH_LENGTHS:
+                at = data.rfind(data[-4 * length :], 0, -4)
+                if at >= 0 and at % 4 == 0:
+                    found[slot] = first + at // 4 + length
+                    break
+        return found

@@ -1,0 +1,81 @@
+"""Each Triton layer kernel against its torch twin."""
+
+import pytest
+import torch
+
+from engine.kernels.reference import layers as twin
+
+pytest.importorskip("triton")
+from engine.kernels.gpu import layers, products
+
+
+@pytest.fixture
+def random(kernel_device):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=kernel_device)
+
+
+@pytest.mark.parametrize("kind", ["rms", "rms_plus_one", "layer"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_norm_equals_its_twin(random, kind, fused):
+    x, weight, bias = random(3, 80), random(80), random(80) if kind == "layer" else None
+    residual = random(3, 80) if fused else None
+    expected_residual = residual.clone() if fused else None
+    expected = twin.norm(x, weight, bias, 1e-5, kind, expected_residual)
+    torch.testing.assert_close(layers.norm(x, weight, bias, 1e-5, kind, residual), expected)
+    torch.testing.assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation_equals_its_twin(random, kind, gated):
+    x = 3 * random(3, 2200)
+    torch.testing.assert_close(layers.activate(x, kind, gated), twin.activate(x, kind, gated))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary", "norm"),
+    [(4, 2, 64, 64, None), (20, 20, 80, 32, None), (6, 2, 96, 72, "rms"), (2, 2, 16, 0, None),
+     (2, 1, 32, 32, "rms_plus_one")],
+)  # fmt: skip
+def test_rope_and_cache_write_equal_their_twin(
+    random, kernel_device, heads, kv_heads, dim, rotary, norm
+):
+    qkv, cache = random(3, (heads + 2 * kv_heads) * dim), random(2, 4, 4, kv_heads, dim)
+    rows, places = torch.tensor([[5, 0, 2], [9, 3, 15]], dtype=torch.int32, device=kernel_device)
+    table, norms = random(6, rotary) if rotary else None, norm and (random(dim), random(dim))
+    rest, expected_cache = (places.clone(), norms, 1e-6, norm or "rms"), cache.clone()
+    expected = twin.rotate_and_store(qkv.clone(), table, rows, expected_cache, *rest)
+    torch.testing.assert_close(layers.rotate_and_store(qkv, table, rows, cache, *rest), expected)
+    torch.testing.assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize("linear", [products.linear, products.invariant_linear])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(1, 1100, 37), (1, 64, 8), (70, 200, 70)]
+)
+def test_products_equal_their_twin(random, linear, tokens, inputs, outputs):
+    x, weight, bias = random(tokens, inputs), random(outputs, inputs), random(outputs)
+    expected = twin.linear(x, weight, bias)
+    torch.testing.assert_close(linear(x, weight, bias), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [products.head, products.invariant_head])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_head_keeps_float32_precision(random, head, tokens):
+    x, weight, out = (
+        random(tokens, 512).bfloat16(),
+        random(1001, 512).bfloat16(),
+        random(tokens, 1001),
+    )
+    head(x, weight, out)
+    torch.testing.assert_close(out, x.float() @ weight.float().T, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch(random):
+    x, weight = random(3000, 2048).bfloat16(), random(4096, 2048).bfloat16()
+    alone = products.invariant_linear(x[:1], weight)
+    for tokens in (64, 100, 256, 500, 3000):
+        assert torch.equal(products.invariant_linear(x[:tokens], weight)[:1], alone), tokens

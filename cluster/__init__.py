@@ -1,1 +1,16 @@
-"""Quire on Ray: actors, replicas, routing, the client and the command line."""
+"""Quire on Ray. Names load on first use, so that the command line starts without Ray."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cluster.client import Client, connect
+
+__all__ = ["Client", "connect"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        from cluster import client
+
+        return getattr(client, name)
+    raise AttributeError(f"module 'cluster' has no attribute {name!r}")

@@ -1,0 +1,122 @@
+"""Which replica should answer: the one that holds the prompt's prefix, unless it is overloaded."""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+BLOCK_BYTES = 128
+MAX_BLOCKS = 2**18
+POPULAR_BRANCHES = 4  # A prefix that goes on in so many ways is worth holding everywhere.
+REPORT_LAG_S = 1.0
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a replica says of itself, several times a second."""
+
+    ready: bool = False
+    requests: int = 0
+    slots: int = 1
+    room: int = 0  # Further requests that it would accept.
+    load: float = 0.0
+    running: int = 0
+    waiting: int = 0
+    kv_use: float = 0.0
+    weights_version: int = 0
+    max_model_len: int | None = None
+
+
+@dataclass(eq=False)
+class Candidate:
+    id: str
+    report: Report = Report()
+    sent: deque[float] = field(default_factory=deque)  # When, for those the report may lack.
+    last_new_prefix: float = 0.0
+
+    @property
+    def unreported(self) -> int:
+        while self.sent and self.sent[0] < time.monotonic() - REPORT_LAG_S:
+            self.sent.popleft()
+        return len(self.sent)
+
+    @property
+    def requests(self) -> int:
+        return self.report.requests + self.unreported
+
+
+class Glance(msgspec.Struct):
+    """The parts of a request's body that routing needs, left unparsed."""
+
+    model: str | None = None
+    cache_salt: msgspec.Raw = msgspec.Raw()
+    tools: msgspec.Raw = msgspec.Raw()
+    messages: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+
+    @classmethod
+    def at(cls, body: bytes) -> "Glance":
+        """A body that can't be read is for a replica to refuse."""
+        try:
+            return msgspec.json.decode(body, type=cls)
+        except (ValueError, msgspec.MsgspecError, RecursionError):
+            return cls()
+
+    @property
+    def text(self) -> bytes:
+        return b"".join([self.cache_salt, self.tools, self.messages, self.prompt])  # type: ignore[list-item]
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class PrefixPicker:
+    """Remembers where prompts went, as chains of hashed blocks of their text."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[int, list[Any]] = OrderedDict()  # [replica id, branches]
+
+    def pick(self, candidates: Sequence[C], text: bytes) -> C:
+        choice = min(candidates, key=lambda c: (c.requests, c.last_new_prefix))
+        if len(candidates) > 1:
+            chain = list(_chain(text))
+            holder = self._holder(chain)
+            preferred = next((c for c in candidates if c.id == holder), None)
+            if preferred and not _overloaded(preferred, choice):
+                choice = preferred
+            else:
+                choice.last_new_prefix = time.monotonic()
+            self._remember(chain, choice.id)
+        choice.sent.append(time.monotonic())
+        return choice
+
+    def _holder(self, chain: list[int]) -> str | None:
+        """Who last got the longest known prefix, unless that is, say, a common system prompt."""
+        for key in reversed(chain):
+            if block := self._blocks.get(key):
+                block[1] += key != chain[-1]
+                return block[0] if block[1] < POPULAR_BRANCHES else None
+        return None
+
+    def _remember(self, chain: list[int], replica: str) -> None:
+        for key in chain:
+            self._blocks.setdefault(key, [replica, 0])[0] = replica
+            self._blocks.move_to_end(key)
+        while len(self._blocks) > MAX_BLOCKS:
+            self._blocks.popitem(last=False)
+
+
+def _overloaded(replica: Candidate, idlest: Candidate) -> bool:
+    slack = max(4, replica.report.slots // 8, idlest.requests // 4)
+    return replica.requests > idlest.requests + slack
+
+
+def _chain(text: bytes) -> Iterator[int]:
+    """Blocks grow with their offset, so that a megabyte takes only about 150."""
+    key = start = 0
+    while (end := start + max(BLOCK_BYTES, start // 16)) <= len(text):
+        key, start = hash((key, text[start:end])), end
+        yield key

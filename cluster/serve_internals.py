@@ -1,0 +1,166 @@
+"""Everything that we take from Ray Serve's private API, which is why Ray's release is pinned."""
+
+import asyncio
+import pickle
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private import constants, replica
+from ray.serve._private.common import RequestMetadata
+from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# HAProxy asks an application of this kind where each request should go.
+router_application = serve._router_application
+PROXY_TIMEOUT_S = 30
+
+
+def haproxy_is_on() -> bool:
+    """Whether the running Serve, whoever started it, uses HAProxy."""
+    return ray.get(_controller().__ray_call__.remote(attrgetter("_ha_proxy_enabled")))
+
+
+def http_address() -> tuple[str, int]:
+    options = ray.get(_controller().get_http_config.remote())
+    return options.host, options.port
+
+
+def bind_to_node_address() -> None:
+    """Call from a constructor: Serve opens a replica's gRPC port next, on every interface."""
+    ip, bind = ray.util.get_node_ip_address(), replica.add_port_to_grpc_server
+    address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
+    replica.add_port_to_grpc_server = lambda server, _: bind(server, address)
+
+
+def close_proxy_exporters() -> None:
+    """Ray offers HAProxy's own figures on every interface, whatever host it was given."""
+
+    def close(proxy: Any) -> None:
+        if server := getattr(proxy, "_exporter_server", None):
+            proxy._exporter_server = None
+            server.shutdown()
+            server.server_close()
+
+    proxies = ray.get(_controller().get_proxies.remote()).values()
+    ray.get([proxy.__ray_call__.remote(close) for proxy in proxies])
+
+
+class OneRequestId:
+    """Middleware that drops our `X-Request-Id`, since Serve adds the same one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def send_without_id(message: Message) -> Awaitable[None]:
+            if headers := message.get("headers"):
+                message["headers"] = [pair for pair in headers if pair[0] != b"x-request-id"]
+            return send(message)
+
+        await self._app(scope, receive, send_without_id)
+
+
+class Subscriptions:
+    """The controller's broadcasts, delivered on the running event loop."""
+
+    def __init__(self, on_deployments: Callable[[list[Any]], None]) -> None:
+        """`on_deployments` gets the ids, with `name` and `app_name`, of those that serve HTTP."""
+        self._client = LongPollClient(
+            _controller(),
+            {LongPollNamespace.ROUTE_TABLE: lambda table: on_deployments(list(table))},
+            asyncio.get_running_loop(),
+            client_id=f"quire-{uuid.uuid4().hex}",
+        )
+
+    def follow(self, deployment: Any, on_config: Callable, on_replicas: Callable) -> None:
+        self._client.add_key_listeners(
+            {
+                (LongPollNamespace.DEPLOYMENT_CONFIG, deployment): on_config,
+                (LongPollNamespace.DEPLOYMENT_TARGETS, deployment): on_replicas,
+            }
+        )
+
+
+class ProxyTargets:
+    """The replicas that every HAProxy can send a request to now, with their applications."""
+
+    def __init__(self) -> None:
+        self.applications: dict[str, str] = {}  # By replica id.
+        self._changed = asyncio.Event()
+        self._client = LongPollClient(
+            _controller(),
+            {LongPollNamespace.TARGET_GROUPS: self._update},
+            asyncio.get_running_loop(),
+            client_id=f"quire-{uuid.uuid4().hex}",
+        )
+        self._task = asyncio.create_task(self._confirm())
+
+    def _update(self, routing: Any) -> None:
+        self._version = routing.version
+        self._wanted = {t.name: g.app_name for g in routing.target_groups for t in g.targets}
+        self.applications = {k: v for k, v in self.applications.items() if k in self._wanted}
+        self._changed.set()
+
+    async def _confirm(self) -> None:
+        """A replica leaves at once, but joins only when the proxies have reloaded."""
+        while await self._changed.wait():
+            self._changed.clear()
+            version, wanted = self._version, self._wanted
+            with suppress(ray.exceptions.RayError, TimeoutError):
+                proxies = (await _controller().get_proxies.remote()).values()
+                reloads = [proxy.serving.remote(True, version) for proxy in proxies]
+                async with asyncio.timeout(PROXY_TIMEOUT_S):
+                    await asyncio.gather(*reloads, return_exceptions=True)
+            self.applications = {k: v for k, v in wanted.items() if k in self._wanted}
+
+
+class ReplicaLink:
+    """Calls to one chosen replica. Serve counts them, so a draining replica waits for them."""
+
+    def __init__(self, replica_id: str) -> None:
+        self._id = replica_id
+        self._actor: Any = None
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        actor = await self._find()
+        result = actor.handle_request.remote(_metadata(method, False), *arguments)
+        try:
+            return await result
+        except asyncio.CancelledError:
+            ray.cancel(result)
+            raise
+
+    async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+        actor = await self._find()
+        results = actor.handle_request_streaming.options(num_returns="streaming").remote(
+            _metadata(method, True), *arguments
+        )
+        try:
+            async for result in results:
+                yield await result
+        except (asyncio.CancelledError, GeneratorExit):
+            ray.cancel(results)
+            raise
+
+    async def _find(self) -> Any:
+        try:
+            self._actor = self._actor or await asyncio.to_thread(
+                ray.get_actor, self._id, constants.SERVE_NAMESPACE
+            )
+        except ValueError:
+            raise ray.exceptions.RayActorError() from None
+        return self._actor
+
+
+def _metadata(method: str, streaming: bool) -> bytes:
+    call_id = uuid.uuid4().hex
+    return pickle.dumps(RequestMetadata(call_id, call_id, method, is_streaming=streaming))
+
+
+def _controller() -> Any:
+    return ray.get_actor(constants.SERVE_CONTROLLER_NAME, constants.SERVE_NAMESPACE)

@@ -1,0 +1,184 @@
+"""What to serve and where: one schema for flags, YAML files and `serve run` arguments."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.config import EngineConfig, option
+from engine.errors import StartupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaConfig:
+    """How many copies of one model run, and what each may take."""
+
+    min_replicas: int = option(
+        1, "Fewest replicas; with 0, the first request wakes the model.", at_least=0
+    )
+    max_replicas: int | None = option(
+        None, "Most replicas (default: min_replicas, or 1).", at_least=1
+    )
+    target_load: float = option(0.8, "The load to keep a replica at, where 1 is a full engine.")
+    upscale_delay_s: float = option(
+        10.0, "Seconds of high load before a replica is added.", at_least=0
+    )
+    downscale_delay_s: float = option(
+        300.0, "Seconds of low load before a replica is removed.", at_least=0
+    )
+    drain_timeout_s: float = option(
+        1800.0, "Seconds that a leaving replica has to finish its requests.", at_least=0
+    )
+    max_queued_requests: int = option(
+        4096, "Requests that may wait for a replica; one more gets a 429.", at_least=0
+    )
+    cpus_per_rank: int | None = option(
+        None, "Cores for a worker (default: an even share here, 1 on a cluster).", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.most < self.min_replicas:
+            raise StartupError(
+                f"max_replicas {self.most} is less than min_replicas {self.min_replicas}"
+            )
+        if not 0 < self.target_load <= 100:
+            raise StartupError(f"target_load must be above 0; got {self.target_load}")
+
+    @property
+    def most(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    """The endpoint that all models share."""
+
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for every interface.")
+    port: int = option(8000, "The port to listen on; 0 takes a free one.", at_least=0)
+    api_key: str | None = option(
+        None, "The key that every route but /health asks for (default: $QUIRE_API_KEY)."
+    )
+    batch_dir: str | None = option(
+        None, "The folder of /v1/files and /v1/batches (default: under ~/.local/state/quire)."
+    )
+    address: str | None = option(
+        None, "A running Ray cluster to deploy on, 'auto' or HOST:PORT (default: start one)."
+    )
+
+    def __post_init__(self) -> None:
+        if self.port > 65535:
+            raise StartupError(f"port must be at most 65535; got {self.port}")
+        if self.api_key == "":
+            raise StartupError("api_key is empty; give a key, or leave it out to serve without one")
+
+    @property
+    def is_local(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
+    @property
+    def batch_folder(self) -> Path:
+        folder = self.batch_dir or f"~/.local/state/quire/batches-{self.port}"
+        return Path(folder).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    engine: EngineConfig
+    replicas: ReplicaConfig
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: ServerConfig
+    models: list[ModelConfig]
+
+
+def load_settings(given: Mapping[str, Any]) -> Settings:
+    """Check flags or arguments. `config` names a YAML file, whose values the others override."""
+    overrides = _checked(given, ServerConfig, EngineConfig, ReplicaConfig, also=["config"])
+    path = overrides.pop("config", None)
+    shared = _checked(
+        _read(path) if path else {}, ServerConfig, EngineConfig, ReplicaConfig, also=["models"]
+    )
+    entries = shared.pop("models", [{}])
+    if not entries or not isinstance(entries, list):
+        raise StartupError("models must be a list with an entry for each model")
+    models = []
+    for entry in entries:
+        values = shared | _checked(entry, EngineConfig, ReplicaConfig) | overrides
+        if not values.get("model"):
+            raise StartupError("name a model: a folder, or a name on the Hugging Face Hub")
+        models.append(ModelConfig(_build(EngineConfig, values), _build(ReplicaConfig, values)))
+    names = [model.engine.name for model in models]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise StartupError(f"two models are named {repeated[0]!r}; set served_model_name")
+    return Settings(load_server(shared | overrides, strict=False), models)
+
+
+def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfig:
+    values = _checked(given, ServerConfig) if strict else dict(given)
+    return _build(ServerConfig, {"api_key": os.environ.get("QUIRE_API_KEY") or None} | values)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _read(path: str) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(Path(path).read_bytes()) or {}
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise StartupError(f"expected settings in the form `name: value`; got {values!r:.60}")
+    known = {setting.name: setting for kind in kinds for setting in fields(kind)}
+    result = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        if name in known:
+            result[name] = _convert(known[name], value)
+        elif name in also:
+            result[name] = value
+        elif name in {setting.name for setting in fields(ServerConfig)}:
+            raise StartupError(f"{name} is the same for all models; move it to the top level")
+        else:
+            raise StartupError(f"unknown setting {key!r}{suggestion(name, [*known, *also])}")
+    return result
+
+
+def _convert(setting: Field, value: Any) -> Any:
+    try:
+        value = msgspec.convert(value, setting.type, strict=not isinstance(value, str))
+    except msgspec.ValidationError as error:
+        if choices := choices_of(setting):
+            raise StartupError(
+                f"{setting.name} must be one of {', '.join(choices)}; got {value!r}"
+            ) from None
+        raise StartupError(f"{setting.name} can't be {value!r:.60}: {error}") from None
+    least = setting.metadata["at_least"]
+    if least is not None and value is not None and not value >= least:
+        raise StartupError(f"{setting.name} must be at least {least}; got {value}")
+    return value
+
+
+def choices_of(setting: Field) -> list[str]:
+    """The values of a `Literal` setting, optional or not."""
+    info = msgspec.inspect.type_info(setting.type)
+    kinds = getattr(info, "types", [info])
+    return [str(value) for kind in kinds for value in getattr(kind, "values", ())]
+
+
+def _build(kind: type, values: Mapping[str, Any]) -> Any:
+    return kind(**{s.name: values[s.name] for s in fields(kind) if s.name in values})

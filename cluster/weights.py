@@ -1,0 +1,149 @@
+"""Updated weights: where they are kept, so that every replica and rank gets the same version."""
+
+import asyncio
+import pickle
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import ray
+from ray.experimental import internal_kv
+
+from engine.errors import RequestError
+
+KEEPER, NAMESPACE = "quire-weights", "quire"
+
+Packed = tuple[str, tuple[int, ...], np.ndarray]  # A tensor without torch: dtype, shape, bytes.
+
+
+@dataclass(frozen=True)
+class StoredTensors(Mapping[str, Any]):
+    """Named tensors in Ray's object store. Only the rank that reads them needs torch."""
+
+    key: str
+
+    @property
+    def superseded(self) -> bool:
+        """Whether a later update holds all of these names."""
+        return self.key in ray.get(keeper(create=False).retired.remote())
+
+    @cached_property
+    def _references(self) -> dict[str, ray.ObjectRef]:
+        try:
+            return ray.get(keeper(create=False).tensors.remote(self.key))
+        except (ValueError, ray.exceptions.RayError):
+            raise RequestError("the updated weights are lost; deploy the model again") from None
+
+    def __getitem__(self, name: str) -> Any:
+        import torch
+
+        dtype, shape, data = ray.get(self._references[name])
+        with warnings.catch_warnings(action="ignore"):  # It is read-only, and only read.
+            return torch.from_numpy(data).view(getattr(torch, dtype)).reshape(shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._references)
+
+    def __len__(self) -> int:
+        return len(self._references)
+
+
+@dataclass(frozen=True)
+class Version:
+    """A checkpoint, and all tensors that were changed after it."""
+
+    number: int = 0
+    path: str | None = None
+    path_number: int = 0
+    tensors: str | None = None  # Their key.
+
+    def steps_from(self, number: int) -> Iterator[tuple[Any, int]]:
+        """The updates that bring a replica from version `number` to this one."""
+        if self.path and self.path_number > number:
+            yield self.path, self.path_number
+        if self.tensors and self.number > number:
+            yield StoredTensors(self.tensors), self.number
+
+
+def read_version(origin: str) -> Version:
+    """`origin` names one deployment of a model, so a new one starts from its own checkpoint."""
+    record = internal_kv._internal_kv_get(origin, namespace=NAMESPACE)
+    return pickle.loads(record) if record else Version()
+
+
+def write_version(origin: str, version: Version) -> None:
+    internal_kv._internal_kv_put(origin, pickle.dumps(version), namespace=NAMESPACE)
+
+
+def pack(tensors: Mapping[str, Any]) -> dict[str, Packed]:
+    import torch  # Whoever has tensors has torch.
+
+    packed = {}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.is_sparse:
+            raise RequestError(f"weight {name!r} must be a dense torch.Tensor", "weights")
+        data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        packed[name] = (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+    return packed
+
+
+def keeper(*, create: bool) -> Any:
+    if not create:
+        return ray.get_actor(KEEPER, NAMESPACE)
+    return Keeper.options(  # type: ignore[attr-defined]
+        name=KEEPER, namespace=NAMESPACE, lifetime="detached", get_if_exists=True
+    ).remote()
+
+
+@ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+class Keeper:
+    """Owns the tensors, and runs updates one at a time, also if their client goes away."""
+
+    async def __init__(self) -> None:  # type: ignore[misc]
+        from cluster.directory import Directory  # Ranks import this module, and need no Serve.
+
+        self._directory = Directory()
+        self._lock = asyncio.Lock()
+        self._tensors: dict[str, dict[str, ray.ObjectRef]] = {}
+        self._retired: set[str] = set()
+
+    async def tensors(self, key: str) -> dict[str, ray.ObjectRef]:
+        return self._tensors[key]
+
+    async def retired(self) -> set[str]:
+        return self._retired
+
+    async def update(self, name: str, weights: str | dict[str, Packed]) -> int:
+        """One replica tries the weights and records them. The rest follow, or are replaced."""
+        async with self._lock:
+            await self._directory.loaded()
+            model = self._directory.find(name)
+            first = await model.acquire()
+            old = await first.call("catch_up")
+            new = await asyncio.to_thread(self._follow, old, weights)
+            try:
+                await first.call("adopt", new)
+            except RequestError:
+                self._tensors.pop(new.tensors or "", None)
+                raise
+            calls = [member.call("catch_up") for member in model.members.values()]
+            await asyncio.gather(*calls, return_exceptions=True)
+            if old.tensors:
+                self._retired.add(old.tensors)
+                self._tensors.pop(old.tensors, None)
+            return new.number
+
+    def _follow(self, old: Version, weights: str | dict[str, Packed]) -> Version:
+        number = old.number + 1
+        if isinstance(weights, str):
+            return Version(number, weights, number)
+        if old.tensors and old.tensors not in self._tensors:
+            raise RequestError("earlier tensors are lost; give a whole checkpoint", "weights")
+        key = uuid.uuid4().hex
+        earlier = self._tensors[old.tensors] if old.tensors else {}
+        self._tensors[key] = earlier | {name: ray.put(data) for name, data in weights.items()}
+        return replace(old, number=number, tensors=key)

@@ -1,0 +1,27 @@
+"""What `serve run` and Serve's config files import. The arguments are `quire serve`'s settings.
+
+serve run serve_app:build model=HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+from typing import Any
+
+from ray.serve import Application
+
+from cluster.applications import gateway_application, router_application
+from cluster.deploy import lone_application
+from cluster.settings import load_server
+
+
+def build(arguments: dict[str, Any]) -> Application:
+    """One model. It can stand alone, or behind the two applications below."""
+    return lone_application(arguments)
+
+
+def gateway(arguments: dict[str, Any]) -> Application:
+    """The routes that span all models. Without HAProxy, this is the endpoint."""
+    return gateway_application(load_server(arguments))
+
+
+def router(arguments: dict[str, Any]) -> Application:
+    """With HAProxy, the endpoint: it sends each request to a replica or to the gateway."""
+    return router_application(load_server(arguments))

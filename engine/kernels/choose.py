@@ -16,8 +16,8 @@ log = logging.getLogger("quire")
 FP8_CAPABILITY = (8, 9)
 
 
-def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
-    _check_features(config, device)
+def choose_ops(config: EngineConfig, device: torch.device, fp8_weights: bool = False) -> Ops:
+    _check_features(config, device, fp8_weights)
     if device.type == "cpu":
         return Ops()
     if find_spec("triton") is None:
@@ -42,15 +42,18 @@ def choose_attention(config: EngineConfig, spec: AttentionSpec, table: SlotTable
         return triton
     obstacle = flashinfer_modules.obstacle(config, spec, may_compile=wanted == "flashinfer")
     if obstacle is None:
-        return FlashInferAttention(spec, table, triton)
+        # On an H100, Triton's decode is the quicker and FlashInfer's prefill by far.
+        return FlashInferAttention(spec, table, triton, decodes=wanted == "flashinfer")
     if wanted == "flashinfer":
         raise StartupError(f"attention_backend 'flashinfer' can't run: {obstacle}; use 'triton'")
     log.warning("Attention runs on Triton rather than FlashInfer: %s", obstacle)
     return triton
 
 
-def _check_features(config: EngineConfig, device: torch.device) -> None:
+def _check_features(config: EngineConfig, device: torch.device, fp8_weights: bool) -> None:
     if config.deterministic:
+        if fp8_weights:
+            raise StartupError("deterministic is not supported with FP8 weights")
         if device.type != "cuda" or config.attention_backend == "torch":
             raise StartupError("deterministic needs a GPU and the Triton attention back end")
         if config.tensor_parallel_size > 2:
@@ -58,5 +61,7 @@ def _check_features(config: EngineConfig, device: torch.device) -> None:
                 "deterministic allows 2 ranks at most, since NCCL's order of sums follows the batch"
             )
     has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    if fp8_weights and device.type == "cuda" and not has_fp8:
+        raise StartupError("FP8 weights need a GPU of compute capability 8.9 or more")
     if config.kv_cache_dtype == "fp8" and not has_fp8:
         raise StartupError("kv_cache_dtype 'fp8' needs a GPU of compute capability 8.9 or more")

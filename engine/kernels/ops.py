@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.kernels.reference import cap, experts, layers, sampling, slots
+from engine.kernels.reference import cap, experts, fp8, layers, sampling, slots
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Ops:
     """The defaults are the torch twins."""
 
     linear: Callable[..., Tensor] = layers.linear
+    fp8_linear: Callable[..., Tensor] = fp8.fp8_linear
     head: Callable[..., None] = layers.head
     norm: Callable[..., Tensor] = layers.norm
     activate: Callable[..., Tensor] = layers.activate

@@ -27,8 +27,8 @@ class Mlp:
         self.down = shard.by_inputs(prefix + spec.names.down, spec.inner_size, has_bias)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        inner = ops.activate(ops.linear(x, *self.up), self.spec.activation, self.spec.gated)
-        return ops.linear(inner, *self.down)
+        inner = ops.activate(self.up(ops, x), self.spec.activation, self.spec.gated)
+        return self.down(ops, inner)
 
 
 class Experts:
@@ -128,10 +128,10 @@ class Decoder:
         x = self._norm(residual, self.layers[0].attention_norm)
         for index, layer in enumerate(self.layers):
             queries = ops.rotate_and_store(
-                ops.linear(x, *layer.qkv), layer.table, table_rows, cache[index], locations,
+                layer.qkv(ops, x), layer.table, table_rows, cache[index], locations,
                 layer.head_norms, spec.norm_eps, spec.norm,
             )  # fmt: skip
-            branch = ops.linear(attend(index, queries).flatten(1), *layer.output)
+            branch = layer.output(ops, attend(index, queries).flatten(1))
             if layer.mlp_norm is None:
                 branch += layer.mlp(ops, x)
             else:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine.errors import StartupError
-from engine.models.settings import ORIGINAL, Settings, read_rope
+from engine.models.settings import ORIGINAL, Settings, is_fp8, read_rope
 from engine.models.spec import Mixture, ModelSpec, Names
 
 ACTIVATIONS = {
@@ -36,12 +36,6 @@ def read_spec(folder: Path) -> ModelSpec:
         config = Settings(json.loads(path.read_bytes()))
         if config.get("model_type") == "phi3small":
             raise StartupError("Phi-3-small's block-sparse attention is not supported")
-        if quantization := config.get("quantization_config"):
-            method = quantization.get("quant_method", "an unnamed method")
-            raise StartupError(
-                f"config.json has a quantization_config: checkpoints quantized with {method} "
-                "are not supported; use the unquantized model"
-            )
         architectures = config.get("architectures") or []
         if architectures and not any(name.endswith(GENERATORS) for name in architectures):
             raise StartupError(f"{architectures[0]} is not supported: use a causal language model")
@@ -52,7 +46,7 @@ def read_spec(folder: Path) -> ModelSpec:
         except StartupError as error:
             raise StartupError(f"can't run {', '.join(architectures) or folder}: {error}") from None
         dtype = config.get("dtype") or config.get("torch_dtype")
-        return replace(family(config), checkpoint_dtype=dtype)
+        return replace(family(config), checkpoint_dtype=dtype, fp8=is_fp8(config))
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"{path} is not a readable model config: {error}") from error
 

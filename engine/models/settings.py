@@ -112,3 +112,25 @@ def read_rope(given: Settings, head_dim: int, max_positions: int, partial: bool 
     scale = given.number("attention_factor", math.sqrt(1 + growth / math.log(original)))
     short, long = (tuple(map(float, given[key])) for key in ("short_factor", "long_factor"))
     return replace(rope, short_factor=short, long_factor=long, scale=scale, long_scale=scale)
+
+
+def is_fp8(config: Settings) -> bool:
+    """Whether the checkpoint is FP8, scaled by tensor or by row. Other quantization is refused."""
+    if not config.get("quantization_config"):
+        return False
+    given = Settings(config["quantization_config"])
+    given.choice("quant_method", dict.fromkeys(["fp8", "compressed-tensors"]))
+    if given.get("weight_block_size"):
+        raise StartupError("config.json: block-wise FP8 (weight_block_size) is not supported")
+    given.refuse("kv_cache_scheme", "sparsity_config", "transform_config")
+    if given["quant_method"] == "fp8":
+        return True
+    given.choice("format", {"float-quantized": None})
+    for group in given.get("config_groups", {}).values():
+        Settings(group).refuse("output_activations")
+        for part, other in [("weights", "channel"), ("input_activations", "token")]:
+            scheme = Settings(group.get(part) or {})
+            if (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
+                raise StartupError(f"config.json: a quantized model's {part} must be 8-bit floats")
+            scheme.choice("strategy", dict.fromkeys(["tensor", other]))
+    return True

@@ -85,6 +85,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     tied_head: bool
     final_cap: float | None = None
+    fp8: bool = False  # The layers' products; never the embedding or the head.
     names: Names = Names()
     checkpoint_dtype: str | None = None
 

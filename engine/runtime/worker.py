@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,8 +62,9 @@ class Worker:
 
     def _start(self, setup: WorkerSetup, group: Group) -> None:
         config, device, memory = setup.config, torch.device(setup.device), Memory(setup)
-        ops, dtype = choose_ops(config, device), getattr(torch, setup.dtype)
-        self._decoder = Decoder(setup.spec, ops, group, device, dtype, setup.max_model_len)
+        spec = replace(setup.spec, fp8=setup.spec.fp8 or config.quantization == "fp8")
+        ops, dtype = choose_ops(config, device, spec.fp8), getattr(torch, setup.dtype)
+        self._decoder = Decoder(spec, ops, group, device, dtype, setup.max_model_len)
         runner = self.runner = Runner(setup, self._decoder, device)
         log.info("Loading the weights of %s", config.model)
         load_weights(self._decoder, config)

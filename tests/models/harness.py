@@ -1,6 +1,7 @@
 """Run a decoder without the engine, and transformers beside it."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -44,7 +45,9 @@ def edit_config(folder, *, drop=(), **changes):
 
 
 def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32, **settings):
-    decoder = Decoder(read_spec(folder), ops or Ops(), group or Group(), device, dtype, 128)
+    spec = read_spec(folder)
+    spec = replace(spec, fp8=spec.fp8 or settings.get("quantization") == "fp8")
+    decoder = Decoder(spec, ops or Ops(), group or Group(), device, dtype, 128)
     load_weights(decoder, EngineConfig(model=str(folder), **settings))
     return decoder
 

@@ -1,12 +1,13 @@
 """The GPU's kernels, as `Ops`."""
 
-from engine.kernels.gpu import adjust, cap, draw, experts, layers, products, scores, slots
+from engine.kernels.gpu import adjust, cap, draw, experts, fp8, layers, products, scores, slots
 from engine.kernels.ops import Ops
 
 
 def gpu_ops(deterministic: bool = False) -> Ops:
     return Ops(
         linear=products.invariant_linear if deterministic else products.linear,
+        fp8_linear=fp8.fp8_linear,
         head=products.invariant_head if deterministic else products.head,
         norm=layers.norm,
         activate=layers.activate,

@@ -73,7 +73,8 @@ def generate(cases: Iterable[dict[str, Any]], model: str, count: int) -> None:
     from engine import LLM
 
     with LLM(model, enable_prefix_caching=False) as llm:
-        chats, constraints = [], []
+        chats: list[list[dict[str, str]]] = []
+        constraints = []
         for schema in (json.dumps(case["schema"]) for case in cases):
             if len(chats) == count or len(schema) > SHORT_SCHEMA:
                 continue

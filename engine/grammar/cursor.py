@@ -50,12 +50,7 @@ class Cursor:
     def advance(self, token: int) -> None:
         """Move past a committed token, which is not a stop id."""
         if self.error is None and not self.is_finished:
-            if self._matcher.consume_token(token):
-                self.is_finished = self._matcher.is_stopped() or (
-                    not self._grammar.stop_ids and self._can_only_end()
-                )
-                return
-            self._fail()
+            self._settle(self._matcher.consume_token(token))
         if self.error is not None:
             raise GrammarError(self.error)
 
@@ -71,6 +66,13 @@ class Cursor:
         twin = Cursor(self._grammar, self._matcher.deep_copy())
         twin.error, twin.is_finished = self.error, self.is_finished
         return twin
+
+    def _settle(self, consumed: bool) -> None:
+        if not consumed:
+            return self._fail()
+        self.is_finished = self._matcher.is_stopped() or (
+            not self._grammar.stop_ids and self._can_only_end()
+        )
 
     def _can_only_end(self) -> bool:
         """Some ends show only in the mask, which without stop ids would have no token to offer."""
@@ -114,6 +116,16 @@ class Cursor:
         ]
         _set_bits(mask, tokens, True)
         return bool(tokens)
+
+
+def advance_all(moves: Sequence[tuple[Cursor, int]]) -> None:
+    """`advance` for a batch, on several threads. A cursor that fails has `error` set."""
+    moves = [move for move in moves if move[0].error is None and not move[0].is_finished]
+    if moves:
+        executor = moves[0][0]._grammar.vocabulary.executor
+        consumed = executor.consume_token_par([(cursor._matcher, token) for cursor, token in moves])
+        for (cursor, _), fits in zip(moves, consumed, strict=True):
+            cursor._settle(fits)
 
 
 def fill_masks(cursors: Sequence[Cursor], may_stop: Sequence[bool], out: np.ndarray) -> None:

@@ -125,7 +125,7 @@ class ReplyPlanner:
         prompt: str,
         tools: Sequence[Any] | None = None,
         tool_choice: Any = None,
-        parallel_tool_calls: bool | None = True,
+        parallel_tool_calls: bool | None = None,
         structured_outputs: Any = None,
         chat_template: str | None = None,
     ) -> ReplyPlan:
@@ -149,7 +149,10 @@ class ReplyPlanner:
         thinking = self._thinking(prompt, template, free_text)
 
         frame = Frame(self._markers)
-        names, several = tuple(arguments), parallel_tool_calls is not False and choice != "named"
+        if parallel_tool_calls is None:
+            # A model that was never taught to call tools repeats its call until it is cut off.
+            parallel_tool_calls = _takes_tools(template)
+        names, several = tuple(arguments), parallel_tool_calls and choice != "named"
         answers = ["@output"] if "output" in parts and not must_call else []
         if form and free_text:
             answers.append(frame.text_or_calls(form, names, several))

@@ -97,14 +97,19 @@ class _Rewriter:
 
     def _exclusive(self, options: list[Schema], context: Schema) -> list[Schema]:
         """Each option of a `oneOf`, less the values that another one matches too."""
+        # A long list of titled constants is common, and needs no comparison of each pair.
+        names = [o.get("enum", [None]) if isinstance(o, dict) else [None] for o in options]
+        words = [word for name in names for word in name]
+        if all(type(word) in (str, int) for word in words) and len(set(words)) == len(words):
+            return options
         narrowed = []
         for index, option in enumerate(options):
             parts = [option]
             for other in options[:index] + options[index + 1 :]:
                 if self._is_empty([context, option, other]):
                     continue
-                may_be_object = "object" in _types(self._conjuncts([context, option, other]))
-                if may_be_object and self._is_empty([context, option, other, _OBJECT]):
+                scalar = any(self._is_empty([context, one, _OBJECT]) for one in (option, other))
+                if not scalar and self._is_empty([context, option, other, _OBJECT]):
                     # Loses values that are no objects, but of a type that `other` also allows.
                     shared = _types(self._conjuncts([other])) - {"object"}
                     parts.append({"type": _other_types(shared)})

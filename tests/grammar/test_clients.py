@@ -1,6 +1,8 @@
 """Structured output, tools and reasoning as the `openai` client meets them."""
 
 import json
+import re
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -9,6 +11,7 @@ import pydantic
 import pytest
 
 from engine.text.tool_calls import MARKERS
+from tests.conftest import SMALL_MODEL
 from tests.grammar.test_schema import OK
 from tests.servers import NAME, EngineThread
 from tests.tiny import save_tiny, tiny_tokenizer
@@ -40,11 +43,21 @@ def tokenizer():
 
 
 @pytest.fixture(scope="module")
-def chat(tmp_path_factory, tokenizer):
+def model(tmp_path_factory, tokenizer):
     folder = save_tiny(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
     tokenizer.save_pretrained(folder)
-    with EngineThread(folder) as thread, thread.serve() as server:
-        yield server.openai.chat.completions
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with EngineThread(model) as thread, thread.serve() as server:
+        yield server
+
+
+@pytest.fixture
+def chat(server):
+    return server.openai.chat.completions
 
 
 def favour(tokenizer, *texts):
@@ -103,3 +116,17 @@ def test_thinking_that_the_template_opens_comes_before_the_constrained_answer(ch
     deltas = [chunk.choices[0].delta for chunk in chat.create(**request, stream=True)]
     for key in ("reasoning_content", "content"):
         assert "".join(getattr(delta, key, "") or "" for delta in deltas) == getattr(message, key)
+
+
+def test_the_examples_in_the_manual_run(server, model):
+    page = (Path(__file__).parents[2] / "docs/structured-output.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    code = code.replace("http://127.0.0.1:8000", server.url).replace(SMALL_MODEL, str(model))
+    names = {"__name__": __name__}
+    exec(code, names)
+    assert type(names["review"]) is names["Review"]
+    assert [query[:7] for query in names["queries"]] == ["SELECT "] * 10
+    assert re.fullmatch("[1-5] stars", names["stars"])
+    assert len(set(names["unrepeated"])) == len(names["unrepeated"])
+    names["Review"].model_validate_json(names["call"].function.arguments)
+    assert names["answer"].choices[0].message.tool_calls is None

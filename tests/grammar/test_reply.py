@@ -147,7 +147,7 @@ def test_llama_calls_need_no_tag(markers, opening):
 @pytest.mark.parametrize(
     "options",
     [
-        {"tool_choice": "required"},
+        {"tool_choice": "required", "parallel_tool_calls": True},
         {"tool_choice": "required", "parallel_tool_calls": False},
         {"tool_choice": {"type": "function", "function": {"name": "set_note"}}},
     ],
@@ -163,8 +163,14 @@ def test_every_forced_reply_is_valid_calls(sign, options):
             names.add(name)
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
     assert min(counts) == 1
-    assert (max(counts) > 1) == (options == {"tool_choice": "required"})
+    assert (max(counts) > 1) == options.get("parallel_tool_calls", False)
     assert names == (set(SCHEMAS) if options["tool_choice"] == "required" else {"set_note"})
+
+
+def test_a_model_without_a_tool_format_makes_one_call_unless_asked_for_more():
+    reply = Reply("spelled", None, tool_choice="required")
+    assert reply.accepts(WRITTEN["hermes"].partition("\n<tool_call>")[0])
+    assert not reply.accepts(WRITTEN["hermes"])
 
 
 @each_format

@@ -35,6 +35,7 @@ EXACT = {
     "not bounds": {"not": {"minimum": 1, "maxLength": 1, "minItems": 1}},
     "oneOf required": AB | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "oneOf overlapping": {"type": "integer", "oneOf": [{"minimum": 0}, {"maximum": 1}]},
+    "oneOf repeats": {"oneOf": [{"enum": ["x", 1]}, {"enum": ["xy", 1]}]},
     "oneOf refs": {
         "oneOf": [{"$ref": "#/$defs/one"}, {"$ref": "#/$defs/seven"}],
         "$defs": {"one": tagged(1), "seven": tagged(7)},
@@ -189,6 +190,11 @@ def test_a_whitespace_pattern_frees_the_layout_within_its_bound(walker):
     assert walker.accepts(walker.grammar(json=OK, whitespace_pattern=" ?"), '{"ok": true}')
     with pytest.raises(RequestError, match="whitespace_pattern"):
         walker.grammar(json=OK, whitespace_pattern="[ x]")
+
+
+def test_a_long_one_of_of_constants_compiles(walker):
+    options = [{"const": f"zone {index}", "title": "A zone"} for index in range(1500)]
+    assert walker.accepts(walker.grammar(json={"oneOf": options}), '"zone 1499"')
 
 
 def test_json_object_is_any_object(walker):

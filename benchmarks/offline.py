@@ -31,16 +31,16 @@ class Subject:
     """An engine with vLLM's interface, loaded at one shape."""
 
     def __init__(self, package: str, shape: str, **settings: Any) -> None:
-        self._module = import_module(package)
+        self.module = import_module(package)
         # A fixed place, since vLLM keys its compile cache on the model's path.
         folder = save_shape(shape, Path(tempfile.gettempdir(), "quire-shapes", shape))
-        self.llm = self._module.LLM(str(folder), **SETTINGS | settings)
+        self.llm = self.module.LLM(str(folder), **SETTINGS | settings)
         self.workloads = Workloads(SHAPES[shape]["vocab_size"])
 
     def run(self, batch: Batch) -> tuple[float, int]:
         """Seconds, and tokens generated."""
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
-        params = [self._module.SamplingParams(ignore_eos=True, **each) for _, each in batch]
+        params = [self.module.SamplingParams(ignore_eos=True, **each) for _, each in batch]
         start = time.perf_counter()
         results = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - start

@@ -14,7 +14,6 @@ import zmq
 import zmq.asyncio
 
 from engine.config import EngineConfig
-from engine.driver import DriverSetup
 from engine.driver_process import Call, DriverHost, DriverJob, ProcessHost, Report
 from engine.errors import EngineError, RequestError, StartupError
 from engine.intake import Intake
@@ -110,9 +109,8 @@ class AsyncEngine:
         self._folder.cleanup()
 
     async def _launch(self, info: ModelInfo) -> int:
-        setup = DriverSetup(info.setup, info.tokenizer and info.tokenizer.json, info.eos_ids)
         address = f"ipc://{self._folder.name}/"
-        job = DriverJob(setup, address + "commands", address + "reports", os.getpid())
+        job = DriverJob(info.driver_setup, address + "commands", address + "reports", os.getpid())
         self._commands.bind(job.commands)
         self._reports.bind(job.reports)
         ready = self._answers[0] = asyncio.get_running_loop().create_future()

@@ -27,6 +27,12 @@ class Choice:
         self.sequence = sequence
         self.cursor = cursor
         self.processors = copy.deepcopy(params.logits_processors or ())
+        self.stop_ids = sequence.request.stop_ids
+        # Scores and processors need a sample for every token, so they forgo jump-forward.
+        scored = params.logprobs is not None or params.prompt_logprobs is not None
+        self.jumps = bool(
+            cursor and sequence.request.max_tokens and not (scored or self.processors)
+        )
         self.error: str | None = None
         self.finish_reason: str | None = None
         self.generated = 0
@@ -34,7 +40,8 @@ class Choice:
         self.score_width = (1 + (params.logprobs or 0)) * SCORE.itemsize
         self._request = sequence.request
         self._tokenizer = tokenizer if params.detokenize else None
-        self._stream: TextStream | None = None
+        # Text that nobody needs token by token is made all at once, at the end.
+        self._stream = self._new_stream() if self._request.stream or params.stop else None
         self._stop_reason: str | int | None = None
         self._tokens: list[int] = []
         self._text: list[str] = []
@@ -44,24 +51,21 @@ class Choice:
         return self.generated >= self._request.params.min_tokens
 
     def push(self, token: int) -> None:
-        """Take the next token of a watched sequence."""
-        if self._request.max_tokens == 0:
-            return self.end_with([token])
-        if token == NO_TOKEN or token in self._request.stop_ids:
+        """Take the next token. The cursor, if any, has moved past it already."""
+        request, cursor = self._request, self.cursor
+        if token in request.stop_ids or token == NO_TOKEN or not request.max_tokens:
             return self.end_with([token])
         self.generated += 1
         self._tokens.append(token)
-        if stream := self._text_stream():
-            self._text.append(stream.push(token))
-            if stream.stop is not None:
-                self._stop_reason = stream.stop
-                return self._finish("stop")
-        if self.cursor is not None:
-            self.cursor.advance(token)
-            if self.cursor.is_finished:
-                return self._finish("stop")
-        if self.generated == self._request.max_tokens:
-            self._finish("length")
+        if self._stream is not None:
+            self._text.append(self._stream.push(token))
+            if self._stream.stop is not None:
+                self._stop_reason = self._stream.stop
+                return self._finish("stop", [])
+        if cursor is not None and cursor.is_finished:
+            self._finish("stop", [])
+        elif self.generated == request.max_tokens:
+            self._finish("length", [])
 
     def end_with(self, tokens: list[int]) -> None:
         """Take the last tokens, of which only the final one can be a stop id."""
@@ -70,14 +74,15 @@ class Choice:
             raise EngineError(NOT_A_NUMBER)
         if request.max_tokens == 0:
             self.score_bytes.clear()
-            return self._finish("length")
-        self.generated += len(tokens)
-        self._tokens += tokens
-        if last not in request.stop_ids:
-            return self._finish("length", tokens)
+            return self._finish("length", [])
+        stopped = last in request.stop_ids
         if last in (request.params.stop_token_ids or ()):
             self._stop_reason = last
-        self._finish("stop", tokens if request.params.include_stop_str_in_output else tokens[:-1])
+        spoken = (
+            tokens[:-1] if stopped and not request.params.include_stop_str_in_output else tokens
+        )
+        self._finish("stop" if stopped else "length", spoken)
+        self._tokens += tokens
 
     def delta(self, weights_version: int) -> Delta:
         """Everything since the last delta."""
@@ -117,12 +122,13 @@ class Choice:
 
         return process
 
-    def _text_stream(self) -> TextStream | None:
-        if self._stream is None and self._tokenizer is not None:
-            self._stream = TextStream(self._tokenizer, self._request.prompt, self._request.params)
-        return self._stream
+    def _new_stream(self) -> TextStream | None:
+        request = self._request
+        return self._tokenizer and TextStream(self._tokenizer, request.prompt, request.params)
 
-    def _finish(self, reason: str, tokens: list[int] | None = None) -> None:
+    def _finish(self, reason: str, more: list[int]) -> None:
         self.finish_reason = reason
-        if stream := self._text_stream():
-            self._text.append(stream.finish(tokens or ()))
+        if self._stream is not None:
+            self._text.append(self._stream.finish(more))
+        elif stream := self._new_stream():
+            self._text.append(stream.finish(self._tokens + more))

@@ -1,7 +1,5 @@
 """Builds a request's `RequestOutput` from its deltas."""
 
-from itertools import islice, repeat
-
 import numpy as np
 
 from engine.errors import EngineError
@@ -40,13 +38,18 @@ class Collector:
             output.finished = not self._unfinished
 
     def _entries(self, scores: Scores) -> list[dict[int, Logprob]]:
-        """A dict a token, the actual token first. Evaluations build millions, so loops stay in C."""
-        flat = scores.table.reshape(-1)
-        tokens = flat["token"].tolist()
-        columns = [flat["logprob"].tolist(), flat["rank"].tolist()]
-        if self._tokenizer is not None:
-            texts, size = self._tokenizer.token_texts, self._tokenizer.size
-            columns.append([texts[token] if token < size else "" for token in tokens])
-        pairs = zip(tokens, map(Logprob, *columns), strict=True)
-        rows = map(islice, repeat(pairs, len(scores.table)), repeat(1 + scores.k))
-        return list(map(dict, rows))
+        """A dict for each token, which comes first in it. Evaluations build millions of these."""
+        entries: list[dict[int, Logprob]] = []
+        for column in scores.table.T:
+            tokens = column["token"].tolist()
+            fields = [column["logprob"].tolist(), column["rank"].tolist()]
+            if self._tokenizer is not None:
+                texts, size = self._tokenizer.token_texts, self._tokenizer.size
+                fields.append([texts[token] if token < size else "" for token in tokens])
+            made = map(Logprob, *fields)
+            if not entries:
+                entries = [{token: score} for token, score in zip(tokens, made, strict=True)]
+                continue
+            for entry, token, score in zip(entries, tokens, made, strict=True):
+                entry[token] = score
+        return entries

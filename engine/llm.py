@@ -4,20 +4,19 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import entry_points
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
 from engine.collect import Collector
 from engine.config import EngineConfig
-from engine.driver import Driver, DriverSetup
-from engine.errors import EngineError, RequestError, StartupError
+from engine.driver import Driver
+from engine.errors import EngineError, RequestError
 from engine.intake import Intake, Params
+from engine.launch import find_launcher
 from engine.messages import Request, Stats
 from engine.model_info import ModelInfo
 from engine.outputs import RequestOutput
-from engine.steps import Launcher
 
 
 class LLM:
@@ -29,8 +28,7 @@ class LLM:
         info = ModelInfo.load(self.config)
         self._in_process = self.config.tensor_parallel_size == 1
         self._lock = threading.Lock()
-        setup = DriverSetup(info.setup, info.tokenizer and info.tokenizer.json, info.eos_ids)
-        self._driver: Driver | None = Driver(setup, _launcher(self._in_process))
+        self._driver: Driver | None = Driver(info.driver_setup, find_launcher(self.config))
         self._intake = Intake(info, self._driver.pool_tokens, in_process=self._in_process)
 
     def generate(
@@ -136,19 +134,9 @@ class LLM:
                 raise
 
 
-def _launcher(in_process: bool) -> Launcher:
-    if in_process:
-        from engine.runtime.worker import Worker
-
-        return Worker
-    for launcher in entry_points(group="quire.launchers", name="ray"):
-        return launcher.load()
-    raise StartupError("tensor_parallel_size above 1 needs the quire package installed")
-
-
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Hold Ctrl-C until the block ends, so that it can't split a turn. A second one acts at once."""
+    """Hold Ctrl-C until the block ends, so that it can't split a turn. A second acts at once."""
     interrupted = threading.Event()
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

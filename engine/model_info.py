@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import EngineConfig
+from engine.driver import DriverSetup
 from engine.errors import StartupError
 from engine.models.families import read_spec
 from engine.models.source import find_model
@@ -32,6 +33,12 @@ class ModelInfo:
     setup: WorkerSetup
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+
+    @property
+    def driver_setup(self) -> DriverSetup:
+        return DriverSetup(
+            self.setup, self.tokenizer.json if self.tokenizer else None, self.eos_ids
+        )
 
     @classmethod
     def load(cls, config: EngineConfig, device: str | None = None) -> "ModelInfo":

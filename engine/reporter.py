@@ -1,6 +1,7 @@
 """Turns committed tokens into deltas, and grammar state into the masks of the next sample."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +9,7 @@ import tokenizers
 
 from engine.choice import Choice
 from engine.errors import EngineError
-from engine.grammar.cursor import GrammarError, fill_masks
+from engine.grammar.cursor import advance_all, fill_masks
 from engine.messages import Delta, Request
 from engine.scheduling.plan import Plan
 from engine.scheduling.scheduler import Scheduler
@@ -47,10 +48,9 @@ class Reporter:
         self._requests[request.id] = dict(enumerate(sequences))
         try:
             for sequence in sequences:
-                choice = Choice(sequence, self._tokenizer, grammar and grammar.cursor())
+                choice = Choice(sequence, self._tokenizer, grammar.cursor() if grammar else None)
                 self._choices[sequence] = choice
-                self._jump(choice)
-                if choice.finish_reason:
+                if choice.jumps and self._jump(choice) and choice.finish_reason:
                     self._report(choice)
         except Exception as error:  # Copying the user's logits processors can raise anything.
             self.fail(request.id, f"the request could not start: {error}")
@@ -76,20 +76,13 @@ class Reporter:
             if (scored := slots.wants_scores[new.slots]).any():
                 self._keep_scores(new.slots[scored], result.samples, new.samples[scored])
             full = slots.known[new.slots] >= slots.limit[new.slots]
-            due = slots.watched[new.slots] | full | self._may_end[new.tokens]
-            for slot, token, is_full, watched in zip(
-                new.slots[due].tolist(),
-                new.tokens[due].tolist(),
-                full[due].tolist(),
-                slots.watched[new.slots[due]].tolist(),
-                strict=True,
-            ):
+            watched = slots.watched[new.slots]
+            for slot in new.slots[~watched & (full | self._may_end[new.tokens])].tolist():
                 # A failed request takes its other choices with it.
                 if sequence := slots.sequences.get(slot):
-                    try:
-                        self._advance(self._choices[sequence], token, is_full, watched)
-                    except (EngineError, GrammarError) as error:
-                        self.fail(sequence.request.id, str(error))
+                    self._attempt(self._end_if_over, self._choices[sequence])
+            if watched.any():
+                self._follow(new.slots[watched].tolist(), new.tokens[watched].tolist())
 
     def guidance(self, plan: Plan) -> Guidance:
         """Masks and processors for a step whose predecessor is committed."""
@@ -123,40 +116,64 @@ class Reporter:
             choice = self._choices[sequences[slot]]
             choice.score_bytes += data[start : start + choice.score_width]
 
-    def _advance(self, choice: Choice, token: int, full: bool, watched: bool) -> None:
+    def _end_if_over(self, choice: Choice) -> None:
         sequence = choice.sequence
-        if watched:
-            if error := choice.error or (choice.cursor and choice.cursor.error):
-                raise EngineError(error)
-            choice.push(token)
-            if self._jump(choice):
-                # The step under way samples the first of them anyway.
-                self.counts["jumped_tokens"] -= 1
-        elif full or token == NO_TOKEN or token in sequence.request.stop_ids:
-            tokens = self._scheduler.slots.tokens_of(sequence)
+        tokens = self._scheduler.slots.tokens_of(sequence)
+        last = int(tokens[-1])
+        if len(tokens) >= sequence.limit or last == NO_TOKEN or last in sequence.request.stop_ids:
             choice.end_with(tokens[sequence.prompt_length :].tolist())
-        if choice.finish_reason or sequence.request.stream:
             self._report(choice)
 
+    def _follow(self, slots: list[int], tokens: list[int]) -> None:
+        """Give watched sequences their tokens. Their cursors move first, on several threads."""
+        sequences, choices = self._scheduler.slots.sequences, self._choices
+        news = [
+            (choices[sequences[slot]], token)
+            for slot, token in zip(slots, tokens, strict=True)
+            if slot in sequences
+        ]
+        advance_all(
+            [
+                (choice.cursor, token)
+                for choice, token in news
+                if choice.cursor and token != NO_TOKEN and token not in choice.stop_ids
+            ]
+        )
+        for choice, token in news:
+            if choice.sequence.slot is not None:
+                self._attempt(self._take, choice, token)
+
+    def _take(self, choice: Choice, token: int) -> None:
+        if error := choice.error or (choice.cursor and choice.cursor.error):
+            raise EngineError(error)
+        choice.push(token)
+        if choice.jumps and self._jump(choice):
+            self.counts["jumped_tokens"] -= 1  # The step under way samples the first one anyway.
+        if choice.finish_reason or choice.sequence.request.stream:
+            self._report(choice)
+
+    def _attempt(self, action: Callable[..., None], choice: Choice, *arguments: int) -> None:
+        try:
+            action(choice, *arguments)
+        except EngineError as error:
+            self.fail(choice.sequence.request.id, str(error))
+
     def _jump(self, choice: Choice) -> bool:
-        """Append what the grammar forces. Scores need a sample for each token, so they forgo it."""
-        if choice.cursor is None or choice.finish_reason or choice.processors:
-            return False
-        request = choice.sequence.request
-        params = request.params
-        if params.logprobs is not None or params.prompt_logprobs is not None:
+        """Append the tokens that the grammar forces, if there are any."""
+        cursor = choice.cursor
+        if cursor is None or choice.finish_reason or not (forced := cursor.forced_tokens()):
             return False
         taken = []
-        for token in choice.cursor.forced_tokens()[: request.max_tokens - choice.generated]:
+        for token in forced:
+            cursor.advance(token)
             choice.push(token)
             taken.append(token)
             if choice.finish_reason:
                 break
-        if taken:
-            self._scheduler.append(choice.sequence, taken)
-            for name in ("generated_tokens", "forced_tokens", "jumped_tokens"):
-                self.counts[name] += len(taken)
-        return bool(taken)
+        self._scheduler.append(choice.sequence, taken)
+        for name in ("generated_tokens", "forced_tokens", "jumped_tokens"):
+            self.counts[name] += len(taken)
+        return True
 
     def _report(self, choice: Choice) -> None:
         sequence = choice.sequence

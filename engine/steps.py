@@ -25,6 +25,7 @@ class WorkerSetup:
     max_model_len: int
     token_budget: int
     sampled_vocab: int  # Ids from here on have no text, and are never sampled.
+    build_kernels: bool = False  # Compile even those that take minutes.
 
     @property
     def max_samples(self) -> int:
@@ -38,6 +39,7 @@ class Admission:
 
     slot: int
     tokens: np.ndarray
+    computed: int  # Leading tokens whose KV is in `pages` already.
     pages: list[int]
     prompt_length: int
     params: SamplingParams

@@ -15,6 +15,7 @@ import pytest
 from engine import EngineConfig, SamplingParams
 from engine.driver import Driver, DriverSetup
 from engine.messages import SCORE, Request
+from engine.scheduling.sequence import Sequence
 from engine.steps import StepResult, WorkerSetup, WorkersLost
 
 VOCAB, EOS = 12, 11
@@ -124,8 +125,6 @@ def drain(driver):
 
 
 def check_choice(request, choice, deltas, after):
-    from engine.scheduling.sequence import Sequence
-
     key, tokens, scores = Sequence(request, choice, None, None, None).key, list(request.prompt), []
     while len(scores) < request.max_tokens and not (scores and tokens[-1] in request.stop_ids):
         long_rope = len(tokens) > after
@@ -150,10 +149,15 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed):
     after, size = draw.choice([None, 9, 16]), draw.choice([1, 4])
     crashes = draw.choice([0, 0, 0.01])
     driver = start(
-        draw.choice([1, 3, 16, 200]), after, lambda: draw.random() < crashes, block_size=size,
-        num_gpu_blocks_override=draw.choice([48, 64, 400]) // size, prompt_lookup=draw.random() < 0.4,
-        max_num_seqs=draw.choice([1, 3, 8]), enable_prefix_caching=draw.random() < 0.8,
-    )  # fmt: skip
+        draw.choice([1, 3, 16, 200]),
+        after,
+        lambda: draw.random() < crashes,
+        block_size=size,
+        num_gpu_blocks_override=draw.choice([48, 64, 400]) // size,
+        prompt_lookup=draw.random() < 0.4,
+        max_num_seqs=draw.choice([1, 3, 8]),
+        enable_prefix_caching=draw.random() < 0.8,
+    )
     stems = [draw.choices(range(EOS), k=20) for _ in range(2)]
     requests, ended, deltas = {}, set(), []
     for name in map(str, range(14)):
@@ -161,10 +165,16 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed):
             0, 4
         )
         requests[name] = request(
-            name, prompt, draw.choice([0, 1, 5, 24]), n=draw.choice([1, 1, 3]),
-            stream=draw.random() < 0.5, priority=draw.choice([0, 0, 1]), ignore_eos=draw.random() < 0.7,
-            logprobs=draw.choice([None, 0]), prompt_logprobs=draw.choice([None, 0]),
-        )  # fmt: skip
+            name,
+            prompt,
+            draw.choice([0, 1, 5, 24]),
+            n=draw.choice([1, 1, 3]),
+            stream=draw.random() < 0.5,
+            priority=draw.choice([0, 0, 1]),
+            ignore_eos=draw.random() < 0.7,
+            logprobs=draw.choice([None, 0]),
+            prompt_logprobs=draw.choice([None, 0]),
+        )
         driver.add(requests[name])
         for _ in range(draw.choice([0, 0, 1, 9])):
             deltas += driver.turn()

@@ -1,5 +1,7 @@
 """`LLM` on a tiny model: sampling settings, stops, scores and refusals."""
 
+import signal
+
 import pytest
 import torch
 
@@ -160,8 +162,6 @@ def test_a_nan_fails_its_call_and_leaves_the_engine_whole(llm):
 
 
 def test_ctrl_c_aborts_the_call_and_leaves_the_engine_whole(llm):
-    import signal
-
     def interrupt(output, logits):
         if len(output) == 2:
             signal.raise_signal(signal.SIGINT)

@@ -21,6 +21,7 @@ class AttentionSpec:
     cap: float | None
     windows: tuple[int | None, ...]  # By layer: tokens visible, counting the token itself.
     dtype: torch.dtype
+    fp8_cache: bool = False
     max_tokens: int
     max_decodes: int
     max_prefills: int

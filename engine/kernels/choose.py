@@ -27,7 +27,9 @@ def choose_ops(config: EngineConfig, device: torch.device, fp8_weights: bool = F
     return gpu_ops(config.deterministic)
 
 
-def choose_attention(config: EngineConfig, spec: AttentionSpec, table: SlotTable) -> Attention:
+def choose_attention(
+    config: EngineConfig, spec: AttentionSpec, table: SlotTable, build: bool = False
+) -> Attention:
     wanted = config.attention_backend
     if not table.rows.is_cuda and wanted not in ("auto", "torch"):
         raise StartupError(f"attention_backend {wanted!r} needs a GPU; use 'auto' or 'torch'")
@@ -40,8 +42,10 @@ def choose_attention(config: EngineConfig, spec: AttentionSpec, table: SlotTable
     triton = TritonAttention(spec, table, config.deterministic)
     if wanted == "triton":
         return triton
-    obstacle = flashinfer_modules.obstacle(config, spec, may_compile=wanted == "flashinfer")
+    obstacle = flashinfer_modules.obstacle(config, spec, build or wanted == "flashinfer")
     if obstacle is None:
+        if build:
+            flashinfer_modules.build_all(spec)
         # On an H100, Triton's decode is the quicker and FlashInfer's prefill by far.
         return FlashInferAttention(spec, table, triton, decodes=wanted == "flashinfer")
     if wanted == "flashinfer":

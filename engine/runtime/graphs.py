@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._recorder: tuple[torch.cuda.Stream, tuple[int, int]] | None = None
+        self._recorder: tuple[torch.cuda.Stream, Any] | None = None
 
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
         if graph := self._graphs.get(key):

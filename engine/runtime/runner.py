@@ -38,11 +38,12 @@ class Runner:
             cap=spec.attention_cap,
             windows=tuple(w if w and w < setup.max_model_len else None for w in spec.windows),
             dtype=dtype,
+            fp8_cache=config.kv_cache_dtype == "fp8",
             max_tokens=budget,
             max_decodes=Shapes(samples, budget, False, False).max_decodes,
             max_prefills=samples,
         )
-        self.attention = choose_attention(config, sizes, self.table)
+        self.attention = choose_attention(config, sizes, self.table, setup.build_kernels)
         capturable = (
             device.type == "cuda" and self.attention.capturable and decoder.group.capturable
         )
@@ -54,7 +55,7 @@ class Runner:
         self._staging = Staging(32 * budget + 256 * samples + 3 * STAGED_CHANGES + 65536, device)
         self._hidden = torch.zeros(budget, spec.hidden_size, dtype=dtype, device=device)
         self.sampler = Sampler(setup, decoder, self.table, self._hidden, self.graphs)
-        kv_dtype = torch.float8_e4m3fn if config.kv_cache_dtype != "auto" else dtype
+        kv_dtype = torch.float8_e4m3fn if sizes.fp8_cache else dtype
         page = config.block_size, kv_heads, spec.head_dim
         # Keys and values: [layers, 2, pages, page_size, kv_heads, head_dim].
         self.cache = torch.zeros(spec.layers, 2, 1, *page, dtype=kv_dtype, device=device)

@@ -64,8 +64,10 @@ class Sampler:
         self._hidden, self._graphs = hidden, graphs
         self._vocab = setup.sampled_vocab
         self._rows = rows = setup.max_samples
-        chunk = min(SCORING_BYTES[device.type] // (4 * width), setup.token_budget)
-        self.chunk = -(-max(chunk, 2 * rows) // 16) * 16
+        # On a GPU, a product of a new size loads a kernel, so only sizes that were warmed are used.
+        self._scoring_step = 64 if device.type == "cuda" else 1
+        chunk = min(SCORING_BYTES[device.type] // (4 * width), setup.token_budget, 1024)
+        self.chunk = max(chunk // 64, -(-2 * rows // 64)) * 64
         self._logits = torch.empty(self.chunk, width, device=device)
         self._planes = self._logits[: 2 * rows].view(2, rows, width)
         shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, 3
@@ -94,12 +96,17 @@ class Sampler:
         rows, starts, counts, ks = np.array(
             [(each.row, each.start, each.count, each.k) for each in step.scorings]
         ).T
+        size = -(-int(counts.sum()) // self._scoring_step) * self._scoring_step
         return Rows(
-            staging.put(spread(first_tokens[rows] + starts - step.starts[rows], counts)),
-            staging.put(np.repeat(step.slots[rows], counts)),
-            staging.put(spread(starts + 1, counts)),
-            staging.put(np.repeat(ks, counts)),
+            staging.put(spread(first_tokens[rows] + starts - step.starts[rows], counts), size),
+            staging.put(np.repeat(step.slots[rows], counts), size),
+            staging.put(spread(starts + 1, counts), size),
+            staging.put(np.repeat(ks, counts), size, -1),
         )
+
+    def warm_head(self) -> None:
+        for size in range(self._scoring_step, self.chunk + 1, self._scoring_step):
+            self._decoder.logits(self._hidden[:1].repeat(size, 1), self._logits[:size])
 
     def score_prompts(self, rows: Rows) -> None:
         for start in range(0, len(rows.slots), self.chunk):

@@ -1,6 +1,7 @@
 """Finds decodes that begin with the same pages, so that attention can read those once."""
 
 import numpy as np
+import numpy.ma  # `np.unique` would import it during the first request.
 
 from engine.kernels.attention import SharedPrefix
 
@@ -57,7 +58,7 @@ class Sharing:
     def _groups_at(
         self, depth: int, slots: np.ndarray, full_pages: np.ndarray
     ) -> list[tuple[np.ndarray, int]]:
-        """Sequences that hold one page hold the same tokens up to it, since its hash covers them."""
+        """Sequences with a page in common have the same tokens up to it: its hash covers them."""
         slots, full_pages = slots[full_pages >= depth], full_pages[full_pages >= depth]
         if len(slots) < LEAST_MEMBERS:
             return []

@@ -36,13 +36,16 @@ class SlotWriter:
         self.pages[slot, : len(admission.pages)] = admission.pages
         self.ks[slot] = -1 if params.logprobs is None else params.logprobs
         bias = params.logit_bias or {}
-        runs = {
-            0: self._settings(admission),
+        settings = self._settings(admission)
+        # Only penalties read the tokens that are computed already.
+        skipped = 0 if settings[Setting.PENALISED] else admission.computed
+        runs: dict[int, np.ndarray | list[int]] = {
+            0: settings,
             STOPS: admission.early_stop_ids,
             BIAS_IDS: list(bias),
             BIAS_VALUES: np.array(list(bias.values()), np.float32).view(np.int32),
             PAGES: admission.pages,
-            self._first_token: admission.tokens,
+            self._first_token + skipped: admission.tokens[skipped:],
         }
         parts = []
         for start, values in runs.items():

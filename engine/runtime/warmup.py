@@ -22,6 +22,7 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
         scorings = [PromptScoring(0, 0, min(int(counts[0]), runner.sampler.chunk), k)]
         runner.forward(_step(slot, counts, scorings))
         runner.collect()
+    runner.sampler.warm_head()
     if runner.attention.shares_prefixes:
         runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, Shape(1, 1, 0, True)))
         runner.collect()

@@ -67,7 +67,7 @@ class PagePool:
                     self._blank.append(page)
 
     def publish(self, page: int, digest: bytes, scores: np.ndarray | None) -> None:
-        """Make a held page findable. If its content is cached already, that page gets the scores."""
+        """Make a held page findable. If its twin is cached already, that one gets the scores."""
         page = self._page_of.setdefault(digest, page)
         self._hash_of[page] = digest
         if scores is not None and self.scores(page, scores.shape[1] - 1) is None:

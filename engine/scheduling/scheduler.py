@@ -95,7 +95,7 @@ class Scheduler:
         self.pool.forget()
 
     def plan(self, drafts: Mapping[int, np.ndarray] | None = None) -> Plan | None:
-        """The next step. `drafts` guesses, by slot, what follows sequences that are not sampling."""
+        """The next step. `drafts` guesses, by slot, what follows the committed tokens."""
         slots = self.slots
         self._make_way()
         guesses = np.zeros_like(slots.length)
@@ -148,7 +148,7 @@ class Scheduler:
         return Plan(step, slots.epoch[rows], row_drafts, score_rows, score_copies)
 
     def commit(self, plan: Plan, result: StepResult) -> Iterator[Committed]:
-        """Take in a result, one token a sequence at a time, so the caller can end any in between."""
+        """Take in a result, a token for each sequence at a time; the caller may end any between."""
         slots, step = self.slots, plan.step
         for rows, scores in zip(plan.score_rows, result.prompt_scores, strict=True):
             rows[:] = scores
@@ -245,6 +245,7 @@ class Scheduler:
         return Admission(
             slot=slot,
             tokens=sequence.tokens,
+            computed=computed,
             pages=list(pages),
             prompt_length=sequence.prompt_length,
             params=request.params,

@@ -54,25 +54,25 @@ def _build(kind, spec, table):
     from engine.kernels.gpu.triton_attention import TritonAttention
 
     triton = TritonAttention(spec, table, deterministic=kind == "deterministic")
-    if kind != "flashinfer":
+    if kind not in ("flashinfer", "auto"):
         return triton
     pytest.importorskip("flashinfer")
     from engine.kernels.gpu.flashinfer_attention import FlashInferAttention
 
-    return FlashInferAttention(spec, table, triton)
+    return FlashInferAttention(spec, table, triton, decodes=kind == "flashinfer")
 
 
-FLASHINFER = pytest.param("flashinfer", marks=pytest.mark.gpu)
+FLASHINFER = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("flashinfer", "auto")]
 
 
-@pytest.mark.parametrize("kind", ["triton", FLASHINFER])
+@pytest.mark.parametrize("kind", ["triton", *FLASHINFER])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("rows", [DECODES, MIXED, [(3, 20)]], ids=["decodes", "mixed", "prefill"])
 def test_a_back_end_equals_the_reference(kernel_device, kind, rows, padded):
     attend(kind, rows, kernel_device, padded=padded)
 
 
-@pytest.mark.parametrize("kind", ["triton", "deterministic", FLASHINFER])
+@pytest.mark.parametrize("kind", ["triton", "deterministic", *FLASHINFER])
 def test_cap_and_window_are_applied(kernel_device, kind):
     attend(kind, MIXED, kernel_device, padded=True, heads=(2, 1, 128), cap=2.0, window=50)
 
@@ -89,7 +89,7 @@ def test_triton_takes_any_head_size(kernel_device, size):
     attend("triton", MIXED, kernel_device, padded=False, heads=(1, 1, size))
 
 
-@pytest.mark.parametrize("kind", ["triton", FLASHINFER])
+@pytest.mark.parametrize("kind", ["triton", *FLASHINFER])
 def test_shared_prefixes_are_read_once_with_the_same_result(kernel_device, kind, monkeypatch):
     monkeypatch.setattr(sharing, "LEAST_SAVING", 1)
     rows = [(330 + 7 * row, 1 + (row == 2)) for row in range(11)]

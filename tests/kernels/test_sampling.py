@@ -21,16 +21,16 @@ from engine.steps import NO_TOKEN, Admission, Step
 
 HISTORY = np.array([5, 9, 9, 700, 5, 3, 3, 3], np.int32)  # The first four are the prompt.
 SETTINGS = [
-    dict(temperature=0),
-    dict(temperature=0.7),
-    dict(temperature=0.7, top_p=0.3),
-    dict(top_k=7),
-    dict(top_k=7, top_p=0.6),
-    dict(top_k=300, top_p=0.9),
-    dict(min_p=0.2),
-    dict(temperature=1.3, top_k=40, top_p=0.9, min_p=0.05, repetition_penalty=1.7),
-    dict(temperature=0, presence_penalty=0.5, frequency_penalty=-2),
-    dict(logit_bias={1: 100, 2: 99, 8: -3}, min_tokens=9),
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 0.7, "top_p": 0.3},
+    {"top_k": 7},
+    {"top_k": 7, "top_p": 0.6},
+    {"top_k": 300, "top_p": 0.9},
+    {"min_p": 0.2},
+    {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.7},
+    {"temperature": 0, "presence_penalty": 0.5, "frequency_penalty": -2},
+    {"logit_bias": {1: 100, 2: 99, 8: -3}, "min_tokens": 9},
 ]
 
 
@@ -52,7 +52,7 @@ def sample(ops, logits, settings, *, mode="raw", k=5, masks=None, seed=0):
     table = SlotTable(rows, 16, 4, device)
     admissions = [
         Admission(
-            row, HISTORY, [0], 4, SamplingParams(**each, logprobs=k, logprobs_mode=mode),
+            row, HISTORY, 0, [0], 4, SamplingParams(**each, logprobs=k, logprobs_mode=mode),
             (seed * 1000 + row) * 0x9E3779B97F4A7C15 % 2**64, [1], False, masks is not None,
         )
         for row, each in enumerate(settings)
@@ -100,7 +100,7 @@ def test_tied_logits_share_the_lowest_rank_of_their_group(gpu, kernel_device, wi
     logits = random_logits(3, width, kernel_device).round().clamp(max=4)
     logits[0, [7, 7 + 4096]] = 9
     logits[2] = 0
-    actual, expected = (sample(ops, logits, [dict(top_k=3)] * 3)[0] for ops in (gpu, Ops()))
+    actual, expected = (sample(ops, logits, [{"top_k": 3}] * 3)[0] for ops in (gpu, Ops()))
     assert_same_scores(actual, expected)
     assert actual["rank"][0, 1:3].tolist() == [2, 2]
     assert actual["rank"][2].tolist() == [width] * 6
@@ -122,7 +122,7 @@ def test_ids_without_text_are_scored_and_never_drawn(gpu, kernel_device, width):
     logits = random_logits(2, width, kernel_device)
     logits[:, -1] = 50
     for ops in (gpu, Ops()):
-        table, _ = sample(ops, logits, [dict(temperature=0), dict(top_k=1)])
+        table, _ = sample(ops, logits, [{"temperature": 0}, {"top_k": 1}])
         assert table["token"][:, 1].tolist() == [width - 1] * 2
         assert table["token"][:, 0].tolist() == logits[:, :-40].argmax(1).tolist()
 
@@ -131,7 +131,7 @@ def test_a_row_with_a_nan_or_no_choice_gives_no_token(gpu, kernel_device, width)
     logits = random_logits(4, width, kernel_device)
     logits[0, 4200], logits[1], logits[2, 0] = torch.nan, -torch.inf, torch.inf
     for ops in (gpu, Ops()):
-        tokens = sample(ops, logits, [dict(top_p=0.5)] * 4)[0]["token"][:, 0]
+        tokens = sample(ops, logits, [{"top_p": 0.5}] * 4)[0]["token"][:, 0]
         assert (tokens == NO_TOKEN).tolist() == [True, True, True, False]
 
 

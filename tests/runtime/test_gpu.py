@@ -1,5 +1,6 @@
 """Each fast path of the GPU against the plain one, with real weights."""
 
+import json
 import random
 
 import numpy as np
@@ -31,10 +32,9 @@ def rescore(real_model):
             pairs = [(result, output) for result in results for output in result.outputs]
             whole = [result.prompt_token_ids + output.token_ids for result, output in pairs]
             again = plain.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=0))
-            return np.concatenate([
-                own_scores(output.logprobs) - own_scores(exact.prompt_logprobs[-len(output.logprobs) :])
-                for (_, output), exact in zip(pairs, again, strict=True)
-            ])  # fmt: skip
+            ours = [own_scores(output.logprobs) for _, output in pairs]
+            exact = [own_scores(result.prompt_logprobs[1:]) for result in again]
+            return np.concatenate([a - b[-len(a) :] for a, b in zip(ours, exact, strict=True)])
 
         yield differences
 
@@ -45,7 +45,7 @@ def assert_within_bf16_error(differences):
     assert np.abs(differences).max() < 0.6
 
 
-@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
+@pytest.mark.parametrize("backend", ["auto", "flashinfer", "triton"])
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_scores_match_the_float32_reference(real_model, rescore, backend, eager):
     settings = {"attention_backend": backend, "enforce_eager": eager, "max_num_batched_tokens": 256}
@@ -98,8 +98,6 @@ def test_only_deterministic_gives_the_same_bits_in_fifty_batches(real_model, det
 
 
 def test_scoring_a_long_prompt_with_a_large_vocabulary_adds_little_memory(tmp_path):
-    import json
-
     config = json.loads((save_shape("1b", tmp_path) / "config.json").read_text())
     (tmp_path / "config.json").write_text(
         json.dumps(config | {"vocab_size": 256000, "num_hidden_layers": 1})

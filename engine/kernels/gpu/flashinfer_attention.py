@@ -4,7 +4,7 @@ It calls the compiled modules itself. Their Python wrappers cost about 200 µs a
 keep 24 MiB of buffers for each graph.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,18 +46,20 @@ class Kernel:
 
 
 class FlashInferAttention:
-    name = "FlashInfer"
     capturable = True
 
-    def __init__(self, spec: AttentionSpec, table: SlotTable, sharer: TritonAttention) -> None:
-        """`sharer` runs the steps that share prefixes."""
+    def __init__(
+        self, spec: AttentionSpec, table: SlotTable, triton: TritonAttention, decodes: bool
+    ) -> None:
+        """`triton` runs the decodes that share prefixes; without `decodes`, all of them."""
+        self.name = "FlashInfer" if decodes else "FlashInfer for prefills and Triton for decodes"
         device, group = table.rows.device, spec.heads // spec.kv_heads
-        self._spec, self._table, self._sharer = spec, table, sharer
-        self.shares_prefixes = sharer.shares_prefixes
+        self._spec, self._table, self._triton, self._runs_decodes = spec, table, triton, decodes
+        self.shares_prefixes = triton.shares_prefixes
         properties = torch.cuda.get_device_properties(device)
         self._overlap = properties.major >= 9
         self._split_rows = 2 * properties.multi_processor_count // spec.kv_heads
-        programs = max(self._split_rows, 2 * spec.max_decodes)
+        programs = max(self._split_rows, 2 * spec.max_decodes) if decodes else 0
         scratch = 4 * spec.heads * (programs * DECODE_TILE // group + 1) * (spec.head_dim + 1)
         self._scratch = torch.empty(scratch + 1024, dtype=torch.uint8, device=device)
         plan_bytes = 32 * spec.heads * (spec.max_tokens // 64 + spec.max_prefills) + (1 << 18)
@@ -73,15 +75,15 @@ class FlashInferAttention:
         self._prefill_pages = table.rows.new_zeros((spec.max_prefills + 1) * most_pages)
         self._decodes: Rows | None = None
         self._prefills: Rows | None = None
-        self._shares = False
+        self._delegated = False
 
     def plan(self, layout: Layout, staging: Staging) -> None:
         shape, count = layout.shape, layout.decodes
         self._decodes = self._prefills = None
-        self._shares = shape.shares
-        if shape.shares:
-            return self._sharer.plan(layout, staging)
-        if shape.decodes:
+        self._delegated = shape.shares or not self._runs_decodes
+        if self._delegated:
+            self._triton.plan(replace(layout, shape=shape._replace(prefills=0)), staging)
+        elif shape.decodes:
             slots, lengths = layout.slots[:count], layout.positions[:count] + 1
             self._decodes = self._rows(
                 slots, 1, lengths, shape.decodes, self._decode_pages, staging
@@ -99,8 +101,6 @@ class FlashInferAttention:
                 pack_pages(self._table, rows.slots, rows.page_ends, rows.pages)
 
     def run(self, layer: int, queries: Tensor, cache: Tensor) -> Tensor:
-        if self._shares:
-            return self._sharer.run(layer, queries, cache)
         window, out = self._spec.windows[layer], queries.new_empty(queries.shape)
         decode, prefill = self._kernels[window]
         keys, values = cache.unbind()
@@ -108,7 +108,7 @@ class FlashInferAttention:
             self._run(prefill, self._prefills, queries, keys, values, out, window, True)
         if self._decodes is not None:
             self._run(decode, self._decodes, queries, keys, values, out, window, False)
-        return out
+        return self._triton.run(layer, queries, cache, out) if self._delegated else out
 
     def _plan_prefills(self, layout: Layout, staging: Staging) -> None:
         # fa2 writes its output from token 0 on, so a first row stands in for the decodes. What it

@@ -32,7 +32,7 @@ def obstacle(config: EngineConfig, spec: AttentionSpec, may_compile: bool) -> st
         return f"it has no kernel for head size {spec.head_dim}"
     if spec.heads // spec.kv_heads > LARGEST_GROUP:
         return f"the model has more than {LARGEST_GROUP} query heads to a KV head"
-    if spec.dtype == torch.float32 or config.kv_cache_dtype != "auto":
+    if spec.dtype == torch.float32 or spec.fp8_cache:
         return "it runs only a 16-bit model and cache"
     if config.deterministic:
         return "its results depend on the batch"

@@ -1,5 +1,7 @@
 """The GPU's kernels, as `Ops`."""
 
+from functools import partial
+
 from engine.kernels.gpu import adjust, cap, draw, experts, fp8, layers, products, scores, slots
 from engine.kernels.ops import Ops
 
@@ -14,7 +16,7 @@ def gpu_ops(deterministic: bool = False) -> Ops:
         rotate_and_store=layers.rotate_and_store,
         soft_cap=cap.soft_cap,
         route=experts.route,
-        experts=experts.experts,
+        experts=partial(experts.experts, tiling=experts.SOME) if deterministic else experts.experts,
         write=slots.write,
         gather=slots.gather,
         adjust=adjust.adjust,

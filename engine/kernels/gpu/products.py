@@ -36,23 +36,18 @@ def invariant_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
     tiled_product(x, weight, None, out)
 
 
-def vector_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: tuple | None = None
-) -> None:
+def vector_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     outputs, inputs = weight.shape
-    rows, columns, warps = tile or (4, 1024, 4)
+    rows, columns = 2, min(1024 if inputs <= 8192 else 2048, triton.next_power_of_2(inputs))
     _vector_product[(triton.cdiv(outputs, rows),)](
-        x, weight, bias, out, outputs, inputs, rows, min(columns, triton.next_power_of_2(inputs)),
-        num_warps=warps, **overlapped(x.device),
-    )  # fmt: skip
+        x, weight, bias, out, outputs, inputs, rows, columns, **overlapped(x.device)
+    )
 
 
-def tiled_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: tuple | None = None
-) -> None:
+def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Each result sums its terms in one order, first to last, whatever the tile."""
     tokens, (outputs, inputs) = len(x), weight.shape
-    rows, columns, depth, warps, stages = tile or _tile(tokens, outputs)
+    rows, columns, depth, warps, stages = _tile(tokens, outputs)
     _tiled_product[(triton.cdiv(tokens, rows) * triton.cdiv(outputs, columns),)](
         x, weight, bias, out, tokens, x.stride(0), out.stride(0), outputs, inputs,
         rows, columns, depth * 2 // x.itemsize,

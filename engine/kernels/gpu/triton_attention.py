@@ -1,4 +1,4 @@
-"""Attention on Triton: any head size, no nvcc, shared prefixes read once, and a deterministic mode."""
+"""Attention on Triton: any head size, no nvcc, shared prefixes read once, and determinism."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,7 +55,7 @@ class TritonAttention:
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._extra_items = triton.cdiv(PROGRAMS_A_PROCESSOR * processors, spec.kv_heads)
-        self._shared_items = triton.cdiv(processors, spec.kv_heads)
+        self._shared_items = max(2 * processors // spec.kv_heads, 1)
         tile_tokens = self.prefill_tile.rows // self._group
         pieces = 2 * spec.max_decodes + self._extra_items + self._shared_items * tile_tokens
         self._pieces = torch.empty(pieces, spec.heads, spec.head_dim, device=device)
@@ -72,10 +72,11 @@ class TritonAttention:
     def prepare(self) -> None:
         pass
 
-    def run(self, layer: int, queries: Tensor, cache: Tensor) -> Tensor:
+    def run(self, layer: int, queries: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
         spec, table, window = self._spec, self._table, self._spec.windows[layer]
         work, block = self._work[window], max(triton.next_power_of_2(spec.head_dim), 16)
-        out, options = queries.new_empty(queries.shape), overlapped(queries.device)
+        out = queries.new_empty(queries.shape) if out is None else out
+        options = overlapped(queries.device)
         pieces = self._pieces, self._piece_weights
         for launch in work.launches:
             tile = launch.tile
@@ -89,17 +90,21 @@ class TritonAttention:
                 num_warps=tile.warps, num_stages=tile.stages, **options,
             )  # fmt: skip
         if work.first_pieces is not None:
-            paged.merge[(len(work.first_pieces) - 1, triton.cdiv(spec.heads, 4))](
-                out, work.first_pieces, *pieces, spec.heads, spec.head_dim, block, 8, **options
-            )
+            # A few tokens come in many pieces, and many tokens in few.
+            tokens = len(work.first_pieces) - 1
+            at_once, warps = (8, 4) if tokens < 32 else (2, 1)
+            paged.merge[(tokens, triton.cdiv(spec.heads, 4))](
+                out, work.first_pieces, *pieces, spec.heads, spec.head_dim, block, at_once,
+                num_warps=warps, **options,
+            )  # fmt: skip
         return out
 
     def _plan_window(self, layout: Layout, window: int | None, staging: Staging) -> Work:
         shape, launches, first_pieces = layout.shape, [], None
         if shape.prefills:
             most = shape.tokens // (self.prefill_tile.rows // self._group) + shape.prefills
-            items = staging.put(self._prefill_items(layout, window), most * ITEM)
-            launches.append(Launch(self.prefill_tile, items))
+            staged = staging.put(self._prefill_items(layout, window), most * ITEM)
+            launches.append(Launch(self.prefill_tile, staged))
         if shape.decodes:
             high = layout.positions[: layout.decodes] + 1
             low = self._window_start(high - 1, window, self.decode_tile)
@@ -175,16 +180,20 @@ class TritonAttention:
 
 
 def _tiles(spec: AttentionSpec, deterministic: bool, device: torch.device) -> tuple[Tile, Tile]:
-    """For decodes and for prefills. The same tile gives the same bits."""
+    """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
     group = triton.next_power_of_2(spec.heads // spec.kv_heads)
     key_bytes = triton.next_power_of_2(spec.head_dim) * spec.dtype.itemsize
-    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    keys = 64 if key_bytes <= (256 if roomy else 128) else 32
-    stages = 3 if roomy and key_bytes <= 512 else 2
-    if deterministic:
-        return (tile := Tile(max(group, 64), keys, 4, stages)), tile
-    prefill = Tile(128, 64, 8, stages) if roomy and key_bytes <= 512 else Tile(64, keys, 4, 2)
-    return Tile(max(group, 16), keys, 4, stages), prefill._replace(rows=max(group, prefill.rows))
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    if is_hopper and key_bytes <= 512:
+        keys = 128 if spec.fp8_cache and key_bytes <= 256 else 64
+        decode = Tile(max(group, 16), keys, 2 if key_bytes * keys <= 8192 else 4, 2)
+        prefill = Tile(max(group, 128), 64, 4 if key_bytes <= 256 else 8, 3)
+    else:
+        decode = Tile(max(group, 16), 64 if key_bytes <= 128 else 32, 4, 2)
+        prefill = decode._replace(rows=max(group, 64 if key_bytes <= 512 else 16))
+    if deterministic:  # Only the same tile gives the same bits.
+        decode = prefill = prefill._replace(rows=max(group, min(prefill.rows, 64)), warps=4)
+    return decode, prefill
 
 
 def _enumerate_parts(parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

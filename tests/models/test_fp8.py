@@ -196,7 +196,10 @@ def test_the_setting_and_an_fp8_checkpoint_both_reach_the_worker(folder):
 
 
 def perplexity(model, **settings):
-    """On the last paragraphs of Newton's Opticks (1730, public domain), each scored alone."""
+    """On the last paragraphs of Newton's Opticks (1730, public domain), each scored alone.
+
+    What FP8 costs so small a model varies by about a percent from one text to another.
+    """
     text = Path(__file__).with_name("opticks.txt").read_text()
     paragraphs = [paragraph.replace("\n", " ").strip() for paragraph in text.split("\n\n")]
     small = {"max_model_len": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 256}

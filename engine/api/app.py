@@ -1,5 +1,6 @@
 """The FastAPI application: its routes, its error handlers and its OpenAPI document."""
 
+from http import HTTPMethod
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from engine.api.batches import batches_router
 from engine.api.errors import ApiError
@@ -87,11 +89,17 @@ def _add_engine_route(app: FastAPI, service: Service, url: str) -> None:
     app.add_api_route(url, route, methods=["POST"], name=name, openapi_extra=extra)
 
 
+def _allows(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)
+
+
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         response = error_response(ApiError(error.status_code, message))
-        response.headers.update(error.headers or {})
+        if error.status_code == 405:  # Starlette lists only the methods of the path's first route.
+            response.headers["Allow"] = ", ".join(m for m in HTTPMethod if _allows(request, m))
         return response
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]

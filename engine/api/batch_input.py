@@ -133,6 +133,8 @@ def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> Line:
         fault = f"it must be an object with custom_id, url and body ({error})"
     except msgspec.DecodeError as error:
         fault = f"it is not one whole JSON object ({error})"
+        if b"}\r{" in data:
+            fault += "; only a newline ends a line, not a carriage return"
     except ValueError as error:
         fault = str(error)
     custom_id = None

@@ -13,6 +13,7 @@ import msgspec
 from engine.api.batch_file import Answer, BatchError, BatchFile, Row, UnavailableError
 from engine.api.batch_store import BatchStore, Record
 from engine.api.errors import ApiError
+from engine.api.limits import MAX_UNFINISHED_BATCHES
 
 log = logging.getLogger("quire.api")
 
@@ -49,6 +50,8 @@ class BatchQueue:
         file_id = fields["input_file_id"]
         if self._store.files.read(file_id)["purpose"] != "batch":
             raise ApiError(400, f"{file_id} holds results, not requests", "input_file_id")
+        if len(self._tasks) >= MAX_UNFINISHED_BATCHES:
+            raise ApiError(429, f"{len(self._tasks)} batches are unfinished; wait for one to end")
         id = self._batches.new_id()
         # A second name for the content, so that deleting the file doesn't harm the batch.
         os.link(self._store.files.path(file_id, "content"), self._batches.path(id, "input"))
@@ -148,6 +151,7 @@ class BatchQueue:
         id = record["id"]
         for kind, is_error in (("output", False), ("error", True)):
             if any(self._rows(id, is_error)):
+                # The batch's own digits, the last one changed for the error file.
                 file_id = f"file-{id[-32:-1]}{(int(id[-1], 16) + is_error) % 16:x}"
                 name = f"{id}_{kind}.jsonl"
                 self._store.add_file(file_id, name, "batch_output", self._rows(id, is_error))

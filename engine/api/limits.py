@@ -1,12 +1,21 @@
 """How much one HTTP request may bring. docs/limits.md lists these beside the engine's own."""
 
+from engine.errors import RequestError
+
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 200
 MAX_JSON_VALUES = 4_000_000
 MAX_JSON_PARTS = 250_000  # Arrays, objects and keys, which cost far more memory than numbers.
+MAX_FIELDS = 256  # In one object whose fields we read.
 MAX_PROMPTS = 4096
 MAX_SEQUENCES = 16_384  # Prompts times n.
 MAX_PROMPT_ENTRIES = 16_000_000  # Prompt tokens and candidates that a reply repeats.
 MAX_MESSAGES = 16_384
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
 MAX_UPLOAD_BYTES = 2**30
+MAX_UNFINISHED_BATCHES = 256  # Each holds an open file.
+
+
+def check_limit(param: str | None, what: str, count: int, most: int) -> None:
+    if count > most:
+        raise RequestError(f"the request has {count:,} {what}; the limit is {most:,}", param)

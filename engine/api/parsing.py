@@ -51,7 +51,7 @@ def _refusal(error: ValidationError, kind: type[BaseModel]) -> RequestError:
     fault = error.errors(include_url=False, include_input=False)[0]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
-        return cause
+        return RequestError(str(cause), cause.param)  # `cause` is in a cycle with the body.
     param = str(fault["loc"][0]) if fault["loc"] else None
     field = kind.model_fields.get(param or "")
     if field and field.description and fault["type"] != "missing":

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from engine.api.limits import MAX_MESSAGES
+from engine.api.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PROMPTS, check_limit
 from engine.errors import RequestError
-from engine.params import MAX_LOGIT_BIAS, StructuredOutputsParams
+from engine.params import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_STOP_STRINGS, StructuredOutputsParams
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
@@ -34,6 +34,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],), "top_logprobs": (0,),  # Chat declares these two, so only others refuse them.
     "use_beam_search": (False,), "verbosity": ("medium",), "web_search_options": (),
 }  # fmt: skip
+_MOST_ENTRIES = {
+    "logit_bias": MAX_LOGIT_BIAS,
+    "messages": MAX_MESSAGES,
+    "stop": MAX_STOP_STRINGS,
+    "stop_token_ids": MAX_STOP_IDS,
+}
 
 
 def _allow_null(schema: Object) -> None:
@@ -52,6 +58,7 @@ class Fields(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        check_limit(None, "fields in one object", len(fields), MAX_FIELDS)
         # JSON has one kind of number, so 5.0 is a whole one.
         return {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -104,6 +111,18 @@ class Body(Fields):
 
     model: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_entries(cls, fields: Object) -> Object:
+        """Pydantic would check every entry before it counts them, and holds the GIL meanwhile."""
+        for name, most in _MOST_ENTRIES.items():
+            if isinstance(entries := fields.get(name), list | dict):
+                check_limit(name, f"entries in {name}", len(entries), most)
+        prompts = fields.get("prompt")
+        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+            check_limit("prompt", "prompts", len(prompts), MAX_PROMPTS)
+        return fields
+
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -128,9 +147,7 @@ class Generation(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[TokenKey, float] | None = Field(
-        None,
-        max_length=MAX_LOGIT_BIAS,
-        description=f"an object that maps at most {MAX_LOGIT_BIAS} token ids to numbers",
+        None, description="an object that maps token ids to numbers"
     )
     seed: int | None = None
     stop: str | Items[str] | None = Field(None, description="a string or a list of strings")
@@ -221,7 +238,7 @@ class Message(Fields):
 class Conversation(Body):
     """What a chat template is given."""
 
-    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
+    messages: Items[Message]
     tools: Items[Object] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = Field(
         None, description="'none', 'auto', 'required' or an object that names a function"
@@ -242,7 +259,7 @@ class Chat(Generation, Conversation):
 
 class Tokenize(Conversation):
     prompt: str | None = None
-    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
+    messages: Items[Message] = Field([])
     return_token_strs: bool = False
 
 

@@ -101,10 +101,8 @@ class Service:
             call.outcome = "ok"
             return result
         except Exception as cause:
-            error = self._as_api_error(cause)
-            usual = "refused" if error.status < 500 else "error"
-            call.outcome = "overloaded" if error.status in RETRY_STATUSES else usual
-            raise error from None
+            # Kept in a variable, the error would hold this frame, and the body, in a cycle.
+            raise self._failure(call, cause) from None
         finally:
             self.in_flight -= 1
             self._interactive -= is_interactive
@@ -171,6 +169,12 @@ class Service:
             if name not in self._names_logged and len(self._names_logged) < _MOST_NAMES_LOGGED:
                 self._names_logged.add(name)
                 log.warning("ignoring the unknown request field %a", name)
+
+    def _failure(self, call: Call, cause: Exception) -> ApiError:
+        error = self._as_api_error(cause)
+        usual = "refused" if error.status < 500 else "error"
+        call.outcome = "overloaded" if error.status in RETRY_STATUSES else usual
+        return error
 
     def _as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):

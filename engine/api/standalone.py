@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,7 @@ def serve_standalone(
             service = Service(engine, max_queued_requests=max_queued_requests)
             app = build_app(service, api_key=api_key, batch_dir=batch_dir)
             gc.freeze()  # A full collection would walk all of transformers while streams wait.
+            sys.setswitchinterval(0.001)  # How long a busy thread can keep the loop waiting.
             await _serve(app, service, listener)
         finally:
             await engine.close()

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from engine.api import limits
+from engine.api.limits import check_limit
 from engine.api.replies import ChatReply, CompletionReply
 from engine.api.schemas import Chat, Completion, Conversation, Detokenize, Generation, Tokenize
 from engine.config import EngineConfig
@@ -42,13 +43,12 @@ class Translator:
     def completion(self, body: Completion, id: str) -> CompletionReply:
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
-        _check_limit("prompt", "prompts", len(prompts), limits.MAX_PROMPTS)
         self._check_logprobs("logprobs", body.logprobs)
         # An echo repeats the prompt with as many candidates as the output has.
         wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
         prompt_k = max((k for k in wanted if k is not None), default=None)
         params = self._params(body, logprobs=body.logprobs, prompt_logprobs=prompt_k)
-        _check_limit("n", "choices in all", len(prompts) * body.n, limits.MAX_SEQUENCES)
+        check_limit("n", "choices in all", len(prompts) * body.n, limits.MAX_SEQUENCES)
         grammar = None
         if constraint := body.constraint():
             self._tokenizer()
@@ -57,7 +57,7 @@ class Translator:
         requests = [self._request(body, prompt, params, grammar) for prompt in prompts]
         if body.echo or body.return_token_ids or prompt_k is not None:
             entries = sum(len(r.prompt) for r in requests) * body.n * (1 + (prompt_k or 0))
-            _check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
+            check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
         tokenizer, echoes = self._intake.tokenizer, None
         if body.echo:
             is_cut = body.truncate_prompt_tokens is not None
@@ -96,7 +96,7 @@ class Translator:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("send either prompt or messages", "prompt")
         text = self._render(body) if body.prompt is None else body.prompt
-        _check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
+        check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
         tokenizer, special = self._tokenizer(), body.add_special_tokens
         tokens = tokenizer.encode(text, not body.messages if special is None else special)
         names = [tokenizer.token_texts[id] for id in tokens] if body.return_token_strs else None
@@ -212,8 +212,3 @@ def _blaming(body: Generation) -> Iterator[None]:
         if error.param == "structured_outputs" and body.constraint_fields:
             error.param = body.constraint_fields[0]
         raise
-
-
-def _check_limit(param: str, what: str, count: int, most: int) -> None:
-    if count > most:
-        raise RequestError(f"the request has {count:,} {what}; the limit is {most:,}", param)

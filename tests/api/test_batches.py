@@ -118,6 +118,14 @@ def test_a_cancel_keeps_the_results_so_far_whichever_server_gets_it(serving):
             assert custom_ids(second, batch.output_file_id) == ["one"]
 
 
+def test_the_queue_of_batches_is_bounded(serving, monkeypatch):
+    monkeypatch.setattr("engine.api.batch_queue.MAX_UNFINISHED_BATCHES", 1)
+    with serving(hanging) as client:
+        submit(client, [line("one", "hang")])
+        with pytest.raises(openai.RateLimitError, match="unfinished"):
+            submit(client, [line("two")])
+
+
 def test_a_folder_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "format").write_text("2")
     with pytest.raises(StartupError, match="format 2"):

@@ -1,7 +1,9 @@
 """Bad requests get a 4xx in OpenAI's shape that names the cause, and harm nobody."""
 
+import gc
 import json
 import socket
+import tracemalloc
 
 import openai
 import pytest
@@ -10,6 +12,7 @@ from engine.api import limits
 from engine.api.parsing import parse
 from engine.api.schemas import Completion
 from engine.errors import RequestError
+from tests.servers import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -50,6 +53,8 @@ REFUSED = [
     ({"logit_bias": {"cat": 1}}, "logit_bias", "token ids"),
     ({"logit_bias": {"999": 1}}, "logit_bias", "999"),
     ({"logit_bias": {"5": 101}}, "logit_bias", "100"),
+    ({"logit_bias": dict.fromkeys(range(2049), 1)}, "logit_bias", "2,048"),
+    (dict.fromkeys(map(str, range(257)), 1), None, "256"),
     ({"logprobs": 21, "echo": True}, "logprobs", "20"),
     ({"prompt_logprobs": 21}, "prompt_logprobs", "20"),
     ({"suffix": "end"}, "suffix", "not supported"),
@@ -120,6 +125,19 @@ def test_a_body_that_is_not_a_sound_object_is_refused(server, data, words):
     assert words in error["message"]
 
 
+@pytest.mark.parametrize("fault", [{}, {"suffix": "a"}, {"n": "two"}, {"model": "other"}])
+def test_a_refused_body_is_freed_without_the_cycle_collector(engine_thread, server, fault):
+    data = json.dumps({"prompt": [5] * 250_000} | fault).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert engine_thread.run(server.service.answer("/v1/completions", data))[0] in (400, 404)
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 2**20, seconds=10)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
 def test_brackets_inside_strings_are_not_nesting():
     prompt = '\\"[{' * 300_000 + "\\"
     nested = json.loads("[" * 199 + "]" * 199)
@@ -149,6 +167,7 @@ def test_an_unknown_model_or_route_is_a_404_and_a_wrong_method_a_405(server):
     error_of(server.http.get("/v1/models/other"), 404)
     error_of(server.http.get("/tokenizer_info"), 404)
     error_of(server.http.get("/v1/completions"), 405)
+    assert server.http.put("/v1/files").headers["allow"] == "GET, POST"
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ class Driver:
                 self._send(plan)
             self._commit()
             if plan and plan.step.guided.any():
-                self._workers.send(self._reporter.guidance(plan))
+                self._workers.send(guidance := self._reporter.guidance(plan))
+                self._reporter.jump_forward(guidance.masks)
             self._flying = plan
             if not self.busy:
                 self._workers.check()

@@ -82,7 +82,7 @@ class Intake:
             len(prompts) and isinstance(prompts[0], Integral)
         ):
             prompts = [prompts]
-        grammars: dict[int, str | None] = {}  # So that shared parameters are translated once.
+        grammars: dict[int, str | None] = {}  # So that a shared constraint is translated once.
         made = []
         for prompt, settings in zip(prompts, self._spread(params, len(prompts)), strict=True):
             text, extra = prompt if isinstance(prompt, str) else None, {}
@@ -92,9 +92,9 @@ class Intake:
                 extra = {"cache_salt": prompt["cache_salt"]} if "cache_salt" in prompt else {}
                 text = prompt.get("prompt")
                 prompt = prompt.get("prompt_token_ids", text)
-            grammar = grammars.get(id(settings))
+            grammar = grammars.get(id(settings.structured_outputs))
             request = self.request(prompt, settings, grammar=grammar, **options | extra)
-            grammars[id(settings)] = request.grammar
+            grammars[id(settings.structured_outputs)] = request.grammar
             made.append((text, request))
         return made
 

@@ -38,6 +38,7 @@ class Reporter:
         self._choices: dict[Sequence, Choice] = {}
         self._requests: dict[str, dict[int, Sequence]] = {}  # Unfinished sequences, by choice.
         self._deltas: list[Delta] = []
+        self._masked: list[Choice] = []  # The owners of the latest masks.
         # Its last entry stands for NO_TOKEN.
         self._may_end = np.zeros(vocab_size + 1, bool)
         self._may_end[[*eos_ids, NO_TOKEN]] = True
@@ -93,9 +94,11 @@ class Reporter:
             slots.known[guided] == position
         )
         rows, cursors, may_stop, processors = [], [], [], {}
+        self._masked = []
         for row, slot in zip(np.flatnonzero(wanted).tolist(), guided[wanted].tolist(), strict=True):
             choice = self._choices[slots.sequences[slot]]
             if choice.cursor is not None:
+                self._masked.append(choice)
                 rows.append(row)
                 cursors.append(choice.cursor)
                 may_stop.append(choice.may_stop)
@@ -108,6 +111,13 @@ class Reporter:
         if cursors:
             fill_masks(cursors, may_stop, masks)
         return Guidance(masks, mask_rows, processors)
+
+    def jump_forward(self, masks: np.ndarray) -> None:
+        """Append forced tokens, which only a mask with a single token can begin."""
+        for row in np.flatnonzero(np.count_nonzero(masks, axis=1) == 1).tolist():
+            choice = self._masked[row]
+            if choice.jumps and choice.sequence.slot is not None:
+                self._attempt(self._jump_ahead, choice)
 
     def _keep_scores(self, slots: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
         data, sequences = table.tobytes(), self._scheduler.slots.sequences
@@ -147,10 +157,14 @@ class Reporter:
         if error := choice.error or (choice.cursor and choice.cursor.error):
             raise EngineError(error)
         choice.push(token)
-        if choice.jumps and self._jump(choice):
-            self.counts["jumped_tokens"] -= 1  # The step under way samples the first one anyway.
         if choice.finish_reason or choice.sequence.request.stream:
             self._report(choice)
+
+    def _jump_ahead(self, choice: Choice) -> None:
+        if self._jump(choice):
+            self.counts["jumped_tokens"] -= 1  # The step under way samples the first one anyway.
+            if choice.finish_reason or choice.sequence.request.stream:
+                self._report(choice)
 
     def _attempt(self, action: Callable[..., None], choice: Choice, *arguments: int) -> None:
         try:

@@ -1,0 +1,80 @@
+"""Runs the examples in the API's manual pages on the tiny model, and checks their tables."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine import params
+from engine.api import limits
+from engine.grammar import limits as grammar_limits
+from engine.text.chat import MAX_TEMPLATE_SECONDS
+from tests.conftest import SMALL_MODEL
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page, url, model):
+    """(language, code) of each example, aimed at the test's own server and model."""
+    text = (DOCS / page).read_text().replace("http://127.0.0.1:8000", url)
+    assert set(re.findall(r"https?://[\w.:]+", text)) == {url}
+    return re.findall(r"```(python|sh)\n(.*?)```", text.replace(SMALL_MODEL, str(model)), re.S)
+
+
+def run_shell(code, **variables):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path} | variables
+    subprocess.run(["bash", "-ec", code], check=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("api.md", '"tokens":['),
+        ("scores.md", "Snow is square -"),
+        ("batch.md", '"custom_id":"snow"'),
+    ],
+)
+def test_the_examples_run(server, api_model, tmp_path, monkeypatch, capfd, page, printed):
+    monkeypatch.chdir(tmp_path)
+    for language, code in examples(page, server.url, api_model):
+        if language == "python":
+            exec(code, {})
+        elif not code.startswith("lm_eval"):  # test_lm_eval.py runs that one.
+            run_shell(code)
+    assert printed in capfd.readouterr().out
+    if page == "batch.md":
+        assert (tmp_path / "results.jsonl").read_text().count('"status_code":200') == 2
+
+
+def test_the_stated_limits_are_the_enforced_ones():
+    stated = dict(re.findall(r"^\| (.+?) \| (.+?) \|$", (DOCS / "limits.md").read_text(), re.M))
+    counts = {
+        "JSON depth": limits.MAX_JSON_DEPTH,
+        "JSON values": limits.MAX_JSON_VALUES,
+        "JSON arrays, objects and keys": limits.MAX_JSON_PARTS,
+        "Fields of the body, or of one message": limits.MAX_FIELDS,
+        "Prompts": limits.MAX_PROMPTS,
+        "Prompts times `n`": limits.MAX_SEQUENCES,
+        "Messages": limits.MAX_MESSAGES,
+        "Characters for `/tokenize`": limits.MAX_TOKENIZE_CHARACTERS,
+        "`n`": params.MAX_CHOICES,
+        "Stop strings": params.MAX_STOP_STRINGS,
+        "Characters in a stop string": params.MAX_STOP_LENGTH,
+        "Stop ids": params.MAX_STOP_IDS,
+        "`logit_bias` entries": params.MAX_LOGIT_BIAS,
+        "Characters in a constraint, or in all tools": grammar_limits.MAX_TEXT,
+        "Depth of a schema": grammar_limits.MAX_DEPTH,
+        "Tools": grammar_limits.MAX_TOOLS,
+    }
+    expected = {name: f"{count:,}" for name, count in counts.items()} | {
+        "Body": f"{limits.MAX_BODY_BYTES >> 20} MiB",
+        "Uploaded file": f"{limits.MAX_UPLOAD_BYTES >> 30} GiB",
+        "Time in the chat template": f"{MAX_TEMPLATE_SECONDS:g} s",
+        "Processor time to compile a constraint": f"{grammar_limits.COMPILE_SECONDS:g} s",
+        "Memory to compile a constraint": f"{grammar_limits.COMPILE_BYTES >> 30} GiB",
+    }
+    assert {name: stated[name] for name in expected} == expected

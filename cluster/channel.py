@@ -37,6 +37,7 @@ class Channel:
 
     def __init__(self, context: zmq.Context) -> None:
         self._context = context
+        self._authenticator: ThreadAuthenticator | None = None
         self._socket = context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.rcvtimeo = WATCH_MS
@@ -85,3 +86,8 @@ class Channel:
             frame = self._socket.recv(copy=False)
             large.append(frame.buffer)
         return pickle.loads(head, buffers=large)
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._authenticator:
+            self._authenticator.stop()

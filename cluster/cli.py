@@ -112,7 +112,8 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
 
     doctor = command("doctor", "Check this machine, and that a model fits it.", "[MODEL] [options]")
-    for with_engine in (serve, batch, doctor):
+    warmup = command("warmup", "Build a model's GPU kernels ahead of time.", "MODEL [options]")
+    for with_engine in (serve, batch, doctor, warmup):
         _add_settings(with_engine, "engine", EngineConfig)
         with_engine.add_argument("MODEL", nargs="?", default=None, help="The same as --model.")
         for flag, (has_value, _) in NEEDLESS_FLAGS.items():

@@ -107,7 +107,8 @@ class Client:
 
     def close(self) -> None:
         """Abort this client's requests. The cluster keeps serving."""
-        ray.kill(self._relay)
+        if ray.is_initialized():
+            ray.kill(self._relay)
 
     def __enter__(self) -> Self:
         return self

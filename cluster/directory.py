@@ -9,7 +9,7 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.routing import Candidate, Glance, PrefixPicker, Report
-from cluster.serve_internals import ReplicaLink, Subscriptions
+from cluster.serve_internals import ReplicaLink, follow_deployment, follow_deployments
 from engine.api.errors import ApiError, unknown_model
 from engine.errors import EngineError, RequestError
 
@@ -42,8 +42,8 @@ class Member(Candidate):
 class Model:
     """One model's replicas."""
 
-    def __init__(self, application: str) -> None:
-        self.application = application
+    def __init__(self, deployment: Any) -> None:
+        self._application = deployment.app_name
         self.name = ""  # Until its configuration has arrived.
         self.members: dict[str, Member] = {}
         self.max_model_len: int | None = None
@@ -51,6 +51,7 @@ class Model:
         self.held = self._max_held = 0
         self._picker = PrefixPicker()
         self._changed = asyncio.Event()
+        self._client = follow_deployment(deployment, self._on_config, self._on_replicas)
 
     @property
     def ready(self) -> list[Member]:
@@ -84,7 +85,7 @@ class Model:
             raise ApiError(429, f"{self.name} is starting, and its queue is full; try again soon")
         self.held += 1
         # Serve's autoscaler counts the calls that wait at a handle.
-        handle = serve.get_deployment_handle(DEPLOYMENT, self.application, _check_exists=False)
+        handle = serve.get_deployment_handle(DEPLOYMENT, self._application, _check_exists=False)
         demand = handle.ping.remote()
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
@@ -99,12 +100,12 @@ class Model:
             self.held -= 1
             demand.cancel()
 
-    def on_config(self, config: Any) -> None:
+    def _on_config(self, config: Any) -> None:
         self.name, self._max_held = config.user_config["name"], config.user_config["max_held"]
         scaling = config.autoscaling_config
         self.may_sleep = scaling is not None and scaling.min_replicas == 0
 
-    def on_replicas(self, targets: Any) -> None:
+    def _on_replicas(self, targets: Any) -> None:
         members = {}
         for replica in targets.running_replicas:
             member = self.members.get(replica.actor_name) or Member(replica.actor_name)
@@ -123,7 +124,7 @@ class Directory:
     def __init__(self) -> None:
         self._known: dict[Any, Model] = {}
         self._deployed: list[Model] | None = None
-        self._subscriptions = Subscriptions(self._on_deployments)
+        self._client = follow_deployments(self._on_deployments)
 
     @property
     def models(self) -> dict[str, Model]:
@@ -133,7 +134,7 @@ class Directory:
     async def loaded(self) -> None:
         """Wait a moment for the first broadcasts."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(10):
+            async with asyncio.timeout(60):
                 while self._deployed is None or not all(
                     model.name and model.heard_from for model in self._deployed
                 ):
@@ -165,8 +166,7 @@ class Directory:
         ours = [deployment for deployment in deployments if deployment.name == DEPLOYMENT]
         for deployment in ours:
             if deployment not in self._known:
-                model = self._known[deployment] = Model(deployment.app_name)
-                self._subscriptions.follow(deployment, model.on_config, model.on_replicas)
+                self._known[deployment] = Model(deployment)
         self._deployed = [self._known[deployment] for deployment in ours]
 
 

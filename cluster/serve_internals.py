@@ -65,25 +65,20 @@ class OneRequestId:
         await self._app(scope, receive, send_without_id)
 
 
-class Subscriptions:
-    """The controller's broadcasts, delivered on the running event loop."""
+def follow_deployments(callback: Callable[[list[Any]], None]) -> LongPollClient:
+    """`callback` gets the ids, with `name` and `app_name`, of those that serve HTTP."""
+    return _listen({LongPollNamespace.ROUTE_TABLE: lambda table: callback(list(table))})
 
-    def __init__(self, on_deployments: Callable[[list[Any]], None]) -> None:
-        """`on_deployments` gets the ids, with `name` and `app_name`, of those that serve HTTP."""
-        self._client = LongPollClient(
-            _controller(),
-            {LongPollNamespace.ROUTE_TABLE: lambda table: on_deployments(list(table))},
-            asyncio.get_running_loop(),
-            client_id=f"quire-{uuid.uuid4().hex}",
-        )
 
-    def follow(self, deployment: Any, on_config: Callable, on_replicas: Callable) -> None:
-        self._client.add_key_listeners(
-            {
-                (LongPollNamespace.DEPLOYMENT_CONFIG, deployment): on_config,
-                (LongPollNamespace.DEPLOYMENT_TARGETS, deployment): on_replicas,
-            }
-        )
+def follow_deployment(
+    deployment: Any, on_config: Callable, on_replicas: Callable
+) -> LongPollClient:
+    return _listen(
+        {
+            (LongPollNamespace.DEPLOYMENT_CONFIG, deployment): on_config,
+            (LongPollNamespace.DEPLOYMENT_TARGETS, deployment): on_replicas,
+        }
+    )
 
 
 class ProxyTargets:
@@ -92,12 +87,7 @@ class ProxyTargets:
     def __init__(self) -> None:
         self.applications: dict[str, str] = {}  # By replica id.
         self._changed = asyncio.Event()
-        self._client = LongPollClient(
-            _controller(),
-            {LongPollNamespace.TARGET_GROUPS: self._update},
-            asyncio.get_running_loop(),
-            client_id=f"quire-{uuid.uuid4().hex}",
-        )
+        self._client = _listen({LongPollNamespace.TARGET_GROUPS: self._update})
         self._task = asyncio.create_task(self._confirm())
 
     def _update(self, routing: Any) -> None:
@@ -155,6 +145,12 @@ class ReplicaLink:
         except ValueError:
             raise ray.exceptions.RayActorError() from None
         return self._actor
+
+
+def _listen(callbacks: dict[Any, Callable]) -> LongPollClient:
+    """Deliver the controller's broadcasts on the running event loop."""
+    loop = asyncio.get_running_loop()
+    return LongPollClient(_controller(), callbacks, loop, client_id=f"quire-{uuid.uuid4().hex}")
 
 
 def _metadata(method: str, streaming: bool) -> bytes:

@@ -83,7 +83,7 @@ def _on_cluster(settings: Settings) -> None:
     server = settings.server
     if str(server.address).startswith("ray://") or server.port == 0:
         raise StartupError("deploy from one of the cluster's nodes, with --address auto and a port")
-    os.environ.update(environment := serve_environment())
+    environment = {name: os.environ.setdefault(name, v) for name, v in serve_environment().items()}
     import ray
 
     from cluster.deploy import deploy

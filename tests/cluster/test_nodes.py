@@ -1,0 +1,232 @@
+"""Several local nodes under Ray's real autoscaler: scaling, faults, updates and `ray://`."""
+
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import ray
+
+from cluster import connect
+from engine import SamplingParams
+from tests.cluster.running import (
+    Running,
+    environment,
+    eventually,
+    free_port,
+    greedy_tokens,
+    metric,
+    quiet_ray,
+    quire,
+    read_stream,
+    streams_through,
+)
+from tests.servers import Server
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+PROMPT = [5, 17, 200, 41, 9]
+STREAMS = [{"prompt": [*PROMPT, index], "max_tokens": 1500} for index in range(32)]
+PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+
+
+class Cluster(Server):
+    """A head without CPUs, and up to four nodes with room for one rank each."""
+
+    def __init__(self, folder, model):
+        self._folder, self._model, self._port = folder, model, free_port()
+        super().__init__(f"http://127.0.0.1:{self._port}")
+        self.address, self.client_port = f"127.0.0.1:{free_port()}", free_port()
+        node = {"resources": {"CPU": 1, "object_store_memory": 2**27}, "node_config": {}}
+        config = {
+            "cluster_name": "test",
+            "max_workers": 4,
+            "idle_timeout_minutes": 0.2,
+            "provider": {
+                "type": "external",
+                "module": PROVIDER,
+                "gcs_address": self.address,
+                "use_node_id_as_ip": True,
+                "disable_node_updaters": True,
+                "disable_launch_config_check": True,
+            },
+            "head_node_type": "ray.head.default",
+            "available_node_types": {
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "worker": node | {"min_workers": 0, "max_workers": 4},
+            },
+            "auth": {},
+            "upscaling_speed": 10,
+            "file_mounts": {},
+            "cluster_synced_files": [],
+            "file_mounts_sync_continuously": False,
+        }
+        for stage in ("initialization", "setup", "head_setup", "worker_setup"):
+            config[f"{stage}_commands"] = []
+        config |= {"head_start_ray_commands": [], "worker_start_ray_commands": []}
+        (folder / "nodes.yaml").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+        command += ["--port", self.address.split(":")[1], "--num-cpus", 0, "--num-gpus", 0]
+        command += ["--ray-client-server-port", self.client_port, "--include-dashboard", "false"]
+        command += ["--dashboard-agent-listen-port", 0, "--temp-dir", folder / "ray"]
+        command += ["--min-worker-port", 0, "--max-worker-port", 0]
+        command += ["--autoscaling-config", folder / "nodes.yaml"]
+        variables = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        self.running = Running(command, **quiet_ray(folder), **variables, RAY_worker_niceness="0")
+
+    def deploy(self, *flags):
+        usual = ["--address", self.address, "--port", self._port, "--device", "cpu"]
+        usual += ["--batch-dir", self._folder / "batches", "--num-gpu-blocks-override", 4096]
+        return quire("serve", self._model, *usual, *flags)
+
+    def serve(self, replicas, *flags):
+        result = self.deploy(*flags)
+        assert result.returncode == 0, result.stderr
+        eventually(lambda: self.replicas() == replicas and self.http.get("/health").is_success)
+
+    def replicas(self):
+        return len(metric(self, "quire_kv_pages")) if self.http.get("/metrics").is_success else 0
+
+    def nodes(self):
+        """The raylets of the nodes that the autoscaler added."""
+        raylets = [p for p in self.running.processes("raylet") if p.name() == "raylet"]
+        return sorted(raylets, key=lambda process: process.create_time())[1:]
+
+
+@pytest.fixture(scope="module")
+def cluster(checkpoints):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Short, for Ray's sockets.
+        cluster = Cluster(Path(folder), checkpoints[0])
+        with cluster.running:
+            cluster.running.printed("Ray runtime started")
+            yield cluster
+            ray.shutdown()
+
+
+def test_more_ranks_than_the_cluster_can_grow_to_are_refused(cluster):
+    result = cluster.deploy("--min-replicas", 5)
+    assert "needs 5 CPUs and the cluster has 4" in result.stderr
+
+
+def test_load_adds_replicas_and_nodes_and_no_request_fails(cluster, checkpoints):
+    scaling = ["--max-replicas", 3, "--upscale-delay-s", 2, "--downscale-delay-s", 5]
+    cluster.serve(1, "--max-num-seqs", 4, *scaling)
+    with connect(cluster.address) as client:  # Later replicas must get these weights too.
+        assert client.update_weights(checkpoints[1]) == 1
+    wanted, senders, endings = greedy_tokens(checkpoints[1], PROMPT, 8), [16], []
+    over = threading.Event()
+
+    def keep_sending(index):
+        while index < senders[0] and not over.is_set():
+            ending, tokens = read_stream(cluster, {"prompt": PROMPT, "max_tokens": 300})
+            endings.append((ending, len(tokens), tokens[:8] == wanted))
+
+    def all_have_worked():
+        done = metric(cluster, "quire_requests_total", outcome="ok")
+        return len(done) == 3 and all(done.values())
+
+    with ThreadPoolExecutor(16) as pool:
+        sending = pool.map(keep_sending, range(16))
+        try:
+            eventually(all_have_worked, 900)
+            assert len(cluster.nodes()) == 3
+            senders[0] = 2
+            eventually(lambda: cluster.replicas() == 1 and len(cluster.nodes()) == 1, 600)
+        finally:
+            over.set()
+        list(sending)
+    print("autoscaling:", Counter(endings))
+    assert set(endings) == {("finished", 300, True)}
+
+
+@pytest.mark.parametrize("victim", ["worker", "replica", "node"])
+def test_no_stream_hangs_or_looks_finished_when_it_was_cut(cluster, victim):
+    cluster.serve(2, "--min-replicas", 2)
+    eventually(lambda: len(cluster.running.processes("ray::Rank")) == 2)
+    node = next(n for n in cluster.nodes() if any("Rank" in c.name() for c in n.children()))
+    titles = {"worker": "ray::Rank", "replica": "ray::ServeReplica"}
+    parts = {
+        title: c
+        for c in node.children()
+        for title in titles.values()
+        if title in c.name() + c.cmdline()[0]
+    }
+    target = node if victim == "node" else parts[titles[victim]]
+    results = streams_through(cluster, STREAMS, target.kill)
+    endings = Counter(ending for ending, _ in results)
+    print(f"killed a {victim}:", endings)
+    assert all((ending == "finished") == (len(tokens) == 1500) for ending, tokens in results)
+    assert endings == ({"finished": 32} if victim == "worker" else {"finished": 16, "cut": 16})
+    eventually(lambda: not parts["ray::Rank"].is_running())
+    eventually(lambda: cluster.replicas() == 2 == len(cluster.running.processes("ray::Rank")), 600)
+
+
+def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):
+    cluster.serve(2, "--min-replicas", 2)
+    old, endings = set(metric(cluster, "quire_kv_pages")), []
+
+    def update():
+        with ThreadPoolExecutor() as pool:
+            updating = pool.submit(cluster.serve, 2, "--min-replicas", 2, "--max-num-seqs", 64)
+            for index in itertools.takewhile(lambda _: not updating.done(), itertools.count()):
+                endings.append(read_stream(cluster, {"prompt": [index % 200], "max_tokens": 50})[0])
+            updating.result()
+
+    results = streams_through(
+        cluster, [body | {"max_tokens": 3000} for body in STREAMS[:8]], update
+    )
+    endings += [ending for ending, _ in results]
+    print("rolling update:", Counter(endings))
+    assert set(endings) == {"finished"}
+    assert not old & set(metric(cluster, "quire_kv_pages"))
+
+
+def test_ranks_on_two_nodes_serve_a_remote_client(cluster, checkpoints):
+    cluster.serve(1, "--tensor-parallel-size", 2)
+    eventually(lambda: len(cluster.running.processes("ray::Rank")) == 2)
+    assert len({rank.ppid() for rank in cluster.running.processes("ray::Rank")}) == 2
+    program = f"""
+import asyncio, sys, time
+from cluster import connect
+from engine import RequestError, SamplingParams
+
+with connect("ray://127.0.0.1:{cluster.client_port}") as client:
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    print(asyncio.run(client.agenerate({PROMPT}, params))[0].outputs[0].token_ids)
+    print([t for piece in client.stream({PROMPT}, params) for t in piece.outputs[0].token_ids])
+    stream = client.stream("Hi", SamplingParams(max_tokens=8000, ignore_eos=True))
+    next(stream)
+    stream.close()
+    try:
+        client.generate([9999])
+    except RequestError as error:
+        print(error.param)
+    time.sleep(3)
+    while any(r["running"] for model in client.status().values() for r in model.values()):
+        time.sleep(0.5)
+assert "torch" not in sys.modules
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment(), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    wanted = greedy_tokens(checkpoints[0], PROMPT, 40)
+    assert result.stdout.splitlines() == [str(wanted), str(wanted), "prompt"]
+    assert sum(metric(cluster, "quire_generated_tokens_total").values()) < 8000
+
+    with connect(cluster.address) as client:  # The far rank's node dies, and the driver lives.
+        driver = cluster.running.processes("ray::DriverActor")[0]
+        (far,) = [r for r in cluster.running.processes("ray::Rank") if r.ppid() != driver.ppid()]
+        stream = client.stream(
+            PROMPT, SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
+        )
+        tokens = next(stream).outputs[0].token_ids
+        far.parent().kill()
+        tokens += [token for piece in stream for token in piece.outputs[0].token_ids]
+    assert (len(tokens), tokens[:40]) == (400, wanted)
+    assert set(metric(cluster, "quire_worker_restarts_total").values()) == {1}

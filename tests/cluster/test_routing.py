@@ -1,0 +1,74 @@
+"""The choice of a replica, and the load that autoscaling goes by."""
+
+import json
+import random
+
+import pytest
+
+from cluster.autoscaling import engine_load
+from cluster.routing import Candidate, Glance, PrefixPicker, Report
+from engine.config import EngineConfig
+from engine.messages import Stats
+
+
+def replicas(*requests):
+    return [Candidate(str(i), Report(requests=n, slots=32)) for i, n in enumerate(requests)]
+
+
+def pick(picker, candidates, **body):
+    choice = picker.pick(candidates, Glance.at(json.dumps(body).encode()).text)
+    choice.sent.clear()
+    return choice.id
+
+
+def message(draw, length):
+    return {"role": "user", "content": draw.randbytes(length // 2).hex()}
+
+
+@pytest.mark.parametrize("system_length", [0, 300, 20_000])
+def test_conversations_spread_evenly_and_each_stays_on_its_replica(system_length):
+    draw, picker, candidates = random.Random(0), PrefixPicker(), replicas(0, 0, 0)
+    system = message(draw, system_length)
+    conversations = [[system, message(draw, 3000)] for _ in range(60)]
+    homes = [pick(picker, candidates, messages=messages) for messages in conversations]
+    assert all(17 <= homes.count(candidate.id) <= 24 for candidate in candidates)
+    for _ in range(30):
+        for index in draw.sample(range(60), 60):
+            conversations[index].append(message(draw, draw.choice([10, 400])))
+            assert pick(picker, candidates, messages=conversations[index]) == homes[index]
+
+
+def test_an_overloaded_replica_loses_its_prefix_to_the_idlest():
+    picker, prompt = PrefixPicker(), list(range(500))
+    assert pick(picker, replicas(0, 1, 2), prompt=prompt) == "0"
+    assert pick(picker, replicas(4, 1, 0), prompt=prompt) == "0"
+    assert pick(picker, replicas(5, 1, 0), prompt=prompt) == "2"
+    assert pick(picker, replicas(0, 0, 1), prompt=prompt) == "2"
+
+
+def test_a_burst_is_spread_before_any_replica_has_reported_it():
+    picker, candidates = PrefixPicker(), replicas(0, 0, 0)
+    chosen = [picker.pick(candidates, b"same" * 100).id for _ in range(90)]
+    assert all(chosen.count(candidate.id) >= 24 for candidate in candidates)
+
+
+def test_another_salt_is_another_prefix():
+    picker, prompt = PrefixPicker(), "text " * 100
+    assert pick(picker, replicas(0, 1), prompt=prompt, cache_salt="a") == "0"
+    assert pick(picker, replicas(1, 0), prompt=prompt, cache_salt="b") == "1"
+    assert pick(picker, replicas(1, 0), prompt=prompt, cache_salt="a") == "0"
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[1]", b'{"model": 1}', b'{"prompt": "cut', b'{"x":' + b"[" * 100_000]
+)
+def test_an_unreadable_body_names_no_model(body):
+    assert (Glance.at(body).model, Glance.at(body).text) == (None, b"")
+
+
+def test_load_is_the_tighter_of_slots_and_pages():
+    config = EngineConfig(model="m", max_num_seqs=10, block_size=16)
+    assert engine_load(Stats(pages=100, free_pages=100), config) == 0
+    assert engine_load(Stats(running=10, waiting=5, pages=100, free_pages=90), config) == 1.5
+    full = Stats(running=1, waiting=1, waiting_tokens=1920, pages=100, free_pages=20)
+    assert engine_load(full, config) == 2

@@ -1,0 +1,115 @@
+"""Several ranks as Ray actors give what one rank gives."""
+
+import json
+import re
+import sys
+
+import psutil
+import pytest
+import ray
+
+from cluster.embedded import embedded_ray
+from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
+from tests.cluster.running import Running, greedy_tokens, quire
+from tests.tiny import save_tiny
+
+pytestmark = pytest.mark.timeout(900)
+SMALL = {"device": "cpu", "num_gpu_blocks_override": 128, "max_num_batched_tokens": 24}
+PROMPTS = ["Hello there", "in the beginning " * 8, "{"]
+SCORED = {"max_tokens": 24, "logprobs": 3, "prompt_logprobs": 2}
+GRAMMAR = StructuredOutputsParams(grammar='start: "<" W ("," W)+ ">"\nW: /[a-f]{2,6}/')
+PARAMS = [
+    SamplingParams(temperature=0, **SCORED),
+    SamplingParams(seed=1, n=2, **SCORED),
+    SamplingParams(seed=2, n=2, structured_outputs=GRAMMAR, **SCORED),
+]
+
+
+@pytest.fixture(scope="class")
+def _ray():
+    with embedded_ray(8):
+        yield
+
+
+def ranks():
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if child.name().startswith("ray::Rank")]
+
+
+def answers(llm):
+    """Every token, and every score."""
+    tokens, rows = [], []
+    for output in llm.generate(PROMPTS, PARAMS, use_tqdm=False):
+        tokens += [choice.token_ids for choice in output.outputs]
+        rows += output.prompt_logprobs[1:]
+        rows += [row for choice in output.outputs for row in choice.logprobs]
+    return tokens, [score.logprob for row in rows for score in row.values()]
+
+
+def assert_same(one, other):
+    assert one[0] == other[0]
+    assert one[1] == pytest.approx(other[1], abs=1e-4)
+
+
+@pytest.mark.usefixtures("_ray")
+class TestOnOneRay:
+    @pytest.mark.slow
+    @pytest.mark.parametrize("size", [2, 4])
+    @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+    def test_ranks_give_one_ranks_tokens_and_scores(self, family, size, tmp_path):
+        folder = save_tiny(tmp_path, family)
+        with LLM(folder, **SMALL) as one, LLM(folder, tensor_parallel_size=size, **SMALL) as many:
+            assert_same(answers(many), answers(one))
+
+    def test_two_ranks_keep_new_weights_through_the_loss_of_one(self, checkpoints):
+        with LLM(checkpoints[0], tensor_parallel_size=2, **SMALL) as many:
+            with pytest.raises(RequestError, match="not a folder"):
+                many.update_weights("/no/such/folder")
+            with LLM(checkpoints[0], **SMALL) as one:
+                assert_same(answers(many), answers(one))
+            assert many.update_weights(checkpoints[1]) == 1
+            first = ranks()
+            first[-1].kill()
+            with LLM(checkpoints[1], **SMALL) as one:
+                assert_same(answers(many), answers(one))
+            assert many.get_stats().worker_restarts == 1
+            assert len(ranks()) == 2
+            assert not set(ranks()) & set(first)
+
+    def test_missing_gpus_are_named_instead_of_awaited(self, checkpoints):
+        if ray.cluster_resources().get("GPU", 0) >= 4:
+            pytest.skip("this machine has the GPUs")
+        with pytest.raises(StartupError, match=r"needs 4 GPUs and the cluster has \d"):
+            LLM(checkpoints[0], device="cuda", tensor_parallel_size=4)
+
+    @pytest.mark.slow
+    def test_a_ranks_start_up_error_arrives_as_one_line(self, tmp_path):
+        (save_tiny(tmp_path) / "model.safetensors").write_bytes(b"damaged")
+        with pytest.raises(StartupError, match=r"^can't read .*model.safetensors[^\n]*$"):
+            LLM(tmp_path, tensor_parallel_size=2, **SMALL)
+
+
+@pytest.mark.slow
+def test_a_script_that_never_closes_its_llm_leaves_no_process(checkpoints):
+    program = (
+        "from engine import LLM, SamplingParams\n"
+        f"llm = LLM({checkpoints[0]!r}, tensor_parallel_size=2, **{SMALL})\n"
+        "params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)\n"
+        "print('tokens', llm.generate([5, 6], params)[0].outputs[0].token_ids)"
+    )
+    with Running([sys.executable, "-c", program]) as script:
+        assert script.process.wait(600) == 0
+        assert f"tokens {greedy_tokens(checkpoints[0], [5, 6], 5)}" in script.output
+        assert not re.search("Traceback|Warning", script.output)
+        assert script.processes() == []
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_run_batch_starts_its_own_engine(checkpoints, size):
+    body = {"prompt": [5, 6], "max_tokens": 5, "temperature": 0, "return_token_ids": True}
+    line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body})
+    flags = ["--model", checkpoints[0], "-tp", size, "--device", "cpu"]
+    result = quire("run-batch", "-i", "-", "-o", "-", *flags, input=line)
+    assert result.returncode == 0, result.stderr
+    (choice,) = json.loads(result.stdout)["response"]["body"]["choices"]
+    assert choice["token_ids"] == greedy_tokens(checkpoints[0], [5, 6], 5)

@@ -56,7 +56,7 @@ class BatchFile:
         source: str | Path,
         target: str | Path,
         *,
-        model: str = "",
+        model: str | None = None,
         urls: Collection[str] = URLS,
     ) -> None:
         self.completed = self.failed = 0
@@ -67,7 +67,7 @@ class BatchFile:
         self._size = 0
         with ExitStack() as stack:
             with _explained(f"can't read {source}"), _open(source, "rb") as file:
-                self._input = BatchInput(file, urls, model)
+                self._input = BatchInput(file, urls, model or "")
             stack.callback(self._input.close)
             self.total = self._input.total
             if not self.total:

@@ -254,7 +254,7 @@ class Conversation(Body):
 class Chat(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: Int32 = Field(0, ge=0)
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None  # The default depends on the chat template.
 
 
 class Tokenize(Conversation):

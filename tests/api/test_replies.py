@@ -6,6 +6,7 @@ import re
 
 import jsonschema
 import lark
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -13,6 +14,10 @@ import transformers
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from engine.api import schemas
+from engine.api.replies import CompletionReply
+from engine.messages import SCORE, Delta, Scores
+from engine.params import SamplingParams
 from tests.servers import NAME
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -65,7 +70,6 @@ def test_choices_are_numbered_by_prompt_then_choice_and_prompts_count_once(serve
 
 @pytest.mark.parametrize("echo", [False, True])
 def test_joined_completion_chunks_equal_the_whole_reply(server, echo):
-    # The long prompt comes first and is ready last, so the choices finish out of order.
     body = {"prompt": ["é long " * 150, "b"], "n": 2, "seed": 3, "logprobs": 2, "echo": echo}
     whole = server.ask(**body, cache_salt=f"whole {echo}")
     *chunks, last = server.stream(
@@ -297,3 +301,20 @@ def test_thinking_comes_back_as_reasoning_content(server):
     deltas = [part["delta"] for part in choices_of(server.stream(**body), 0)]
     assert (message["reasoning_content"], message["content"]) == ("dddd", None)
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "dddd"
+
+
+def test_choices_appear_in_order_and_with_their_echo_whichever_is_ready_first(server):
+    body = schemas.Completion(prompt=[[5, 6]] * 2, n=2, echo=True, logprobs=0, stream=True)
+    params = SamplingParams(n=2, logprobs=0, prompt_logprobs=0)
+    requests = [server.service.engine.intake.request(ids, params) for ids in body.prompt]
+    reply = CompletionReply(body, requests, None, "id", NAME, ["A", "B"])
+    events = b""
+    for place, choice in [(1, 1), (1, 0), (0, 1), (0, 0)]:
+        scores = None if choice else Scores(0, np.array([(6, -1 - place, 1)], SCORE).tobytes())
+        delta = Delta(requests[place].id, choice, finish_reason="length", prompt_scores=scores)
+        events += reply.events([delta])
+    chunks = [json.loads(event[6:]) for event in events.split(b"\n\n")[:-1]]
+    assert first_appearances(chunks) == [0, 1, 2, 3]
+    lasts = [choices_of(chunks, index)[-1] for index in range(4)]
+    echoes = [(last["text"], last["logprobs"]["token_logprobs"]) for last in lasts]
+    assert echoes == [("A", [None, -1])] * 2 + [("B", [None, -2])] * 2

@@ -25,7 +25,9 @@ def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
     charged: Counter[str] = Counter()
     finish = 0
     for start, end, name in events:
-        charged[name.removeprefix("void ")[:48]] += max(end - max(start, finish), 0)
+        # cuBLAS has a kernel for each size of product.
+        kernel = "cuBLAS" if name.startswith("nvjet") else name.removeprefix("void ")[:48]
+        charged[kernel] += max(end - max(start, finish), 0)
         finish = max(finish, end)
     busy = charged.total() / 1e9
     lines = [f"{steps} steps of {1e3 * seconds / steps:.3f} ms; GPU busy {busy / seconds:.1%}"]
@@ -36,10 +38,11 @@ def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("workloads", nargs="+", choices=NAMES)
+    parser.add_argument("workloads", nargs="+", choices=[*NAMES, "mixed_half"])
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_args()
     subject = Subject("engine", options.shape, **dict(options.set))
+    describe(subject, subject.workloads.single())  # The profiler's own start is slow.
     for name in options.workloads:
         print(f"{name}: {describe(subject, getattr(subject.workloads, name)())}", flush=True)
 

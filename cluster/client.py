@@ -1,14 +1,13 @@
 """The Python client of a running cluster. It needs neither a GPU nor torch."""
 
 import os
-import uuid
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager
 from numbers import Integral
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from tqdm.auto import tqdm
 
 from cluster.embedded import attach
@@ -19,6 +18,7 @@ from engine.outputs import RequestOutput
 from engine.params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+GONE = "this client is closed, or has lost its cluster"
 TEMPLATE_OPTIONS = {
     "chat_template",
     "add_generation_prompt",
@@ -148,13 +148,17 @@ class Client:
                     yield _raised(result)
 
     @contextmanager
-    def _job(self, method: str, arguments: tuple) -> Iterator[str]:
-        job = uuid.uuid4().hex
+    def _job(self, method: str, arguments: tuple) -> Iterator[ray.ObjectRef]:
+        """The job's id is passed on as a reference, so no call can overtake `start`."""
+        if not ray.is_initialized():
+            raise EngineError(GONE)
+        job = self._relay.start.remote(method, *arguments)
         try:
-            self._relay.start.remote(job, method, *arguments)
             yield job
+        except RayTaskError as error:
+            raise RequestError(f"the cluster can't read this request: {error.cause}") from error
         except (RayError, ConnectionError) as error:
-            raise EngineError("this client is closed, or has lost its cluster") from error
+            raise EngineError(GONE) from error
         finally:
             if ray.is_initialized():
                 self._relay.end.remote(job)

@@ -1,6 +1,7 @@
 """A Python client's actor in the cluster. Ray's client can't stream, so it fetches results here."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
@@ -42,12 +43,15 @@ class Relay:
         self._directory = Directory()
         self._jobs: dict[str, tuple[asyncio.Task, asyncio.Queue]] = {}
 
-    async def start(self, job: str, method: str, *arguments: Any) -> None:
-        queue: asyncio.Queue = asyncio.Queue()
+    async def start(self, method: str, *arguments: Any) -> str:
+        job, queue = uuid.uuid4().hex, asyncio.Queue[Any]()
         self._jobs[job] = asyncio.create_task(self._run(method, arguments, queue)), queue
+        return job
 
     async def take(self, job: str) -> list[Any]:
         """The results that are waiting. The job's last is None, or an exception."""
+        if job not in self._jobs:
+            return [None]
         queue = self._jobs[job][1]
         return [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
 

@@ -67,7 +67,7 @@ class AsyncEngine:
         """Yields all deltas that are waiting. Closing it early aborts the requests."""
         inbox, ids = _Inbox(), {request.id for request in requests}
         if len(ids) < len(requests) or not ids.isdisjoint(self._inboxes):
-            raise RequestError("a request with this id is running already", "request_id")
+            raise RequestError("a request can be submitted only once")
         unfinished = sum(request.params.n for request in requests)
         self._send(list(requests))
         self._inboxes.update(dict.fromkeys(ids, inbox))
@@ -116,6 +116,7 @@ class AsyncEngine:
         ready = self._answers[0] = asyncio.get_running_loop().create_future()
         await asyncio.to_thread(self._host.start, job)
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+        self._tasks[0].add_done_callback(lambda _: self._fail_all())
         try:
             return await ready
         except EngineError as error:

@@ -16,7 +16,10 @@ from engine.text.stream import TextStream
 if TYPE_CHECKING:
     from engine.grammar.cursor import Cursor
 
-NOT_A_NUMBER = "the model's logits held a NaN, or the request's settings left no token possible"
+
+class NotANumberError(EngineError):
+    def __init__(self) -> None:
+        super().__init__("the logits held a NaN, or the request's settings left no token possible")
 
 
 class Choice:
@@ -71,7 +74,7 @@ class Choice:
         """Take the last tokens, of which only the final one can be a stop id."""
         request, last = self._request, tokens[-1]
         if last == NO_TOKEN:
-            raise EngineError(NOT_A_NUMBER)
+            raise NotANumberError
         if request.max_tokens == 0:
             self.score_bytes.clear()
             return self._finish("length", [])
@@ -100,7 +103,7 @@ class Choice:
         )
         if (table := sequence.prompt_scores) is not None:
             if np.isnan(table["logprob"]).any():
-                raise EngineError(NOT_A_NUMBER)
+                raise NotANumberError
             delta.prompt_scores = Scores(table.shape[1] - 1, table[1:].tobytes())
             sequence.prompt_scores = None
         self._tokens, self._text = [], []

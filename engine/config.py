@@ -86,6 +86,8 @@ class EngineConfig:
                 raise StartupError(
                     f"{setting.name} must be a whole number, at least {least}; got {value!r}"
                 )
+        if not isinstance(self.seed, int | None):
+            raise StartupError(f"seed must be a Python int; got {self.seed!r}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 "gpu_memory_utilization must be above 0 and at most 1; "

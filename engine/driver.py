@@ -1,6 +1,7 @@
 """The engine's loop: it plans steps, hands them to the workers and reports what comes back."""
 
 import logging
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError, StartupError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.cursor import Grammar
 from engine.messages import Delta, Request, Stats
@@ -105,8 +106,10 @@ class Driver:
             self._recover(loss)
             raise EngineError(f"the update failed, and the old weights are back: {loss}") from None
         if keep:
-            is_partial = hasattr(weights, "keys")
-            self._weight_updates = [*(self._weight_updates if is_partial else ()), weights]
+            earlier = self._weight_updates if isinstance(weights, Mapping) else []
+            if isinstance(weights, dict) and earlier and isinstance(earlier[-1], dict):
+                weights = earlier.pop() | weights
+            self._weight_updates = [*earlier, weights]
         self.reset_prefix_cache()
         reporter = self._reporter
         reporter.weights_version = reporter.weights_version + 1 if version is None else version
@@ -120,7 +123,7 @@ class Driver:
         return Stats(
             running=len(scheduler.slots.sequences),
             waiting=len(scheduler.waiting) + len(self._compiling),
-            waiting_tokens=scheduler.waiting_tokens,
+            waiting_tokens=scheduler.waiting.tokens,
             pages=scheduler.pool.size,
             free_pages=scheduler.pool.free,
             preemptions=scheduler.preemptions,
@@ -178,6 +181,11 @@ class Driver:
         self.scheduler.restart()
         self._workers.close()
         self._workers = self._launch(self._relaunch_setup)
-        for weights in self._weight_updates:
-            self._workers.update_weights(weights)
+        try:
+            for weights in self._weight_updates:
+                self._workers.update_weights(weights)
+        except (
+            RequestError
+        ) as error:  # Serving other weights under the same version would be worse.
+            raise StartupError(f"new workers can't load the updated weights: {error}") from None
         self._reporter.counts["worker_restarts"] += 1

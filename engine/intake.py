@@ -39,7 +39,6 @@ class Intake:
         prompt: str | Sequence[int],
         params: SamplingParams,
         *,
-        request_id: str | None = None,
         stream: bool = False,
         priority: int = 0,
         cache_salt: str | None = None,
@@ -62,15 +61,15 @@ class Intake:
             params = replace(params, structured_outputs=None)
         eos_ids = frozenset() if params.ignore_eos else self.info.eos_ids
         return Request(
-            id=request_id or uuid.uuid4().hex,
+            id=uuid.uuid4().hex,
             prompt=tokens,
             params=params,
             max_tokens=max_tokens,
-            seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed),
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             stop_ids=eos_ids.union(params.stop_token_ids or ()),
             grammar=grammar,
             stream=stream,
-            priority=priority,
+            priority=operator.index(priority),
             cache_salt=cache_salt,
         )
 
@@ -78,6 +77,8 @@ class Intake:
         self, prompts: Any, params: Params, **options: Any
     ) -> list[tuple[str | None, Request]]:
         """One prompt or several: each a string, token ids, or a dict under vLLM's keys."""
+        if hasattr(prompts, "tolist"):  # An array or a tensor.
+            prompts = prompts.tolist()
         if isinstance(prompts, str | Mapping) or (
             len(prompts) and isinstance(prompts[0], Integral)
         ):
@@ -126,7 +127,8 @@ class Intake:
             tokens = self._need_tokenizer("prompt").encode(prompt, add_special_tokens)
         else:
             try:
-                tokens = list(map(operator.index, prompt))
+                ids: Any = [prompt] if isinstance(prompt, bytes) else prompt  # Bytes are no ids.
+                tokens = list(map(operator.index, ids))
             except TypeError:
                 raise RequestError(
                     "a prompt is a string or a list of token ids", "prompt"
@@ -150,7 +152,7 @@ class Intake:
                 "output; shorten the prompt or lower max_tokens",
                 "prompt" if room < 1 else "max_tokens",
             )
-        return int(wanted)
+        return wanted
 
     def _check_params(self, params: SamplingParams) -> None:
         setup = self.info.setup

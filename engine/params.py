@@ -1,8 +1,9 @@
 """What a request asks for: sampling settings and output constraints, checked on construction."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -68,22 +69,42 @@ class SamplingParams:
     logits_processors: Sequence[LogitsProcessor] | None = None
 
     def __post_init__(self) -> None:
-        _check("n", self.n, Integral, 1, MAX_CHOICES)
-        _check("min_tokens", self.min_tokens, Integral, 0)
-        _check("temperature", self.temperature, Real, 0, 1e6)
-        _check("top_p", self.top_p, Real, 0, 1, above=True)
-        _check("top_k", self.top_k, Integral, -1)
-        _check("min_p", self.min_p, Real, 0, 1)
-        _check("presence_penalty", self.presence_penalty, Real, -2, 2)
-        _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
-        _check("repetition_penalty", self.repetition_penalty, Real, 1e-6, 1e6)
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                _check(name, getattr(self, name), Integral, 0)
-        if self.seed is not None:
-            _check("seed", self.seed, Integral, -(2**63), 2**64 - 1)
-        if self.truncate_prompt_tokens not in (None, -1):
-            _check("truncate_prompt_tokens", self.truncate_prompt_tokens, Integral, 1)
+        """Also makes each value a plain copy, so no numpy number or shared list gets further."""
+        settle = partial(object.__setattr__, self)
+        for name, bounds in _BOUNDS.items():
+            if getattr(self, name) is not None or name not in _OPTIONAL:
+                settle(name, _number(name, getattr(self, name), *bounds))
+        for name in (
+            "ignore_eos",
+            "include_stop_str_in_output",
+            "skip_special_tokens",
+            "detokenize",
+        ):
+            settle(name, bool(getattr(self, name)))
+        if self.stop is not None:
+            settle("stop", _items("stop", [self.stop] if isinstance(self.stop, str) else self.stop))
+        if self.stop_token_ids is not None:
+            ids = _items("stop_token_ids", self.stop_token_ids, MAX_STOP_IDS)
+            settle("stop_token_ids", tuple(_number("stop_token_ids", i, int, 0) for i in ids))
+        if self.logit_bias is not None:
+            settle("logit_bias", _biases(self.logit_bias))
+        if self.logits_processors is not None:
+            settle("logits_processors", _items("logits_processors", self.logits_processors))
+        self._check_combinations()
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(self.stop or ())
+
+    def _check_combinations(self) -> None:
+        if self.top_p == 0:
+            raise RequestError(
+                "top_p must be above 0; for the best token alone, use top_k=1", "top_p"
+            )
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError(
+                "truncate_prompt_tokens must be at least 1, or -1", "truncate_prompt_tokens"
+            )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens {self.min_tokens} is more than max_tokens {self.max_tokens}",
@@ -91,44 +112,55 @@ class SamplingParams:
             )
         if self.logprobs_mode not in ("raw", "processed"):
             raise RequestError("logprobs_mode must be 'raw' or 'processed'", "logprobs_mode")
-        self._check_stops()
-        _check_count("logit_bias", self.logit_bias, MAX_LOGIT_BIAS)
-        for token, bias in (self.logit_bias or {}).items():
-            _check("logit_bias", token, Integral, 0)
-            _check("logit_bias", bias, Real, -100, 100)
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        """`stop`, whichever way it was given."""
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-
-    def _check_stops(self) -> None:
-        _check_count("stop", self.stop_strings, MAX_STOP_STRINGS)
         for text in self.stop_strings:
             if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
                 raise RequestError(
                     f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters", "stop"
                 )
-        if self.stop_strings and not self.detokenize:
+        if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
-        _check_count("stop_token_ids", self.stop_token_ids, MAX_STOP_IDS)
-        for token in self.stop_token_ids or ():
-            _check("stop_token_ids", token, Integral, 0)
 
 
-def _check(
-    name: str, value: Any, kind: type, low: float, high: float = math.inf, *, above: bool = False
-) -> None:
-    is_number = isinstance(value, kind) and not isinstance(value, bool)
-    if is_number and (low < value if above else low <= value) and value <= high:
-        return
-    wanted = "a whole number" if kind is Integral else "a number"
-    bounds = f"above {low}" if above else f"at least {low}"
-    if high < math.inf:
-        bounds += f" and at most {high}"
-    raise RequestError(f"{name} must be {wanted}, {bounds}; got {value!r:.40}", name)
+_BOUNDS: dict[str, tuple[Any, ...]] = {
+    "n": (int, 1, MAX_CHOICES),
+    "max_tokens": (int, 0),
+    "min_tokens": (int, 0),
+    "temperature": (float, 0, 1e6),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "truncate_prompt_tokens": (int, -1),
+    "logprobs": (int, 0),
+    "prompt_logprobs": (int, 0),
+}
+_OPTIONAL = {"max_tokens", "seed", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
 
 
-def _check_count(name: str, items: Any, most: int) -> None:
-    if items is not None and len(items) > most:
+def _number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
+    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if is_number and low <= value <= high:
+        return kind(value)
+    wanted = "a whole number" if kind is int else "a number"
+    most = f" and at most {high}" if high < math.inf else ""
+    raise RequestError(f"{name} must be {wanted}, at least {low}{most}; got {value!r:.40}", name)
+
+
+def _items(name: str, items: Any, most: int = MAX_STOP_STRINGS) -> tuple[Any, ...]:
+    if not isinstance(items, Iterable):
+        raise RequestError(f"{name} must be a list; got {items!r:.40}", name)
+    if len(items := tuple(items)) > most:
         raise RequestError(f"{name} has {len(items)} entries; the limit is {most}", name)
+    return items
+
+
+def _biases(given: Any) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+    return {
+        _number("logit_bias", token, int, 0): _number("logit_bias", bias, float, -100, 100)
+        for token, bias in _items("logit_bias", given.items(), MAX_LOGIT_BIAS)
+    }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tokenizers
 
-from engine.choice import Choice
+from engine.choice import Choice, NotANumberError
 from engine.errors import EngineError
 from engine.grammar.cursor import advance_all, fill_masks
 from engine.messages import Delta, Request
@@ -57,9 +57,8 @@ class Reporter:
             self.fail(request.id, f"the request could not start: {error}")
 
     def drop(self, request_id: str) -> None:
-        sequences = list(self._requests.pop(request_id, {}).values())
-        self._scheduler.remove(sequences)
-        for sequence in sequences:
+        for sequence in self._requests.pop(request_id, {}).values():
+            self._scheduler.remove(sequence)
             self._choices.pop(sequence, None)
 
     def fail(self, request_id: str, reason: str) -> None:
@@ -171,6 +170,9 @@ class Reporter:
             action(choice, *arguments)
         except EngineError as error:
             self.fail(choice.sequence.request.id, str(error))
+            if isinstance(error, NotANumberError):
+                # It may have spread to earlier tokens of its step, whose pages others could find.
+                self._scheduler.pool.forget()
 
     def _jump(self, choice: Choice) -> bool:
         """Append the tokens that the grammar forces, if there are any."""
@@ -197,7 +199,7 @@ class Reporter:
         if sequence.choice == 0:
             self.counts["prompt_tokens"] += sequence.prompt_length
             self.counts["cached_tokens"] += sequence.cached_tokens or 0
-        self._scheduler.remove([sequence])
+        self._scheduler.remove(sequence)
         del self._choices[sequence]
         unfinished = self._requests[sequence.request.id]
         del unfinished[sequence.choice]

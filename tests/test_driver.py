@@ -36,6 +36,8 @@ class ToyWorker:
         self.setup, self.crash_at = setup, crash_at
         self.pages = setup.config.num_gpu_blocks_override
         self.slots, self.cache, self.results = {}, {}, deque()
+        self.updates = []
+        self.update_weights = self.updates.append
 
     def send(self, step):
         assert step.counts.sum() <= self.setup.token_budget
@@ -245,3 +247,13 @@ def test_prompt_lookup_takes_fewer_steps_on_repetitive_output():
         steps.append(driver.stats().steps)
     assert steps[0] == 50
     assert steps[1] < 45
+
+
+def test_replacement_workers_get_the_last_checkpoint_and_one_merged_set_of_tensors():
+    collects = iter([True])
+    driver = start(crash_at=lambda: next(collects, False))
+    for weights in ({"old": 0}, "folder", {"a": 1, "b": 1}, {"a": 2}):
+        driver.update_weights(weights, None)
+    driver.add(request("a", [1], 3))
+    assert drain(driver)[0].weights_version == 4
+    assert driver._workers.updates == ["folder", {"a": 2, "b": 1}]

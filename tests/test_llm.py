@@ -2,6 +2,7 @@
 
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -127,6 +128,7 @@ def test_output_ends_at_the_context_limit(folder):
         ([[]], {}, "empty"),
         ([10**6], {}, "token id 1000000"),
         ([[1.5]], {}, "list of token ids"),
+        (b"hello", {}, "list of token ids"),
         ({"text": "a"}, {}, "text"),
         (PROMPT, {"logprobs": 21}, "max_logprobs"),
         (PROMPT, {"logit_bias": {10**6: 1}}, "logit_bias holds"),
@@ -182,3 +184,39 @@ def test_new_weights_replace_the_old_and_their_cached_pages(folder, tmp_path):
         (result,) = llm.generate(PROMPT, SamplingParams(seed=1, ignore_eos=True))
         assert (result.weights_version, result.num_cached_tokens) == (1, 0)
         assert result.outputs[0].token_ids == run(fresh).token_ids != old
+
+
+def test_numpy_values_and_shared_containers_become_plain_copies(llm):
+    bias = {np.int64(5): np.float32(100)}
+    params = SamplingParams(
+        logprobs=np.int64(1), min_tokens=np.int8(2), logit_bias=bias, stop=iter(["x"]),
+        stop_token_ids=np.array([5, 6]), truncate_prompt_tokens=np.uint32(200),
+    )  # fmt: skip
+    bias.clear()
+    assert [type(params.logprobs), params.logit_bias, params.stop] == [int, {5: 100}, ("x",)]
+    (result,) = llm.generate(torch.tensor(random_tokens(300)), params)
+    assert (len(result.prompt_token_ids), result.outputs[0].token_ids[2:]) == (200, [5])
+
+
+def test_the_callers_torch_modes_change_nothing(llm, folder):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            other = LLM(folder, **ON_CPU)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    scale = torch.nn.Parameter(torch.ones(()))
+    with other:
+        output = run(other, logprobs=0, logits_processors=[lambda _, logits: logits * scale])
+    assert output.cumulative_logprob == pytest.approx(run(llm, logprobs=0).cumulative_logprob)
+
+
+def test_a_nan_leaves_no_poisoned_page_for_other_requests(tmp_path):
+    folder = save_tiny(tmp_path, tie_word_embeddings=False)
+    embedding = load_reference(folder).model.embed_tokens.weight.detach()
+    embedding[290] = torch.nan
+    with LLM(folder, **ON_CPU) as llm:
+        llm.update_weights({"model.embed_tokens.weight": embedding})
+        with pytest.raises(EngineError, match="NaN"):
+            run(llm, [*PROMPT, 290])
+        assert len(run(llm, [*PROMPT, 10]).token_ids) == 16

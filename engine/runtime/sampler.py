@@ -68,7 +68,7 @@ class Sampler:
         self._scoring_step = 64 if device.type == "cuda" else 1
         chunk = min(SCORING_BYTES[device.type] // (4 * width), setup.token_budget, 1024)
         self.chunk = max(chunk // 64, -(-2 * rows // 64)) * 64
-        self._logits = torch.empty(self.chunk, width, device=device)
+        self._logits = torch.empty(self.chunk, width, dtype=torch.float32, device=device)
         self._planes = self._logits[: 2 * rows].view(2, rows, width)
         shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, 3
         self._results = torch.zeros(shape, dtype=torch.int32, device=device)

@@ -14,6 +14,8 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
     k = min(setup.config.max_logprobs, setup.spec.vocab_size)
     # A product of each size loads its own cuBLAS kernel, which no request should wait for.
     sizes = {min(budget, size) for size in (1, 16, 48, 96, 192, 384, runner.sampler.chunk + 1)}
+    if setup.config.deterministic:  # Its products choose among tiles, up to large sizes.
+        sizes.update(range(64, min(budget, 1024), 64), range(1024, budget, 512))
     for tokens in sorted({*sizes, budget}):
         rows = min(tokens, setup.max_samples)
         # Each row has one token, and the first rows take the rest, as far as they have room.

@@ -38,7 +38,9 @@ class Worker:
                 "smaller model or pool or a larger tensor_parallel_size"
             ) from None
 
+    @torch.inference_mode()
     def send(self, message: Step | Guidance) -> None:
+        self._enter_device()
         if isinstance(message, Step):
             self.runner.forward(message)
         else:
@@ -60,6 +62,12 @@ class Worker:
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _enter_device(self) -> None:
+        """The current device belongs to the thread, and a caller may come on any."""
+        if (cache := self.runner.cache).is_cuda:
+            torch.cuda.set_device(cache.device)
+
+    @torch.inference_mode()
     def _start(self, setup: WorkerSetup, group: Group) -> None:
         config, device, memory = setup.config, torch.device(setup.device), Memory(setup)
         spec = replace(setup.spec, fp8=setup.spec.fp8 or config.quantization == "fp8")

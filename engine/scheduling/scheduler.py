@@ -6,7 +6,6 @@ and the LongRoPE recompute are all that one rule. A step is planned while the on
 runs, so a length may count a token whose value only the workers know.
 """
 
-import heapq
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -15,6 +14,7 @@ from engine.messages import SCORE, Request
 from engine.scheduling.pages import PagePool
 from engine.scheduling.plan import Committed, Plan
 from engine.scheduling.prefixes import Prefixes
+from engine.scheduling.queue import Queue
 from engine.scheduling.sequence import Sequence, Slots
 from engine.steps import Admission, PromptScoring, Step, StepResult
 
@@ -35,8 +35,7 @@ class Scheduler:
     ) -> None:
         self.pool = PagePool(pages)
         self.slots = Slots(slots, max_length)
-        self.waiting: list[Sequence] = []  # A heap.
-        self.waiting_tokens = 0
+        self.waiting = Queue()
         self.preemptions = 0
         self._prefixes = Prefixes(self.pool, page_size, prefix_caching)
         self._page_size = page_size
@@ -61,26 +60,22 @@ class Scheduler:
         if (k := request.params.prompt_logprobs) is not None:
             sequences[0].prompt_scores = np.zeros((len(prompt), 1 + k), SCORE)
         for sequence in sequences:
-            self._enqueue(sequence)
+            self.waiting.add(sequence)
         return sequences
 
-    def remove(self, sequences: list[Sequence]) -> None:
-        """End these sequences, whether they run or wait."""
-        queued = {sequence for sequence in sequences if sequence.slot is None}
-        for sequence in sequences:
-            if sequence.slot is not None:
-                self._release(sequence.slot)
-        if queued:
-            self.waiting = [sequence for sequence in self.waiting if sequence not in queued]
-            self.waiting_tokens -= sum(len(sequence.tokens) for sequence in queued)
-            heapq.heapify(self.waiting)
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence, whether it runs or waits."""
+        if sequence.slot is None:
+            self.waiting.remove(sequence)
+        else:
+            self._release(sequence.slot)
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
         """Commit tokens that were not sampled. A sample under way for the first is dropped."""
         slots, slot = self.slots, sequence.slot
         if slot is None:
             sequence.tokens = np.concatenate([sequence.tokens, np.array(tokens, np.int32)])
-            self.waiting_tokens += len(tokens)
+            self.waiting.tokens += len(tokens)
             return
         start = int(slots.known[slot])
         slots.known[slot] = slots.length[slot] = start + len(tokens)
@@ -188,7 +183,7 @@ class Scheduler:
             for slot in order[slots.known[order] > slots.regime_end[order]].tolist():
                 self._requeue(slot)
         if self.waiting and slots.sequences:
-            first, last = self.waiting[0], int(slots.order[-1])
+            first, last = self.waiting.first, int(slots.order[-1])
             blocked = not slots.vacant or self.pool.free < self._pages_for(len(first.tokens))
             if blocked and first.request.priority < slots.sequences[last].request.priority:
                 self._preempt(last)
@@ -224,15 +219,14 @@ class Scheduler:
 
     def _admit(self, score_copies: list[tuple[np.ndarray, np.ndarray]]) -> Admission | None:
         """Give the first waiting sequence a slot, and pages for all its tokens."""
-        sequence = self.waiting[0]
+        sequence = self.waiting.first
         length, request = len(sequence.tokens), sequence.request
         long_rope = length > self._long_rope_after
         hit = self._prefixes.lookup(sequence, long_rope)
         pages = self.pool.acquire(hit.pages, self._pages_for(length) - len(hit.pages))
         if pages is None:
             return None
-        heapq.heappop(self.waiting)
-        self.waiting_tokens -= length
+        self.waiting.remove(sequence)
         score_copies += hit.scores
         sequence.pages, sequence.published, sequence.scored = pages, len(hit.pages), hit.scored
         computed = len(hit.pages) * self._page_size
@@ -295,11 +289,7 @@ class Scheduler:
     def _requeue(self, slot: int) -> None:
         sequence = self.slots.sequences[slot]
         self._release(slot)
-        self._enqueue(sequence)
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self.waiting, sequence)
-        self.waiting_tokens += len(sequence.tokens)
+        self.waiting.add(sequence)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)

@@ -162,3 +162,10 @@ def test_gumbel_noise_gives_each_token_its_odds(varying):
     counts = np.bincount([np.argmax(np.log(odds) + gumbel_noise(*key, 5)) for key in keys])
     chi_square = ((counts - draws * odds) ** 2 / (draws * odds)).sum()
     assert chi_square < 18.5  # The 99.9th percentile at four degrees of freedom.
+
+
+def test_logits_that_overflow_when_scaled_still_give_an_allowed_token(gpu, kernel_device, width):
+    logits = torch.full((1, width), -2e37, device=kernel_device)
+    logits[0, 77] = -1e37
+    table, _ = sample(gpu, logits, [{"temperature": 0.01, "top_p": 0.9, "min_p": 0.05}])
+    assert table["token"][0, 0] == 77

@@ -5,7 +5,6 @@ if not, it draws again with the same noise among the likelier tokens, which hold
 the result is the one that filtering first would give.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,7 +28,7 @@ def draw(
     logits: Tensor, table: SlotTable, slots: Tensor, positions: Tensor, results: Tensor, vocab: int
 ) -> None:
     blocks = triton.cdiv(vocab, LANES.value)
-    summaries = torch.empty(len(slots), 4, blocks, device=logits.device)
+    summaries = logits.new_empty(len(slots), 4, blocks)
     row = logits, logits.stride(0), logits.stride(1), table.rows, table.width, slots, positions
     _summarise[(blocks, len(slots))](*row, summaries, vocab, blocks, num_warps=8)
     _choose[(len(slots),)](
@@ -90,7 +89,7 @@ def _choose(
     winners = tl.load(summaries_ptr + 3 * BLOCKS, block < BLOCKS, 0.0).to(tl.int32)
     token = tl.min(tl.where(scores == tl.max(scores), winners, VOCAB - 1))
     floor = -float("inf")  # Tokens below it are filtered out.
-    if total > 0:  # Not so for a NaN, or a row with no token left.
+    if (total > 0) & (best > LOWEST):  # Not so for a NaN, or a row with no token left.
         if temperature > 0:
             top_k, top_p = tl.load(state_ptr + TOP_K), load_float(state_ptr + TOP_P)
             if top_k > 0:
@@ -113,7 +112,7 @@ def _choose(
                     rejected = _weight_from(x_ptr, above, best, scale, VOCAB) >= top_p * total
                     floor = tl.where(rejected, above, floor)
                 if rejected:
-                    token = _draw_from(x_ptr, floor, scale, first, second, VOCAB)
+                    token = _draw_from(x_ptr, floor, best, scale, first, second, VOCAB)
     else:
         token = -1
     tl.store(results_ptr + row * results_stride, token)
@@ -127,13 +126,13 @@ def _choose(
 
 
 @triton.jit
-def _draw_from(x_ptr, floor, scale, first, second, VOCAB: tl.constexpr):
+def _draw_from(x_ptr, floor, best, scale, first, second, VOCAB: tl.constexpr):
     scores = tl.full((LANES,), -float("inf"), tl.float32)
     tokens = tl.zeros((LANES,), tl.int32)
     for start in range(0, VOCAB, LANES):
         at = start + tl.arange(0, LANES)
         x = tl.load(x_ptr + at, at < VOCAB, -float("inf"))
-        score = x * scale + _noise(at, first, second)
+        score = (x - best) * scale + _noise(at, first, second)  # Finite for the best, always.
         better = (x >= floor) & (score > scores)
         scores, tokens = tl.where(better, score, scores), tl.where(better, at, tokens)
     return tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))

@@ -58,8 +58,10 @@ class TritonAttention:
         self._shared_items = max(2 * processors // spec.kv_heads, 1)
         tile_tokens = self.prefill_tile.rows // self._group
         pieces = 2 * spec.max_decodes + self._extra_items + self._shared_items * tile_tokens
-        self._pieces = torch.empty(pieces, spec.heads, spec.head_dim, device=device)
-        self._piece_weights = torch.empty(pieces, spec.heads, device=device)
+        self._pieces = torch.empty(
+            pieces, spec.heads, spec.head_dim, dtype=torch.float32, device=device
+        )
+        self._piece_weights = self._pieces.new_empty(pieces, spec.heads)
         self._work: dict[int | None, Work] = {}
 
     def plan(self, layout: Layout, staging: Staging) -> None:

@@ -1,93 +1,134 @@
-"""The ordered, lossless ZeroMQ link between a driver and one rank."""
+"""The ordered, lossless link between a driver and one rank.
 
+It is a plain socket, and on a GPU its reader spins for a moment before it sleeps. A step crosses it
+twice in as little as a millisecond, and a messaging library's threads take that long to wake.
+"""
+
+import hmac
 import pickle
 import secrets
+import select
+import socket
+import struct
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import zmq
-from zmq.auth.thread import ThreadAuthenticator
+WATCH_MS = 50  # How often a waiting end looks whether its peer is alive.
+SPIN_S = 0.006
+PASSWORD_S = 5  # How long a new connection may take to give it.
+LARGE = 2**16  # Arrays from this many bytes travel as parts of their own, without a copy.
+HEADER = struct.Struct("<Q?")  # A part's size, and whether another follows.
 
-WATCH_MS = 50  # How often a waiting receiver looks whether its peer is alive.
-LARGE = 2**16  # Arrays from this many bytes travel as frames of their own, without a copy.
+Watch = Callable[[], None]  # Raises once the peer is known to be gone.
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    url: str
-    password: str | None = None
+    address: str | tuple[str, int]  # A socket file, or an IP address and a port.
+    password: bytes
 
 
 def encode(message: Any) -> list[Any]:
-    large: list[pickle.PickleBuffer] = []
+    large: list[memoryview] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
         if small := buffer.raw().nbytes < LARGE:
             return small
-        large.append(buffer)
+        large.append(buffer.raw())
         return False
 
-    return [pickle.dumps(message, protocol=5, buffer_callback=in_band), *large]
+    head = pickle.dumps(message, protocol=5, buffer_callback=in_band)
+    pieces: list[Any] = [HEADER.pack(len(head), bool(large)) + head]
+    for number, part in enumerate(large, 1):
+        pieces += [HEADER.pack(len(part), number < len(large)), part]
+    return pieces
+
+
+class Listener:
+    """A rank's end, until its driver has connected: in a private folder, or else on `ip`."""
+
+    def __init__(self, folder: str | None, ip: str) -> None:
+        if folder:
+            self._socket = socket.create_server(tempfile.mktemp(dir=folder), family=socket.AF_UNIX)
+        else:
+            family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+            self._socket = socket.create_server((ip, 0), family=family)
+        name = self._socket.getsockname()
+        self.endpoint = Endpoint(name if folder else name[:2], secrets.token_bytes())
+
+    def accept(self, spin: bool) -> "Channel":
+        """Messages are pickles, so a peer must give the password before one is read."""
+        password = self.endpoint.password
+        with self._socket:
+            while True:
+                peer, _ = self._socket.accept()
+                peer.settimeout(PASSWORD_S)
+                with suppress(OSError):
+                    if hmac.compare_digest(peer.recv(len(password), socket.MSG_WAITALL), password):
+                        return Channel(peer, spin)
+                peer.close()
+
+
+def connect(endpoint: Endpoint, spin: bool) -> "Channel":
+    if isinstance(endpoint.address, str):
+        link = socket.socket(socket.AF_UNIX)
+        link.connect(endpoint.address)
+    else:
+        link = socket.create_connection(endpoint.address)
+    link.sendall(endpoint.password)
+    return Channel(link, spin)
 
 
 class Channel:
-    """One end of a link. The rank listens and the driver connects, so a send never waits."""
+    def __init__(self, link: socket.socket, spin: bool) -> None:
+        if link.family != socket.AF_UNIX:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        link.setblocking(False)
+        self._socket = link
+        self._spin_s = SPIN_S if spin else 0
 
-    def __init__(self, context: zmq.Context) -> None:
-        self._context = context
-        self._authenticator: ThreadAuthenticator | None = None
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
-        self._socket.rcvtimeo = WATCH_MS
+    def send(self, pieces: list[Any], watch: Watch) -> None:
+        """Send what `encode` made."""
+        for piece in pieces:
+            self._move(self._socket.send, memoryview(piece), select.POLLOUT, watch)
 
-    def listen_locally(self, folder: str) -> Endpoint:
-        """Only those who may enter `folder` can connect."""
-        url = "ipc://" + tempfile.mktemp(dir=folder)
-        self._socket.bind(url)
-        return Endpoint(url)
-
-    def listen_on(self, ip: str) -> Endpoint:
-        """Messages are pickles, so a peer must give the password before one is read."""
-        password = secrets.token_hex()
-        self._authenticator = ThreadAuthenticator(self._context)
-        self._authenticator.start()
-        self._authenticator.configure_plain(passwords={"driver": password})
-        self._socket.plain_server = True
-        self._socket.ipv6 = ":" in ip
-        self._socket.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
-        return Endpoint(self._socket.getsockopt_string(zmq.LAST_ENDPOINT), password)
-
-    def connect(self, endpoint: Endpoint) -> None:
-        if endpoint.password:
-            self._socket.ipv6 = "[" in endpoint.url
-            self._socket.plain_username = b"driver"
-            self._socket.plain_password = endpoint.password.encode()
-        self._socket.connect(endpoint.url)
-
-    def send(self, frames: list[Any]) -> None:
-        """Send what `encode` made. Its large arrays must not be written to afterwards."""
-        if len(frames) == 1:
-            self._socket.send(frames[0])
-        else:
-            self._socket.send_multipart(frames, copy=False)
-
-    def receive(self, watch: Callable[[], None]) -> Any:
-        """Wait for a message, calling `watch`, which raises if none can come any more."""
-        while True:
-            try:
-                frame = self._socket.recv(copy=False)
-                break
-            except zmq.Again:
-                watch()
-        head, large = frame.buffer, []
-        while frame.more:
-            frame = self._socket.recv(copy=False)
-            large.append(frame.buffer)
-        return pickle.loads(head, buffers=large)
+    def receive(self, watch: Watch) -> Any:
+        parts, more = [], True
+        while more:
+            size, more = HEADER.unpack(self._read(HEADER.size, watch))
+            parts.append(self._read(size, watch))
+        return pickle.loads(parts[0], buffers=parts[1:])
 
     def close(self) -> None:
         self._socket.close()
-        if self._authenticator:
-            self._authenticator.stop()
+
+    def _read(self, size: int, watch: Watch) -> bytearray:
+        data = bytearray(size)
+        self._move(self._socket.recv_into, memoryview(data), select.POLLIN, watch)
+        return data
+
+    def _move(
+        self, transfer: Callable[[memoryview], int], data: memoryview, event: int, watch: Watch
+    ) -> None:
+        sleep_from = time.monotonic() + self._spin_s
+        while data:
+            try:
+                moved = transfer(data)
+            except BlockingIOError:
+                if time.monotonic() >= sleep_from:
+                    poller = select.poll()
+                    poller.register(self._socket, event)
+                    if not poller.poll(WATCH_MS):
+                        watch()
+                continue
+            except OSError:
+                moved = 0
+            if not moved:  # The link is broken, and `watch` will learn why.
+                watch()
+                time.sleep(WATCH_MS / 1000)
+            data = data[moved:]

@@ -1,5 +1,6 @@
 """The worker actor: one rank of a model, which takes its steps from a channel."""
 
+import gc
 import itertools
 import os
 import socket
@@ -9,9 +10,8 @@ from typing import Any
 
 import psutil
 import ray
-import zmq
 
-from cluster.channel import Channel, Endpoint, encode
+from cluster.channel import Endpoint, Listener, encode
 from cluster.logs import show_logs
 from engine.errors import RequestError
 from engine.steps import WorkerSetup
@@ -32,7 +32,6 @@ class Rank:
         self._rank, self._setup = rank, setup
         self._size = setup.config.tensor_parallel_size
         self._ip = ray.util.get_node_ip_address()
-        self._channel = Channel(zmq.Context())
         if rank == 0:
             show_logs()
 
@@ -42,7 +41,8 @@ class Rank:
 
     def listen(self, folder: str | None) -> Endpoint:
         """`folder` is the driver's, if it is on this node."""
-        return self._channel.listen_locally(folder) if folder else self._channel.listen_on(self._ip)
+        self._listener = Listener(folder, self._ip)
+        return self._listener.endpoint
 
     def choose_gpu(self, places: list[Place]) -> None:
         """See the cards of all ranks on this node, so that NCCL can reach them directly."""
@@ -79,8 +79,10 @@ class Rank:
 
     def run(self) -> None:
         """Obey the driver until it kills this actor. Ray ends it too if the driver dies."""
+        channel = self._listener.accept(spin=self._setup.device == "cuda")
+        gc.freeze()  # A full collection over torch's objects would stall a step.
         for expected in itertools.count():
-            number, method, arguments = self._channel.receive(lambda: None)
+            number, method, arguments = channel.receive(lambda: None)
             if number != expected:
                 raise RuntimeError(f"message {expected} was lost on the way to rank {self._rank}")
             answer: Any
@@ -91,7 +93,7 @@ class Rank:
                     raise
                 answer = refusal
             if method == "update_weights" or (method == "collect" and self._rank == 0):
-                self._channel.send(encode(answer))
+                channel.send(encode(answer), lambda: None)
 
     def _join(self, address: tuple[str, int]) -> None:
         import torch

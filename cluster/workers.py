@@ -5,17 +5,16 @@ import itertools
 import os
 import tempfile
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 import ray
-import zmq
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.channel import Channel, encode
+from cluster.channel import connect, encode
 from cluster.embedded import attach, embedded_ray, local_cores
 from cluster.logs import logger
 from cluster.placement import check_capacity, rank_bundles
@@ -66,11 +65,14 @@ class RayWorkers:
 
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quire-", dir="/tmp"))
         here = ray.get_runtime_context().get_node_id()
-        context = zmq.Context()
-        stack.callback(context.destroy)
-        self._channels = [Channel(context) for _ in ranks]
-        for channel, rank, place in zip(self._channels, ranks, places, strict=True):
-            channel.connect(ray.get(rank.listen.remote(folder if place.node == here else None)))
+        self._channels = []
+        for rank, place in zip(ranks, places, strict=True):
+            endpoint = ray.get(rank.listen.remote(folder if place.node == here else None))
+            try:
+                channel = connect(endpoint, spin=setup.device == "cuda")
+            except OSError as error:
+                raise StartupError(f"can't reach a worker at {endpoint.address}: {error}") from None
+            self._channels.append(stack.enter_context(closing(channel)))
 
         store = ranks[0].open_store.remote() if len(ranks) > 1 else None
         self.pages: int = min(_gather([rank.load.remote(store) for rank in ranks]))
@@ -110,9 +112,9 @@ class RayWorkers:
 
     def _tell_all(self, method: str, *arguments: Any) -> None:
         self.check()
-        frames = encode((next(self._numbers), method, arguments))
+        pieces = encode((next(self._numbers), method, arguments))
         for channel in self._channels:
-            channel.send(frames)
+            channel.send(pieces, self.check)
 
 
 def _reserve(setup: WorkerSetup) -> PlacementGroup:

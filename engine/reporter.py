@@ -113,7 +113,8 @@ class Reporter:
 
     def jump_forward(self, masks: np.ndarray) -> None:
         """Append forced tokens, which only a mask with a single token can begin."""
-        for row in np.flatnonzero(np.count_nonzero(masks, axis=1) == 1).tolist():
+        sparse = np.flatnonzero(np.count_nonzero(masks[:, :32], axis=1) <= 1)  # A quick sieve.
+        for row in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
             choice = self._masked[row]
             if choice.jumps and choice.sequence.slot is not None:
                 self._attempt(self._jump_ahead, choice)

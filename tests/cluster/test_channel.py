@@ -1,20 +1,13 @@
 """The link between a driver and a rank, over real sockets."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import zmq
 
-from cluster.channel import Channel, encode
-
-
-@pytest.fixture
-def context():
-    context = zmq.Context()
-    yield context
-    context.destroy()
+from cluster.channel import Listener, connect, encode
 
 
 def give_up_after(looks):
@@ -27,38 +20,43 @@ def give_up_after(looks):
     return watch
 
 
-@pytest.mark.parametrize("local", [True, False], ids=["ipc", "tcp"])
-def test_messages_arrive_whole_and_in_order(context, tmp_path_factory, local):
-    rank, driver = Channel(context), Channel(context)
-    folder = str(tmp_path_factory.mktemp("s"))
-    driver.connect(rank.listen_locally(folder) if local else rank.listen_on("127.0.0.1"))
-    masks = np.arange(2**20, dtype=np.int32).reshape(256, -1)
-    sent = [masks if i % 1000 == 0 else np.array([i]) for i in range(3000)]
-    for array in sent:
-        driver.send(encode(array))
-    for array in sent:
-        got = rank.receive(give_up_after(1000))
-        assert np.array_equal(got, array)
-        assert got.flags.writeable  # torch warns about arrays that aren't.
-    rank.close()
+@pytest.mark.parametrize("local", [True, False], ids=["file", "tcp"])
+def test_messages_arrive_whole_and_in_order(tmp_path_factory, local):
+    listener = Listener(str(tmp_path_factory.mktemp("s")) if local else None, "127.0.0.1")
+    driver, rank = connect(listener.endpoint, spin=False), listener.accept(spin=True)
+    masks = np.arange(2**22, dtype=np.int32).reshape(256, -1)
+    sent = [(masks, masks + 1) if i % 1000 == 0 else (np.array([i]),) for i in range(3000)]
+    with ThreadPoolExecutor() as thread:
+        thread.submit(lambda: [driver.send(encode(each), give_up_after(1000)) for each in sent])
+        for arrays in sent:
+            got = rank.receive(give_up_after(1000))
+            assert np.array_equal(got, arrays)
+            assert got[0].flags.writeable  # torch warns about arrays that aren't.
 
 
 def test_a_large_array_is_not_copied():
     masks = np.zeros((256, 4008), np.int32)
-    head, frame = encode(masks)
+    head, _, part = encode(masks)
     assert len(head) < 1000
-    assert np.shares_memory(np.frombuffer(frame, np.int32), masks)
+    assert np.shares_memory(np.frombuffer(part, np.int32), masks)
 
 
-@pytest.mark.parametrize("password", [None, "wrong"])
-def test_tcp_reads_nothing_from_a_peer_without_the_password(context, password):
-    rank, stranger, driver = Channel(context), Channel(context), Channel(context)
-    endpoint = rank.listen_on("127.0.0.1")
-    stranger.connect(replace(endpoint, password=password))
-    stranger.send(encode("stranger"))
+@pytest.mark.parametrize("password", [b"", b"x" * 32])
+def test_nothing_is_read_from_a_peer_without_the_password(password):
+    listener = Listener(None, "127.0.0.1")
+    stranger = connect(replace(listener.endpoint, password=password), spin=False)
+    stranger.send(encode("stranger"), give_up_after(1))
+    connect(listener.endpoint, spin=False).send(encode("driver"), give_up_after(1))
+    assert listener.accept(spin=False).receive(give_up_after(1000)) == "driver"
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "silent"])
+def test_no_wait_outlasts_the_watch(closed):
+    listener = Listener(None, "127.0.0.1")
+    driver, rank = connect(listener.endpoint, spin=True), listener.accept(spin=False)
+    if closed:
+        rank.close()
     with pytest.raises(TimeoutError):
-        rank.receive(give_up_after(10))
-    driver.connect(endpoint)
-    driver.send(encode("driver"))
-    assert rank.receive(give_up_after(1000)) == "driver"
-    rank.close()
+        driver.receive(give_up_after(2))
+    with pytest.raises(TimeoutError):
+        driver.send(encode(np.zeros(2**24)), give_up_after(2))

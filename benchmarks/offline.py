@@ -73,12 +73,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(NAMES)}")
-    parser.epilog = "Also: mixed_half, with half the lengths; and startup, which always runs."
+    parser.epilog = (
+        "Also: mixed_short, at a quarter of the lengths; and startup, which always runs."
+    )
     parser.add_argument("--engine", choices=["quire", "vllm"], default="quire")
     parser.add_argument("--runs", type=int, help="timed runs (default: 1 for mixed, else 3)")
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_intermixed_args()
-    if unknown := set(options.workloads) - {"startup", "mixed_half", *NAMES}:
+    if unknown := set(options.workloads) - {"startup", "mixed_short", *NAMES}:
         parser.error(f"no such workload: {', '.join(unknown)}")
 
     def report(name: str, figures: dict[str, Any]) -> None:

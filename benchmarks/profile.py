@@ -38,7 +38,7 @@ def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("workloads", nargs="+", choices=[*NAMES, "mixed_half"])
+    parser.add_argument("workloads", nargs="+", choices=[*NAMES, "mixed_short"])
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_args()
     subject = Subject("engine", options.shape, **dict(options.set))

@@ -25,8 +25,8 @@ class Workloads:
     def mixed_logprobs(self, shrink: int = 1) -> Batch:
         return [(prompt, settings | {"logprobs": 5}) for prompt, settings in self.mixed(shrink)]
 
-    def mixed_half(self, shrink: int = 1) -> Batch:
-        return self.mixed(2 * shrink)
+    def mixed_short(self, shrink: int = 1) -> Batch:
+        return self.mixed(4 * shrink)
 
     def single(self) -> Batch:
         return [(self.prompt(128), {"temperature": 0, "max_tokens": 256})]

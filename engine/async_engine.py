@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import tempfile
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -21,13 +22,16 @@ from engine.messages import Delta, Request, Stats
 from engine.model_info import ModelInfo
 
 WATCH_SECONDS = 0.25
+UNPACED_SECONDS = 0.0005
+LONGEST_PAUSE_SECONDS = 0.025
 GONE = "the engine has stopped"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Inbox:
     deltas: list[Delta] = field(default_factory=list)
     filled: asyncio.Event = field(default_factory=asyncio.Event)
+    is_flowing: bool = False  # It has had its first delta.
 
 
 class AsyncEngine:
@@ -46,6 +50,8 @@ class AsyncEngine:
         self._commands.sndhwm = 0
         self._reports = zmq.asyncio.Socket(self._context, zmq.PULL)
         self._inboxes: dict[str, _Inbox] = {}
+        self._unhurried: set[_Inbox] = set()  # Those that `_pace` will wake.
+        self._has_unhurried = asyncio.Event()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._call_numbers = itertools.count(1)
         self._tasks: list[asyncio.Task[None]] = []
@@ -80,7 +86,8 @@ class AsyncEngine:
                     if delta.error is not None:
                         raise EngineError(delta.error)
                     unfinished -= delta.finish_reason is not None
-                yield deltas
+                if deltas:
+                    yield deltas
         finally:
             for request_id in ids:
                 del self._inboxes[request_id]
@@ -115,7 +122,9 @@ class AsyncEngine:
         self._reports.bind(job.reports)
         ready = self._answers[0] = asyncio.get_running_loop().create_future()
         await asyncio.to_thread(self._host.start, job)
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+        self._tasks = [
+            asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
+        ]
         self._tasks[0].add_done_callback(lambda _: self._fail_all())
         try:
             return await ready
@@ -147,7 +156,13 @@ class AsyncEngine:
             for delta in report.deltas:
                 if inbox := self._inboxes.get(delta.request_id):
                     inbox.deltas.append(delta)
-                    inbox.filled.set()
+                    if inbox.is_flowing and not (delta.finish_reason or delta.error):
+                        self._unhurried.add(inbox)
+                    else:
+                        inbox.is_flowing = True
+                        inbox.filled.set()
+            if self._unhurried:
+                self._has_unhurried.set()
             answer = report.answer
             if answer and (future := self._answers.pop(answer.number, None)) and not future.done():
                 if answer.error is None:
@@ -155,6 +170,21 @@ class AsyncEngine:
                 else:
                     kind = RequestError if answer.refused else EngineError
                     future.set_exception(kind(answer.error))
+
+    async def _pace(self) -> None:
+        """Bunch the deltas of flowing streams, so that they take a third of the loop's time.
+
+        A loop that does nothing but write accepts one connection for each round of all streams.
+        """
+        while await self._has_unhurried.wait():
+            self._has_unhurried.clear()
+            start, inboxes, self._unhurried = time.monotonic(), self._unhurried, set()
+            for inbox in inboxes:
+                inbox.filled.set()
+            await asyncio.sleep(0)  # Their readers run,
+            await asyncio.sleep(0)  # and what they wrote is sent.
+            if (spent := time.monotonic() - start) > UNPACED_SECONDS:
+                await asyncio.sleep(min(2 * spent, LONGEST_PAUSE_SECONDS))
 
     async def _watch(self) -> None:
         while self._host.alive():

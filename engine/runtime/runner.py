@@ -106,6 +106,12 @@ class Runner:
         k = max(int(self._writer.ks[step.slots].max()), 0)
         self._pending.append(self.sampler.copy_out(step, k, self._staging.turn))
 
+    @property
+    def has_result(self) -> bool:
+        return bool(self._pending) and (
+            (copied := self._pending[0].copied) is None or copied.query()
+        )
+
     def collect(self) -> StepResult:
         return self._pending.popleft().wait()
 

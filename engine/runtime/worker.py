@@ -46,6 +46,11 @@ class Worker:
         else:
             self.runner.sample(message)
 
+    @property
+    def has_result(self) -> bool:
+        """Whether `collect` would return at once."""
+        return self.runner.has_result
+
     def collect(self) -> StepResult:
         return self.runner.collect()
 

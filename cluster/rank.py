@@ -14,7 +14,7 @@ import ray
 from cluster.channel import Endpoint, Listener, encode
 from cluster.logs import show_logs
 from engine.errors import RequestError
-from engine.steps import WorkerSetup
+from engine.steps import Step, WorkerSetup
 
 # Long enough for the slowest rank to download its weights. A dead rank is noticed by the driver.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -81,19 +81,36 @@ class Rank:
         """Obey the driver until it kills this actor. Ray ends it too if the driver dies."""
         channel = self._listener.accept(spin=self._setup.device == "cuda")
         gc.freeze()  # A full collection over torch's objects would stall a step.
+        collected_early = False
+
+        def collect() -> None:
+            result = self._worker.collect()
+            if self._rank == 0:
+                channel.send(encode(result), lambda: None)
+
         for expected in itertools.count():
             number, method, arguments = channel.receive(lambda: None)
             if number != expected:
                 raise RuntimeError(f"message {expected} was lost on the way to rank {self._rank}")
-            answer: Any
-            try:
-                answer = getattr(self._worker, method)(*arguments)
-            except RequestError as refusal:
-                if method != "update_weights":
-                    raise
-                answer = refusal
-            if method == "update_weights" or (method == "collect" and self._rank == 0):
-                channel.send(encode(answer), lambda: None)
+            if method == "send":
+                # The driver asks for it next, and can commit it while this step is launched.
+                if isinstance(arguments[0], Step) and self._worker.has_result:
+                    collect()
+                    collected_early = True
+                self._worker.send(*arguments)
+            elif method == "collect":
+                if not collected_early:
+                    collect()
+                collected_early = False
+            else:
+                channel.send(encode(self._update_weights(*arguments)), lambda: None)
+
+    def _update_weights(self, weights: Any) -> RequestError | None:
+        try:
+            self._worker.update_weights(weights)
+        except RequestError as refusal:
+            return refusal
+        return None
 
     def _join(self, address: tuple[str, int]) -> None:
         import torch

@@ -93,8 +93,11 @@ def generate(cases: Iterable[dict[str, Any]], model: str, count: int) -> None:
                 )
                 for output in constraints
             ]
+            llm.chat(chats, params, use_tqdm=False)  # The matchers build their tables on first use.
             before, start = llm.get_stats(), time.perf_counter()
-            results = llm.chat(chats, params, use_tqdm=False)
+            # One at a time, since a batch lasts as long as its longest output.
+            pairs = zip(chats, params, strict=True)
+            results = [llm.chat(chat, each, use_tqdm=False)[0] for chat, each in pairs]
             seconds, after = time.perf_counter() - start, llm.get_stats()
             tokens = sum(len(result.outputs[0].token_ids) for result in results)
             print(f"{label}: {tokens} tokens for {len(chats)} schemas in {seconds:.2f} s")

@@ -221,7 +221,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=4, help="that send and read")
     parser.add_argument("--plot", metavar="FILE")
     options, flags = parser.parse_known_args()
-    rows = []
+    rows: list[dict[str, Any]] = []
 
     def sweep(target: str, url: str) -> None:
         measure(pool, url, options, options.streams, None)  # Warms up both sides.

@@ -11,7 +11,7 @@ from ray.serve.config import RequestRouterConfig
 from cluster.autoscaling import scaling_options
 from cluster.directory import DEPLOYMENT
 from cluster.gateway import GATEWAY, Gateway
-from cluster.placement import capacity, rank_bundles
+from cluster.placement import HEAD, rank_bundles
 from cluster.replica import Replica
 from cluster.router import Router
 from cluster.settings import ModelConfig, ServerConfig
@@ -25,14 +25,14 @@ COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False},
 }
-ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # It never scales away.
+ON_HEAD = {"num_cpus": 0, "resources": HEAD}
 
 
 def choose_device(config: EngineConfig) -> str:
     if config.device != "auto":
         return config.device
     if ray.is_initialized():
-        return "cuda" if capacity("GPU") else "cpu"
+        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
     cards = ray._private.accelerators.NvidiaGPUAcceleratorManager
     hidden = cards.get_current_process_visible_accelerator_ids() == []
     return "cuda" if cards.get_current_node_num_accelerators() and not hidden else "cpu"

@@ -14,6 +14,7 @@ from engine.api.errors import ApiError, unknown_model
 from engine.errors import EngineError, RequestError
 
 DEPLOYMENT = "QuireReplica"  # Any application whose ingress has this name is a model.
+ASK_AGAIN_S = 10
 START_TIMEOUT_S = 1800  # How long a request waits for a replica: a node, a download and a load.
 
 
@@ -84,20 +85,28 @@ class Model:
         if self.held >= self._max_held:
             raise ApiError(429, f"{self.name} is starting, and its queue is full; try again soon")
         self.held += 1
-        # Serve's autoscaler counts the calls that wait at a handle.
-        handle = serve.get_deployment_handle(DEPLOYMENT, self._application, _check_exists=False)
-        demand = handle.ping.remote()
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
                 while not self.ready:
                     if self.failed:
                         raise ApiError(503, f"{self.name} can't start; see `serve status`")
-                    self._changed.clear()
-                    await self._changed.wait()
+                    await self._ask_for_replica()
         except TimeoutError:
             raise ApiError(503, f"no replica of {self.name} came up in time") from None
         finally:
             self.held -= 1
+
+    async def _ask_for_replica(self) -> None:
+        """Serve's autoscaler counts calls that wait at a handle. A leaving replica may take one."""
+        handle = serve.get_deployment_handle(DEPLOYMENT, self._application, _check_exists=False)
+        demand = handle.ping.remote()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ASK_AGAIN_S):
+                    while not (self.ready or self.failed):
+                        self._changed.clear()
+                        await self._changed.wait()
+        finally:
             demand.cancel()
 
     def _on_config(self, config: Any) -> None:

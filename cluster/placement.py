@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterable
 
+import psutil
 import ray
 
+from cluster.logs import logger
 from engine.config import EngineConfig
 from engine.errors import StartupError
 
 Bundle = dict[str, float]
+HEAD = {"node:__internal_head__": 0.001}  # Asks for the one node that never scales away.
 
 
 def rank_bundles(config: EngineConfig, device: str, cpus: int) -> list[Bundle]:
@@ -19,19 +22,29 @@ def rank_bundles(config: EngineConfig, device: str, cpus: int) -> list[Bundle]:
     return [dict(bundle) for _ in range(config.tensor_parallel_size)]
 
 
-def capacity(resource: str) -> float:
-    """How much the cluster has, or its autoscaler may grow to."""
-    most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-    return max(ray.cluster_resources().get(resource, 0), most.get(resource, 0))
-
-
 def check_capacity(bundles: Iterable[Bundle]) -> None:
     """Refuse what would otherwise wait for ever."""
-    bundles = list(bundles)
+    bundles, resources = list(bundles), ray.cluster_resources()
     for resource in ("GPU", "CPU"):
         needed = math.ceil(sum(bundle.get(resource, 0) for bundle in bundles))
-        if needed > (present := capacity(resource)):
-            raise StartupError(
-                f"this needs {needed} {resource}s and the cluster has {present:g}; "
-                "lower tensor_parallel_size or min_replicas, or add nodes"
-            )
+        if needed > (present := resources.get(resource, 0)):
+            lack = f"this needs {needed} {resource}s and the cluster has {present:g}"
+            if not may_grow():
+                raise StartupError(
+                    f"{lack}; lower tensor_parallel_size or min_replicas, or add nodes"
+                )
+            return logger.warning("%s; waiting for its autoscaler to add nodes", lack)
+
+
+def may_grow() -> bool:
+    return ray.get(_has_autoscaler.remote(ray.get_runtime_context().gcs_address))
+
+
+@ray.remote(num_cpus=0, resources=HEAD)
+def _has_autoscaler(gcs_address: str) -> bool:
+    """Ray has no call for this. A fixed cluster's head runs a monitor with no configuration."""
+    for process in psutil.process_iter(["cmdline"]):
+        words = " ".join(process.info["cmdline"] or ()) + " "
+        if "/monitor.py " in words and f"--gcs-address={gcs_address} " in words:
+            return "--autoscaling-config" in words
+    return True  # Under KubeRay, the autoscaler is another container.

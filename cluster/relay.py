@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from cluster.placement import HEAD
 from cluster.weights import keeper
 from engine.errors import EngineError, RequestError
 from engine.params import SamplingParams
@@ -33,7 +34,7 @@ class Prompt:
         return repr(self.content).encode()
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, resources=HEAD)
 class Relay:
     """The client owns it, so a client that dies leaves no request running."""
 

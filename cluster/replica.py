@@ -66,7 +66,9 @@ class Replica:
     async def check_health(self) -> None:
         if self._stale or not self._engine.healthy:
             raise EngineError("its weights are out of date" if self._stale else "its driver died")
-        if not self._updating.locked():  # It may have missed an update while it was starting.
+        # It may have missed an update while it was starting.
+        newest = await asyncio.to_thread(read_version, self._origin)
+        if newest.number > self._version.number and not self._updating.locked():
             self._catching_up = asyncio.create_task(self.catch_up())
 
     async def record_routing_stats(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 import ray
 from ray.experimental import internal_kv
 
+from cluster.placement import HEAD
 from engine.errors import RequestError
 
 KEEPER, NAMESPACE = "quire-weights", "quire"
@@ -99,7 +100,7 @@ def keeper(*, create: bool) -> Any:
     ).remote()
 
 
-@ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+@ray.remote(num_cpus=0, resources=HEAD)
 class Keeper:
     """Owns the tensors, and runs updates one at a time, also if their client goes away."""
 

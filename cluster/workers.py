@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import shutil
 import tempfile
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -73,6 +74,7 @@ class RayWorkers:
             except OSError as error:
                 raise StartupError(f"can't reach a worker at {endpoint.address}: {error}") from None
             self._channels.append(stack.enter_context(closing(channel)))
+        shutil.rmtree(folder)  # Links need it no more, and a driver that is killed can't tidy up.
 
         store = ranks[0].open_store.remote() if len(ranks) > 1 else None
         self.pages: int = min(_gather([rank.load.remote(store) for rank in ranks]))

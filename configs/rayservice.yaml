@@ -51,7 +51,14 @@ spec:
                 - {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "5"}
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
                 - {name: RAY_SERVE_PORT_QUARANTINE_S, value: "60"}
-                - {name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM, value: "leastconn\n    option httpclose"}
+                - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+                  value: |-
+                    leastconn
+                    option httpclose
+                    option srvtcpka
+                    srvtcpka-idle 10s
+                    srvtcpka-intvl 5s
+                    srvtcpka-cnt 3
                 - {name: RAY_SERVE_HAPROXY_BROADCAST_COALESCE_S, value: "0.5"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S, value: "60"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE, value: "1048576"}

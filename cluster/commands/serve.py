@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cluster.environment import EMBEDDED, private_ports, serve_environment
+from cluster.environment import EMBEDDED, private_places, serve_environment
 from cluster.logs import logger, show_logs
 from cluster.settings import ModelConfig, ReplicaConfig, Settings, load_settings
 from engine.errors import EngineError, StartupError
@@ -58,7 +58,7 @@ def _embedded(settings: Settings) -> None:
         for model in settings.models:  # What can be refused before Ray starts.
             spec = read_spec(find_model(model.engine.model, model.engine.revision))
             spec.check_split(model.engine.tensor_parallel_size)
-        os.environ.update(EMBEDDED | serve_environment() | private_ports() | dict(os.environ))
+        os.environ.update(EMBEDDED | serve_environment() | private_places() | dict(os.environ))
     logger.info("Starting Ray")
     import ray
 
@@ -88,10 +88,12 @@ def _on_cluster(settings: Settings) -> None:
 
     from cluster.deploy import deploy
     from cluster.embedded import attach
+    from cluster.placement import may_grow
 
     attach(str(server.address), runtime_env={"env_vars": environment})
     addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-    if len(addresses) > 1 and server.host not in ("0.0.0.0", "::"):
+    is_narrow = server.host not in ("0.0.0.0", "::") and addresses != {"127.0.0.1"}
+    if is_narrow and (len(addresses) > 1 or may_grow()):
         raise StartupError("the proxy must reach replicas on other nodes; pass --host 0.0.0.0")
     models = [replace(m, engine=_with_whole_paths(m.engine)) for m in settings.models]
     _announce(settings, deploy(Settings(server, models)))

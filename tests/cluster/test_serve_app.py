@@ -8,7 +8,7 @@ import httpx
 import pytest
 import yaml
 
-from cluster.environment import private_ports
+from cluster.environment import private_places
 from tests.cluster.running import (
     ROOT,
     Running,
@@ -42,12 +42,11 @@ with embedded_ray(2):
     cli()
 """
     command = [sys.executable, "-c", program, "run", *words]
-    with Running(command, folder, **variables | private_ports()) as running:
+    with Running(command, folder, **variables | private_places()) as running:
         server = Server(f"http://127.0.0.1:{port}", api_key="key")
         server.running = running
         eventually(is_healthy)
         yield server
-        running.stop(signal.SIGINT)
 
 
 def tokens_of(server, **body):

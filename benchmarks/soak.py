@@ -1,0 +1,147 @@
+"""A server with a small pool, under a seeded mix of every feature, disconnects and bad requests.
+
+    python -m benchmarks.soak MODEL --minutes 20
+
+It fails on a 5xx, a wrong status, a hang, a page that stays taken, or memory that grows after the
+first third. Flags that aren't listed here go to `quire serve`.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import httpx
+import psutil
+
+from benchmarks.serving import serving
+
+HANG_S = 300
+MOST_GROWTH = 1.05
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+TOOL = {"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}
+FEATURES: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0},
+    {"n": 4, "seed": 1},
+    {"top_k": 20, "top_p": 0.9, "min_p": 0.01},
+    {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"logit_bias": {"7": 5}, "min_tokens": 4},
+    {"stop": ["e ", "\n"]},
+    {"prompt_logprobs": 2},
+    {"cache_salt": "tenant", "priority": 1},
+    {"guided_json": SCHEMA},
+    {"guided_regex": "[a-f]{2,40}", "n": 2},
+    {"guided_grammar": 'start: "<" W ("," W)* ">"\nW: /[a-f]{2,6}/'},
+]
+CHAT_FEATURES: list[dict[str, Any]] = [
+    {"logprobs": True, "top_logprobs": 5},
+    {"tools": [TOOL], "tool_choice": "required"},
+]
+COMPLETION_FEATURES: list[dict[str, Any]] = [{"echo": True, "logprobs": 3}]
+MISTAKES: list[dict[str, Any]] = [
+    {"temperature": -1},
+    {"max_tokens": 10**9},
+    {"n": "two"},
+    {"guided_regex": "(ab"},
+    {"guided_json": {"type": "object", "properties": {"size": 12}}},
+    {"logit_bias": {"99999999": 1}},
+]
+
+
+def draw_request(draw: random.Random) -> tuple[str, dict[str, Any], int]:
+    """A route, a body and the status that it should get."""
+    shared = "the " * draw.choice([0, 20, 60])
+    text = shared + draw.randbytes(draw.randint(1, 60)).hex()
+    body: dict[str, Any] = {"max_tokens": draw.randint(4, 96), "stream": draw.random() < 0.5}
+    if draw.random() < 0.5:
+        route, features = "/v1/chat/completions", FEATURES + CHAT_FEATURES
+        body["messages"] = [{"role": "user", "content": text}]
+    else:
+        route, features = "/v1/completions", FEATURES + COMPLETION_FEATURES
+        body["prompt"] = text
+    if draw.random() < 0.1:
+        return route, body | draw.choice(MISTAKES), 400
+    return route, body | draw.choice(features), 200
+
+
+async def ask(http: httpx.AsyncClient, draw: random.Random) -> str:
+    route, body, status = draw_request(draw)
+    leaves = draw.random() < 0.1
+    try:
+        async with asyncio.timeout(draw.random() / 2 if leaves else HANG_S):
+            response = await http.post(route, json=body)
+    except TimeoutError:
+        return "disconnected" if leaves else f"FAULT: hung on {body}"
+    except httpx.TransportError as error:
+        return f"FAULT: {error!r}"
+    if response.status_code != status:
+        return f"FAULT: {response.status_code} {response.text[:200]}"
+    if status == 200 and body["stream"] and not response.text.endswith("data: [DONE]\n\n"):
+        return f"FAULT: a stream ended with {response.text[-200:]}"
+    return "answered" if status == 200 else "refused"
+
+
+def server_bytes() -> int:
+    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+
+
+async def total(http: httpx.AsyncClient, name: str) -> float:
+    lines = re.findall(rf"^quire_{name}{{.*}} (\S+)$", (await http.get("/metrics")).text, re.M)
+    return sum(map(float, lines))
+
+
+async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, Any]:
+    outcomes, memory, end = Counter[str](), [], time.monotonic() + seconds
+
+    async def keep_asking(draw: random.Random) -> None:
+        while time.monotonic() < end:
+            outcomes[await ask(http, draw)] += 1
+
+    limits = httpx.Limits(max_connections=None)
+    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:
+        draws = [random.Random(f"{seed} {client}") for client in range(clients)]
+        asking = asyncio.gather(*map(keep_asking, draws))
+        while not asking.done():
+            await asyncio.wait([asking], timeout=seconds / 60)
+            memory.append(server_bytes())
+        await asking
+        pages = await total(http, "kv_pages")
+        for _ in range(30):
+            if not (taken := pages - await total(http, "kv_free_pages")):
+                break
+            await asyncio.sleep(1)
+        preemptions = await total(http, "preemptions_total")
+    warm, last = statistics.median(memory[15:25]), statistics.median(memory[-10:])
+    faults = any(outcome.startswith("FAULT") for outcome in outcomes)
+    return {
+        "passed": bool(pages) and not (faults or taken or last > MOST_GROWTH * warm),
+        "outcomes": outcomes,
+        "preemptions": preemptions,
+        "pages_taken": taken,
+        "warm_mib": warm // 2**20,
+        "last_mib": last // 2**20,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--mix-seed", type=int, default=0)
+    options, flags = parser.parse_known_args()
+    with serving(options.model, ["--num-gpu-blocks-override", "128", *flags]) as url:
+        result = asyncio.run(soak(url, 60 * options.minutes, options.clients, options.mix_seed))
+    print(json.dumps(result, indent=1))
+    sys.exit(not result["passed"])
+
+
+if __name__ == "__main__":
+    main()

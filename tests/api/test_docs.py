@@ -20,7 +20,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 def examples(page, url, model):
     """(language, code) of each example, aimed at the test's own server and model."""
     text = (DOCS / page).read_text().replace("http://127.0.0.1:8000", url)
-    assert set(re.findall(r"https?://[\w.:]+", text)) == {url}
+    assert set(re.findall(r"https?://[\w.:]+", text)) <= {url}
     return re.findall(r"```(python|sh)\n(.*?)```", text.replace(SMALL_MODEL, str(model)), re.S)
 
 
@@ -36,6 +36,8 @@ def run_shell(code, **variables):
         ("api.md", '"tokens":['),
         ("scores.md", "Snow is square -"),
         ("batch.md", '"custom_id":"snow"'),
+        ("python.md", "]\n["),
+        ("../README.md", '"finish_reason"'),
     ],
 )
 def test_the_examples_run(server, api_model, tmp_path, monkeypatch, capfd, page, printed):
@@ -43,7 +45,7 @@ def test_the_examples_run(server, api_model, tmp_path, monkeypatch, capfd, page,
     for language, code in examples(page, server.url, api_model):
         if language == "python":
             exec(code, {})
-        elif not code.startswith("lm_eval"):  # test_lm_eval.py runs that one.
+        elif not code.startswith(("lm_eval", "make")):  # Those need a real model or a new .venv.
             run_shell(code)
     assert printed in capfd.readouterr().out
     if page == "batch.md":
@@ -78,3 +80,16 @@ def test_the_stated_limits_are_the_enforced_ones():
         "Memory to compile a constraint": f"{grammar_limits.COMPILE_BYTES >> 30} GiB",
     }
     assert {name: stated[name] for name in expected} == expected
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                slugs = [
+                    re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
+                ]
+                assert anchor in slugs, (page.name, file, anchor)

@@ -22,7 +22,7 @@ from cluster.applications import (
 )
 from cluster.logs import logger
 from cluster.placement import check_capacity, rank_bundles
-from cluster.serve_internals import close_proxy_exporters, haproxy_is_on, http_address
+from cluster.serve_internals import confine_proxies, haproxy_is_on, http_address
 from cluster.settings import Settings, load_settings
 from cluster.weights import NAMESPACE
 from engine.errors import StartupError
@@ -48,8 +48,7 @@ def deploy(settings: Settings) -> str:
             "Serve is running on {}:{} already; ask for that host and port, "
             "or run `serve shutdown` first".format(*address)
         )
-    if server.is_local:
-        close_proxy_exporters()
+    confine_proxies(close_exporter=server.is_local)
     plan, running = _plan(settings), serve.status().applications
     for name in running:
         if name.startswith(PREFIX) and name not in plan:

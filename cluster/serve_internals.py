@@ -1,7 +1,9 @@
 """Everything that we take from Ray Serve's private API, which is why Ray's release is pinned."""
 
 import asyncio
+import os
 import pickle
+import subprocess
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
@@ -37,17 +39,24 @@ def bind_to_node_address() -> None:
     replica.add_port_to_grpc_server = lambda server, _: bind(server, address)
 
 
-def close_proxy_exporters() -> None:
-    """Ray offers HAProxy's own figures on every interface, whatever host it was given."""
+def confine_proxies(*, close_exporter: bool) -> None:
+    """Mend two things that Ray leaves open around HAProxy."""
 
-    def close(proxy: Any) -> None:
-        if server := getattr(proxy, "_exporter_server", None):
+    def confine(proxy: Any) -> None:
+        # Its own figures are offered on every interface, whatever host was asked for.
+        if close_exporter and (server := getattr(proxy, "_exporter_server", None)):
             proxy._exporter_server = None
             server.shutdown()
             server.server_close()
+        # If the whole node is killed, HAProxy lives on and keeps the port. This shell waits for
+        # the actor's end of a pipe to close, and then kills the actor's own process group.
+        leads_group = os.getpgrp() == os.getpid()
+        if hasattr(proxy, "_haproxy") and leads_group and not hasattr(proxy, "_sweeper"):
+            command = ["sh", "-c", "read line; kill -KILL 0"]
+            proxy._sweeper = subprocess.Popen(command, stdin=subprocess.PIPE)
 
     proxies = ray.get(_controller().get_proxies.remote()).values()
-    ray.get([proxy.__ray_call__.remote(close) for proxy in proxies])
+    ray.get([proxy.__ray_call__.remote(confine) for proxy in proxies])
 
 
 class OneRequestId:

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -19,12 +20,13 @@ from cluster.channel import connect, encode
 from cluster.embedded import attach, embedded_ray, local_cores
 from cluster.logs import logger
 from cluster.placement import check_capacity, rank_bundles
-from cluster.rank import Rank
+from cluster.rank import Place, Rank
 from cluster.weights import StoredTensors
 from engine.errors import StartupError
 from engine.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
 
 SHARERS = 64  # A private Ray hands out each core this often, so that no `LLM` waits for one.
+NODE_LOSS_S = 90  # Longer than Ray takes to notice one.
 PLACEMENT_TIMEOUT_S = 900  # Time for an autoscaler to bring a node.
 
 
@@ -36,7 +38,6 @@ def launch_workers(setup: WorkerSetup) -> "RayWorkers":
         if group is None or group.bundle_count < setup.config.tensor_parallel_size:
             group = _reserve(setup)
             stack.callback(ray.util.remove_placement_group, group)
-        _await_placement(group)
         try:
             return RayWorkers(setup, group, stack)
         except RayError as error:
@@ -58,10 +59,7 @@ class RayWorkers:
     """Ray starts and watches the ranks; steps bypass it."""
 
     def __init__(self, setup: WorkerSetup, group: PlacementGroup, stack: ExitStack) -> None:
-        ranks = _start_ranks(setup, group)
-        for rank in ranks:
-            stack.callback(ray.kill, rank)
-        places = _gather([rank.place.remote() for rank in ranks])
+        ranks, places = _place_ranks(setup, group, stack)
         _gather([rank.choose_gpu.remote(places) for rank in ranks])
 
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quire-", dir="/tmp"))
@@ -127,6 +125,29 @@ def _reserve(setup: WorkerSetup) -> PlacementGroup:
     return ray.util.placement_group(bundles, strategy="PACK")
 
 
+def _place_ranks(
+    setup: WorkerSetup, group: PlacementGroup, stack: ExitStack
+) -> tuple[list[Any], list[Place]]:
+    """For some seconds after a node has died, Ray still sends actors there, and they fail."""
+    deadline = time.monotonic() + NODE_LOSS_S
+    while True:
+        _await_placement(group)
+        with ExitStack() as attempt:
+            ranks = _start_ranks(setup, group)
+            for rank in ranks:
+                attempt.callback(ray.kill, rank)
+            try:
+                places = _gather([rank.place.remote() for rank in ranks])
+            except RayError as error:
+                if time.monotonic() > deadline:
+                    raise
+                logger.warning("A worker did not start (%s); trying again", type(error).__name__)
+            else:
+                stack.push(attempt.pop_all())
+                return ranks, places
+        time.sleep(3)
+
+
 def _await_placement(group: PlacementGroup) -> None:
     if group.wait(10):
         return
@@ -164,5 +185,5 @@ def _describe(error: BaseException | None) -> str:
         return "a worker's process died; if it ran out of memory, the system's log says so"
     if isinstance(error.cause, StartupError):
         return str(error.cause)
-    logger.error("%s", error.traceback_str)
+    logger.error("%s", error)
     return f"a worker failed: {error.cause!r}"

@@ -22,6 +22,7 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.servers import Server
+from tests.tiny import tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 280
@@ -152,10 +153,10 @@ def metric(server, name, **labels):
 def greedy_tokens(folder, prompt, count):
     """What transformers makes of a prompt of token ids."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens = list(prompt)
+    tokens, size = list(prompt), len(tiny_tokenizer())  # Ids past it are never sampled.
     with torch.no_grad():
         for _ in range(count):
-            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1, :size].argmax()))
     return tokens[len(prompt) :]
 
 

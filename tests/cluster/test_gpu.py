@@ -21,7 +21,7 @@ pytestmark = [
 ]
 SMALL = {"num_gpu_blocks_override": 512, "max_num_seqs": 8, "max_num_batched_tokens": 256}
 PROMPTS = [list(range(5, 5 + length)) for length in (3, 40, 170)]
-BF16_ERROR = 0.15  # A wrong or missing shard moves these scores by more than 1.
+BF16_ERROR = 0.15
 
 
 @pytest.fixture(scope="module")

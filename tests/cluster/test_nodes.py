@@ -107,6 +107,9 @@ def cluster(checkpoints):
             cluster.running.printed("Ray runtime started")
             yield cluster
             ray.shutdown()
+            for log in Path(folder).glob("ray/session_latest/logs/worker-*.err"):
+                if ":actor_name:DriverActor" in (text := log.read_text()):
+                    print(text)
             cluster.running.process.kill()  # On SIGTERM, the head would drain for 30 s.
 
 

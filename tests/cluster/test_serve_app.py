@@ -100,4 +100,4 @@ def test_nothing_outlives_a_server_that_is_killed(checkpoints):
     with quire_serve(checkpoints[0], "--device", "cpu") as server:
         assert server.running.processes("haproxy")
         server.running.stop(signal.SIGKILL)
-        eventually(lambda: not server.running.processes(), 90)
+        eventually(lambda: not server.running.processes())

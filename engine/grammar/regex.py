@@ -7,11 +7,12 @@ pattern goes through Python's own parser and comes out with nothing left to inte
 import json
 import re
 import warnings
+from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from llguidance import regex_to_lark
-
+# The characters that JSON can write only with \u, which outputs never use.
+UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 # Each class as (ASCII, Python's Unicode).
 _CLASSES = {
     "DIGIT": ("0-9", r"\p{Nd}"),
@@ -29,28 +30,47 @@ _UNSUPPORTED = {
     "POSSESSIVE_REPEAT": "a possessive quantifier",
 }
 _ANCHORS = {"AT_BEGINNING": "^", "AT_BEGINNING_STRING": "^", "AT_END": "$", "AT_END_STRING": "$"}
+# Escapes, and the openings of JavaScript's named groups.
+_FOREIGN = re.compile(
+    r"(\\[pP](?:\{[\w =:.&-]+\}|[A-Za-z]))|\\.|\[\^?\]?|\]|\(\?<(?=\w)", re.DOTALL
+)
+_STAND_INS = range(0xF0001, 0xFFFFE)  # Private-use characters.
 
 
 class Regex:
     """A parsed pattern: `text` is llguidance's form, fit to stand between slashes.
 
-    `\\d` and `\\s` (and `\\w`, with `ascii_words`) produce ASCII only, while their negations
-    exclude all that Python counts in. So an output matches under either reading.
+    `\\d` and `\\s` (and `\\w`, `in_json`) produce ASCII only, while their negations exclude all
+    that Python counts in. So an output matches under either reading.
     """
 
-    def __init__(self, pattern: str, *, ascii_words: bool = False) -> None:
+    def __init__(self, pattern: str, *, in_json: bool = False) -> None:
         self.is_lazy = False
-        self._pattern, self._ascii_words = pattern, ascii_words
+        self._pattern, self._in_json = pattern, in_json
+        self._properties: dict[int, str] = {}  # By the character that stands in for each.
         try:
             with warnings.catch_warnings(action="ignore"):
-                tree = _parser.parse(pattern)
+                tree = _parser.parse(self._for_python(pattern))
         except (re.error, OverflowError) as error:
-            # Unicode properties and JavaScript's named groups, which llguidance knows and `re` not.
-            if not re.search(r"\\[pP]|\(\?<\w", pattern):
-                raise ValueError(f"the pattern {pattern!r:.100} is malformed: {error}") from None
-            self.text = regex_to_lark(pattern, "dw" if ascii_words else "d")
-        else:
-            self.text = self._group(tree, tree.state.flags, 0, 0, bare=True)
+            raise ValueError(f"the pattern {pattern!r:.100} is malformed: {error}") from None
+        self.text = self._group(tree, tree.state.flags, 0, 0, bare=True)
+
+    def _for_python(self, pattern: str) -> str:
+        """Respell what `re` lacks: Unicode properties, and JavaScript's named groups."""
+        spelt = pattern.lower()
+        free = (code for code in _STAND_INS if chr(code) not in spelt and f"{code:x}" not in spelt)
+        in_class = False
+
+        def respell(found: re.Match[str]) -> str:
+            nonlocal in_class
+            if found[1]:
+                self._properties[code := next(free)] = found[1]
+                return chr(code)
+            if found[0][0] in "[]":
+                in_class = not (found[0] == "]" or (in_class and found[0][-1] == "]"))
+            return "(?P<" if found[0] == "(?<" and not in_class else found[0]
+
+        return _FOREIGN.sub(respell, pattern)
 
     def _group(self, items: Any, flags: int, added: int, removed: int, bare: bool = False) -> str:
         flags = (flags | added) & ~removed
@@ -61,16 +81,19 @@ class Regex:
 
     def _item(self, kind: str, value: Any, flags: int) -> str:
         match kind:
-            case "LITERAL":
+            case "LITERAL" if self._in_json and UNWRITABLE.match(chr(value)):
+                return r"[^\s\S]"
+            case "LITERAL" if value not in self._properties:
                 return _character(value)
-            case "NOT_LITERAL":
-                return f"[^{_character(value)}]"
+            case "LITERAL" | "NOT_LITERAL":
+                negated = kind == "NOT_LITERAL"
+                return self._class([self._member("LITERAL", value, negated, flags)], negated)
             case "ANY":
                 return "(?s:.)" if flags & re.DOTALL else "."
             case "IN":
                 negated = str(value[0][0]) == "NEGATE"
                 members = (self._member(str(k), v, negated, flags) for k, v in value[negated:])
-                return f"[{'^' * negated}{''.join(members)}]"
+                return self._class(members, negated)
             case "BRANCH":
                 return f"(?:{'|'.join(self._group(items, flags, 0, 0) for items in value[1])})"
             case "SUBPATTERN":
@@ -85,17 +108,25 @@ class Regex:
         feature = _UNSUPPORTED.get(kind, kind)
         raise ValueError(f"the pattern {self._pattern!r:.100} uses {feature}: it can't be enforced")
 
+    def _class(self, members: Iterable[str], negated: bool) -> str:
+        text = f"[{'^' * negated}{''.join(members)}]"
+        # In a JSON string, llguidance would take an unwritable character for no character, and
+        # add `"` and `\` to any class that holds all control characters, as `[^"]` does.
+        return f"[{text}--{UNWRITABLE.pattern}]" if self._in_json else text
+
     def _member(self, kind: str, value: Any, negated: bool, flags: int) -> str:
         if kind == "LITERAL":
-            return _character(value)
+            return self._properties.get(value) or _character(value)
         if kind == "RANGE":
+            if not self._properties.keys().isdisjoint(value):
+                raise ValueError(f"the pattern {self._pattern!r:.100} has \\p in a range")
             # Surrogates are no characters of UTF-8 text.
             low, high = value
             low, high = (0xE000 if low >> 11 == 27 else low), (0xD7FF if high >> 11 == 27 else high)
             return f"{_character(low)}-{_character(high)}" if low <= high else r"[^\s\S]"
         *_, sign, name = str(value).split("_")
         inverted = sign == "NOT"
-        unicode_words = name == "WORD" and not (self._ascii_words or flags & re.ASCII)
+        unicode_words = name == "WORD" and not (self._in_json or flags & re.ASCII)
         members = _CLASSES[name][negated != inverted or unicode_words]
         return f"[^{members}]" if inverted else members
 

@@ -1,10 +1,13 @@
 """A chat reply's shape (thinking, then an answer or tool calls): its grammar and its parser."""
 
+import functools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
+
+import jinja2
 
 from engine.errors import RequestError, StartupError
 from engine.grammar.compiler import GrammarCompiler
@@ -177,5 +180,11 @@ class ReplyPlanner:
         return Thinking.MAYBE if may_think and not end.endswith(END_THINK) else Thinking.NEVER
 
 
+@functools.lru_cache(maxsize=8)
 def _takes_tools(template: str) -> bool:
-    return re.search(r"\{[{%][^{}]*\btools\b", template) is not None
+    """Whether it reads the variable. Phi-4-mini's has only a message's key of that name."""
+    try:
+        words = [(kind, text) for _, kind, text in jinja2.Environment().lex(template)]
+    except jinja2.TemplateSyntaxError:
+        return False  # Rendering reports it.
+    return any(word == ("name", "tools") and before != "." for (_, before), word in pairwise(words))

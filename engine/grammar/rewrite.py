@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
-from engine.grammar.regex import Regex
+from engine.grammar.regex import UNWRITABLE, Regex
 from engine.grammar.schema import TYPES, Schema, map_subschemas, read_schema, same
 
 _OPPOSITES = {  # keyword: (the type it applies to, its opposite, what to add to the value)
@@ -90,6 +90,7 @@ class _Rewriter:
         if schema.get("format") in _CALENDAR:
             extra.append({"pattern": _CALENDAR[schema["format"]]})
         _round_inwards(schema)
+        _check_constants(schema)
         counted = _counted(schema)
         schema = map_subschemas(schema, self.lower)
         extra = [*counted, *map(self.lower, extra)]
@@ -245,12 +246,17 @@ def _round_inwards(schema: dict[str, Any]) -> None:
             if sign * schema[key] < -_LARGEST:
                 raise ValueError(f"{key} {schema[key]} is too large to enforce")
             schema[key] = sign * math.nextafter(min(sign * schema[key], _LARGEST), -math.inf)
+
+
+def _check_constants(schema: dict[str, Any]) -> None:
     values = list(schema.get("enum", ()))
     for value in values:
         if isinstance(value, dict | list):
             values += value.values() if isinstance(value, dict) else value
         elif isinstance(value, int | float) and abs(value) > _EXACT:
             raise ValueError(f"the constant {value} is too large to enforce")
+        elif isinstance(value, str) and UNWRITABLE.search(value):
+            raise ValueError(f"the constant {value!r:.40} has a character that needs a \\u escape")
 
 
 def _counted(schema: dict[str, Any]) -> list[Schema]:
@@ -318,7 +324,7 @@ def _other_values(values: list[Any]) -> list[Schema]:
             bounds = {"exclusiveMinimum": low, "exclusiveMaximum": high}
             ways.append({"type": ["number"]} | {k: v for k, v in bounds.items() if v is not None})
     if of_type["string"]:
-        pattern = Regex(f"^(?s:{_other_strings(set(of_type['string']))})$").text
+        pattern = Regex(f"^(?s:{_other_strings(set(of_type['string']))})$", in_json=True).text
         ways.append({"type": ["string"], "pattern": pattern})
     return ways
 

@@ -112,7 +112,14 @@ def _keywords(given: dict[str, Any], path: str) -> dict[str, Any]:
     if schema.get("format") not in _FORMATS.split():
         schema.pop("format", None)
     if "pattern" in schema:
-        schema["pattern"] = Regex(schema["pattern"], ascii_words=True).text
+        schema["pattern"] = Regex(schema["pattern"], in_json=True).text
+    if "patternProperties" in schema and schema.get("additionalProperties") is False:
+        # Only here, since a key that the narrower pattern misses would escape its schema.
+        given = schema["patternProperties"]
+        narrowed = {Regex(key, in_json=True).text: part for key, part in given.items()}
+        if len(narrowed) < len(given):
+            raise ValueError(f"{path}: patternProperties has one pattern twice")
+        schema["patternProperties"] = narrowed
     if isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"]]
     if "const" in schema:

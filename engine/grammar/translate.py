@@ -16,6 +16,8 @@ from engine.grammar.rewrite import enforceable_schema
 _SUBJECTS = {"json": "JSON schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 _STAND_IN = "<[257]>"  # A control token of the byte tokenizer.
 _EMPTY = "no output matches it"
+# All but \u, with which an extra key could spell a named one and so escape that key's schema.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 class Translator:
@@ -51,7 +53,7 @@ class Translator:
         if part.kind == "json":
             layout = self._layout(part.whitespace_pattern)
             schema = enforceable_schema(part.value, self._is_unsatisfiable)
-            return {"json_schema": schema | {"x-guidance": layout}}
+            return {"json_schema": schema | {"x-guidance": layout | _ESCAPES}}
         if part.kind == "regex":
             lark = f"start: /{Regex(part.value).text or '(?:)'}/"
         elif part.kind == "choice":

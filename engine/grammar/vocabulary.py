@@ -28,6 +28,7 @@ class Vocabulary:
         tokenizer = json.loads(tokenizer_json)
         controls = control_tokens(tokenizer)
         _hide(tokenizer, controls)
+        _encode_exactly(tokenizer)
         # The tokens that no grammar ever allows.
         self.unused = frozenset(token for text, token in controls.items() if text not in MARKERS)
         # llguidance says "the output may end here" by allowing this token. Stop ids differ between
@@ -63,3 +64,17 @@ def _hide(tokenizer: dict[str, Any], controls: dict[str, int]) -> None:
         pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
         model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
     tokenizer["post_processor"] = None
+
+
+def _encode_exactly(tokenizer: dict[str, Any]) -> None:
+    """Drop the steps that change a text, or forced text would get the tokens of another one."""
+    normalizer = tokenizer.get("normalizer") or {}
+    # `Replace` is how SentencePiece spells a space, which decoding undoes.
+    kept = [s for s in normalizer.get("normalizers", [normalizer]) if s.get("type") == "Replace"]
+    tokenizer["normalizer"] = {"type": "Sequence", "normalizers": kept} if kept else None
+    splitter = tokenizer.get("pre_tokenizer") or {}
+    for step in splitter.get("pretokenizers", [splitter]):
+        if step.get("type") == "ByteLevel":
+            step["add_prefix_space"] = False
+    for token in tokenizer.get("added_tokens", ()):
+        token["lstrip"] = token["rstrip"] = False

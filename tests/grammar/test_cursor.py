@@ -4,6 +4,7 @@ import tokenizers
 
 from engine.grammar.cursor import GrammarError, fill_masks
 from tests.grammar.walker import EOS, VOCAB_SIZE, Walker, tokens_in
+from tests.tiny import tiny_tokenizer
 
 
 def after(walker, grammar, text):
@@ -143,3 +144,13 @@ def test_a_sentencepiece_vocabulary_adds_no_space_to_forced_text():
     tokenizer.add_special_tokens(pieces[:3])
     walker = Walker(tokenizer)
     assert set(walker.outputs(walker.grammar(choice=["ab a€"]), 4)) == {"ab a€"}
+
+
+@pytest.mark.parametrize("text", ["e\u0301 \u2126 \u09df", "the end", "a [X] b"])
+def test_forced_text_is_not_normalised_or_padded_as_a_prompt_would_be(text):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.add_tokens([tokenizers.AddedToken("[X]", lstrip=True, rstrip=True)])
+    walker = Walker(tokenizer)
+    assert set(walker.outputs(walker.grammar(choice=[text]), 4)) == {text}

@@ -39,6 +39,10 @@ def test_outputs_match_under_pythons_re(walker, pattern):
         (r"(?i)ab", "aB", True),
         (r"a.", "a\n", False),
         (r"\p{Greek}+", "αβ", True),
+        (r"(?<n>\p{Lu})\PL[^\p{L}][(?<a]", "A12<", True),
+        (r"[(?<a]\p{L}", "Pa", False),
+        (r"\p{L}\S", "a\x1c", False),
+        (r"\\p{2}", "\\pp", True),
         (re.compile("ab", re.IGNORECASE), "AB", True),
     ],
 )

@@ -317,3 +317,19 @@ def test_a_template_without_tools_is_shown_them_with_past_calls_and_results():
         assert shown in prompt
     assert planner.prepare(messages[:1], TOOLS, "none") == messages[:1]
     assert planner.prepare(messages, TOOLS, chat_template="{{ tools }}") == messages
+
+
+@pytest.mark.parametrize(
+    ("start", "is_described"),
+    [
+        ("{% if 'tools' in message and message['tools'] is not none %}{% endif %}", True),
+        ("{{ messages[0].tools }}{{ 'You have no tools.' }}{# {{ tools }} #}", True),
+        ("{{ '{' + tools | tojson + '}' }}<tool_call>", False),
+    ],
+)
+def test_tools_are_described_unless_the_template_reads_their_variable(start, is_described):
+    tokenizer, walker = vocabulary("spelled")
+    planner, template = ReplyPlanner(tokenizer, walker.compiler), start + CHAT_TEMPLATE
+    (message,) = planner.prepare([{"role": "user", "content": "Hi"}], TOOLS, None, template)
+    assert ("set_note" in message["content"]) == is_described
+    assert planner.plan("Hi", TOOLS, chat_template=template).names == tuple(SCHEMAS)

@@ -212,3 +212,39 @@ def test_deeply_nested_one_of_compiles(walker, depth):
     grammar = walker.grammar(json=schema)
     assert walker.accepts(grammar, json.dumps(value))
     assert not walker.accepts(grammar, json.dumps({"next": value}))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"pattern": '^[^"]+$'}, "a\\\n", 'a"'),
+        ({"pattern": r"^[^\\\n]+$"}, 'a"\t', "a\\"),
+        ({"pattern": r"^[\x00-\x20]$"}, "\t", '"'),
+        ({"pattern": r'^[^"\p{L}]$'}, "1", '"'),
+        ({"not": {"const": '"'}}, "\\", '"'),
+        ({"propertyNames": {"pattern": '^[^"]+$'}}, {"a": 1}, {'a"': 1}),
+        ({"patternProperties": {'^[^"]+$': {}}, "additionalProperties": False}, {"a": 1}, {'"': 1}),
+    ],
+)
+def test_a_class_that_leaves_out_a_quote_or_backslash_bars_its_escape(
+    walker, schema, valid, invalid
+):
+    grammar = walker.grammar(json=schema)
+    assert walker.accepts(grammar, json.dumps(valid))
+    assert not walker.accepts(grammar, json.dumps(invalid))
+
+
+@pytest.mark.parametrize("key", [r"\u0061", r"citt\u00e0", r"b\u000a", r"x\u00e9"])
+def test_an_extra_key_cannot_spell_a_constrained_one_with_escapes(walker, key):
+    named = dict.fromkeys(["a", "città", "b\n"], INTEGER)
+    grammar = walker.grammar(json={"properties": named, "patternProperties": {"^x": INTEGER}})
+    assert walker.accepts(grammar, '{"città": 1, "other": null}')
+    assert not walker.accepts(grammar, f'{{"{key}": null}}')
+
+
+def test_a_control_character_without_a_short_escape_is_never_dropped(walker):
+    for schema in ({"const": "a\x1b"}, {"pattern": r"^a\x1b$"}, {"pattern": r"^a[\x01\x7f]$"}):
+        with pytest.raises(RequestError, match=r"needs a \\u|no output matches|Unsatisfiable"):
+            walker.grammar(json=STRING | schema)
+    grammar = walker.grammar(json=STRING | {"pattern": r"^a(\x1b|[\x00-\x08])$"})
+    assert set(walker.outputs(grammar)) == {r'"a\b"'}

@@ -91,6 +91,17 @@ class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
+    @model_validator(mode="after")
+    def _refuse_bare_schema(self) -> Self:
+        """Other servers enforce a schema in this place, so ignoring it would mislead."""
+        if "schema" in (self.model_extra or ()):
+            raise RequestError(
+                "response_format.schema is not supported; send the type 'json_schema', "
+                "with the schema in json_schema.schema",
+                "response_format",
+            )
+        return self
+
 
 class StructuredOutputs(Fields):
     model_config = ConfigDict(extra="forbid")

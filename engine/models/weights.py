@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -44,6 +45,7 @@ class Source(NamedTuple):
 def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     """Fill every weight, downloading the checkpoint if need be."""
     shard = decoder.shard
+    _check_room(shard, config.model)
     if config.load_format == "dummy":
         return _draw(shard)
     tensors = _open(find_weights(config.model, config.revision, config.load_format))
@@ -73,6 +75,18 @@ def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, T
     if not decoder.group.minimum(int(refusal is None)):
         raise RequestError(refusal or "another rank could not read the weights", "weights")
     _copy(decoder.shard, matched)
+
+
+def _check_room(shard: Shard, model: str) -> None:
+    """A CPU grants memory that it lacks, and kills some process once that is written to."""
+    tensors = [*shard.tensors, *(weight for weight, _ in shard.fp8_matrices)]
+    needed = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
+    if needed > (free := psutil.virtual_memory().available):
+        narrower = " or dtype 'bfloat16'" if shard.dtype == torch.float32 else ""
+        raise StartupError(
+            f"the weights of {model} take {needed / 2**30:.1f} GiB of memory and "
+            f"{free / 2**30:.1f} GiB is free; use a smaller model{narrower}"
+        )
 
 
 def _check_same_model(ours: ModelSpec, theirs: ModelSpec) -> None:

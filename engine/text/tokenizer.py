@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.text import chat
@@ -50,7 +52,18 @@ class Tokenizer:
                 f"can't load a tokenizer from {name} ({cause:.200}); name one with tokenizer, "
                 "or set skip_tokenizer_init to work with token ids"
             ) from error
+        if template:
+            tokenizer._check_template_syntax()
         return tokenizer
+
+    def _check_template_syntax(self) -> None:
+        try:
+            self.render_chat([{"role": "user", "content": "Hi"}])
+        except RequestError as error:  # Any other fault may depend on the conversation.
+            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise StartupError(
+                    f"chat_template is not valid Jinja; line {cause.lineno}: {cause.message}"
+                ) from None
 
     @cached_property
     def json(self) -> str:

@@ -46,6 +46,7 @@ REFUSED = [
     ({"top_p": 0}, "top_p", "above 0"),
     ({"top_k": 2**40}, "top_k", "less than"),
     ({"seed": 2**64}, "seed", "at most"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema"),
     ({"stop": [""]}, "stop", "characters"),
     ({"stop": 5}, "stop", "list of strings"),
     ({"stop": ["a"] * 257}, "stop", "256"),

@@ -187,3 +187,11 @@ def test_a_refused_update_changes_nothing(folder, tmp_path):
         with pytest.raises(RequestError, match=named):
             update_weights(decoder, bad)
     assert torch.equal(decoder_logits(decoder), before)
+
+
+def test_weights_larger_than_the_free_memory_are_refused_before_any_is_read(folder, monkeypatch):
+    memory = weights.psutil.virtual_memory()._replace(available=100_000)
+    monkeypatch.setattr(weights.psutil, "virtual_memory", lambda: memory)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="GiB is free; use a smaller model or dtype 'bfloat16'"):
+        load_decoder(folder)

@@ -40,6 +40,8 @@ def test_a_template_comes_from_a_file_or_from_text(tmp_path):
         assert tokenizer.render_chat(HI, chat_template_kwargs={"mark": "!"}) == "Hi!"
     with pytest.raises(StartupError, match="neither a file"):
         Tokenizer.load(EngineConfig(model=str(tmp_path), chat_template="missing.jinja"))
+    with pytest.raises(StartupError, match="not valid Jinja; line 2"):
+        Tokenizer.load(EngineConfig(model=str(tmp_path), chat_template="\n{% if %}"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2", "gemma2"])

@@ -1,7 +1,7 @@
 """The Python client of a running cluster. It needs neither a GPU nor torch."""
 
 import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from numbers import Integral
 from typing import Any, Self
@@ -15,9 +15,8 @@ from cluster.relay import Prompt, Relay
 from cluster.weights import pack
 from engine.errors import EngineError, RequestError, StartupError
 from engine.outputs import RequestOutput
-from engine.params import SamplingParams
+from engine.params import Params, SamplingParams, per_prompt
 
-Params = SamplingParams | Sequence[SamplingParams] | None
 GONE = "this client is closed, or has lost its cluster"
 TEMPLATE_OPTIONS = {
     "chat_template",
@@ -179,11 +178,7 @@ def _prompts(given: Any, params: Params, options: dict[str, Any] | None) -> list
     else:
         single = not (len(given) and isinstance(given[0], list | tuple))
     contents = [given] if single else given
-    each = params if isinstance(params, Sequence) else [params] * len(contents)
-    if len(each) != len(contents):
-        raise RequestError(
-            f"got {len(each)} sampling_params for {len(contents)} prompts", "sampling_params"
-        )
+    each = per_prompt(params, len(contents))
     if any(settings and settings.logits_processors for settings in each):
         raise RequestError(
             "logits_processors run only in an in-process LLM with tensor_parallel_size=1",

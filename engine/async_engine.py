@@ -120,8 +120,8 @@ class AsyncEngine:
         job = DriverJob(info.driver_setup, address + "commands", address + "reports", os.getpid())
         self._commands.bind(job.commands)
         self._reports.bind(job.reports)
-        ready = self._answers[0] = asyncio.get_running_loop().create_future()
         await asyncio.to_thread(self._host.start, job)
+        ready = self._answers[0] = asyncio.get_running_loop().create_future()
         self._tasks = [
             asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
         ]

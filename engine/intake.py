@@ -13,10 +13,8 @@ from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.messages import Request
 from engine.model_info import ModelInfo
-from engine.params import SamplingParams
+from engine.params import Params, SamplingParams, per_prompt
 from engine.text.tokenizer import Tokenizer
-
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class Intake:
@@ -85,7 +83,8 @@ class Intake:
             prompts = [prompts]
         grammars: dict[int, str | None] = {}  # So that a shared constraint is translated once.
         made = []
-        for prompt, settings in zip(prompts, self._spread(params, len(prompts)), strict=True):
+        for prompt, given in zip(prompts, per_prompt(params, len(prompts)), strict=True):
+            settings = given or SamplingParams(**self.info.sampling_defaults)
             text, extra = prompt if isinstance(prompt, str) else None, {}
             if isinstance(prompt, Mapping):
                 if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
@@ -110,17 +109,6 @@ class Intake:
             for conversation in (messages if several else [messages])
         ]
         return self.requests(prompts, params, stream=stream, add_special_tokens=False)
-
-    def _spread(self, params: Params, count: int) -> Sequence[SamplingParams]:
-        if params is None:
-            params = SamplingParams(**self.info.sampling_defaults)
-        if isinstance(params, SamplingParams):
-            return [params] * count
-        if len(params) != count:
-            raise RequestError(
-                f"got {len(params)} sampling_params for {count} prompts", "sampling_params"
-            )
-        return params
 
     def _tokens(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):

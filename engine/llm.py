@@ -12,11 +12,12 @@ from engine.collect import Collector
 from engine.config import EngineConfig
 from engine.driver import Driver
 from engine.errors import EngineError, RequestError
-from engine.intake import Intake, Params
+from engine.intake import Intake
 from engine.launch import find_launcher
 from engine.messages import Request, Stats
 from engine.model_info import ModelInfo
 from engine.outputs import RequestOutput
+from engine.params import Params
 
 
 class LLM:

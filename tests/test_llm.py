@@ -143,6 +143,12 @@ def test_a_bad_request_is_refused_by_name(llm, prompt, settings, message):
     assert len(run(llm).token_ids) == 16
 
 
+@pytest.mark.parametrize("params", [{"n": 2}, [SamplingParams()] * 2, [3]])
+def test_parameters_of_the_wrong_kind_or_number_are_refused(llm, params):
+    with pytest.raises(RequestError, match="sampling_params"):
+        llm.generate(PROMPT, params)
+
+
 def test_a_request_that_can_never_fit_the_pool_is_refused(folder):
     with LLM(folder, device="cpu", num_gpu_blocks_override=2) as llm:
         assert len(run(llm, max_tokens=12).token_ids) == 12

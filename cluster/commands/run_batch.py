@@ -22,6 +22,7 @@ def run(options: dict[str, Any]) -> None:
         raise StartupError(f"--{flag} can't go with --address: the cluster's models are used")
     config = None if address else load_settings(options).models[0].engine
     show_logs()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's `&` has it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with BatchFile(source, target, model=config.name if config else None) as batch:

@@ -1,5 +1,6 @@
 """A JSON schema of any draft, checked and cut down to the keywords that constrain a value."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -120,6 +121,14 @@ def _keywords(given: dict[str, Any], path: str) -> dict[str, Any]:
         if len(narrowed) < len(given):
             raise ValueError(f"{path}: patternProperties has one pattern twice")
         schema["patternProperties"] = narrowed
+    elif isinstance(schema.get("additionalProperties"), dict) and any(
+        re.search(r"\[\^|\\P|\\x00|\\u0000", key) for key in schema.get("patternProperties", ())
+    ):
+        # llguidance would let such a class match `"` and `\`, and give the key the wrong schema.
+        raise ValueError(
+            f"{path}: a negated class in patternProperties can't be enforced beside a schema for "
+            "additionalProperties"
+        )
     if isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"]]
     if "const" in schema:

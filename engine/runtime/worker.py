@@ -90,11 +90,14 @@ class Worker:
             config.num_gpu_blocks_override
             or count_pages(setup, memory.pool_bytes(bool(runner.shapes.samples)), page_bytes)
         )
+        if (pool_tokens := self.pages * config.block_size) < setup.max_model_len:
+            level = logging.WARNING if config.max_model_len else logging.INFO
+            log.log(level, "The KV pool limits a sequence to %s tokens", f"{pool_tokens:,}")
         runner.make_pool(self.pages)
         record_graphs(runner)
         log.info(
             "The KV pool holds %s tokens (%.1f GiB); attention runs on %s",
-            f"{self.pages * config.block_size:,}",
+            f"{pool_tokens:,}",
             self.pages * page_bytes / GIB,
             runner.attention.name,
         )

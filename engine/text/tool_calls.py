@@ -84,6 +84,8 @@ def recognise_format(template: str | None, parser: str | None = None) -> CallFor
     template = template or ""
     if parser is not None:
         return FORMATS["mistral_args" if parser == "mistral" and "[ARGS]" in template else parser]
+    if "<function=" in template:  # XML inside Hermes' tags, as Qwen3-Coder writes its calls.
+        return None
     return next((form for form in FORMATS.values() if form.sign in template), None)
 
 

@@ -134,6 +134,10 @@ def test_no_mix_of_keywords_admits_an_invalid_value(walker):
         ({"const": float("nan")}, "not JSON data"),
         ('{"type": ', "not JSON"),
         ([], "must be a schema"),
+        (
+            {"patternProperties": {'^[^"]+$': {}}, "additionalProperties": {"type": "null"}},
+            "negated class in patternProperties",
+        ),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(walker, schema, cause):

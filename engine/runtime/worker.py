@@ -26,6 +26,9 @@ class Worker:
     def __init__(self, setup: WorkerSetup, group: Group | None = None) -> None:
         if setup.device == "cuda" and not torch.cuda.is_available():
             raise StartupError("device is 'cuda', and torch finds no GPU; use device 'cpu'")
+        is_old_card = setup.device == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+        if is_old_card and setup.dtype == "bfloat16":
+            raise StartupError("bfloat16 needs compute capability 8.0; use dtype 'float16'")
         try:
             self._start(setup, group or Group())
         except RuntimeError as error:

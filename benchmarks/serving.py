@@ -19,13 +19,14 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
+import psutil
 import uvloop
 
 from benchmarks.shapes import SHAPES, save_shape
@@ -191,6 +192,15 @@ def serving(model: str, flags: Sequence[str]) -> Iterator[str]:
         finally:
             server.terminate()
             server.wait()
+
+
+def server_bytes() -> int:
+    """The resident memory of all that `serving` started."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += child.memory_info().rss
+    return total
 
 
 def plot(rows: list[dict[str, Any]], path: str) -> None:

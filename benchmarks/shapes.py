@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+TINY_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, dim: int) -> dict:
     return {
@@ -50,6 +52,10 @@ _GEMMA = _sizes(3584, 14336, 42, 16, 8, 256) | {
 SHAPES: dict[str, dict[str, Any]] = {
     "1b": _sizes(2048, 8192, 16, 32, 8, 64) | _llama(32.0, tied=True),
     "8b": _sizes(4096, 14336, 32, 32, 8, 128) | _llama(8.0, tied=False),
+    # Nearly free to run, so that a CPU can time everything but the model.
+    "tiny": _sizes(16, 32, 1, 1, 1, 16)
+    | _llama(8.0, tied=True)
+    | {"vocab_size": 49152, "eos_token_id": 2},
     "gemma2-9b": _GEMMA,
     "gemma2-9b-uncapped": _GEMMA
     | {"attn_logit_softcapping": None, "final_logit_softcapping": None},

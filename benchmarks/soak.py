@@ -18,9 +18,8 @@ from collections import Counter
 from typing import Any
 
 import httpx
-import psutil
 
-from benchmarks.serving import serving
+from benchmarks.serving import server_bytes, serving
 
 HANG_S = 300
 MOST_GROWTH = 1.05
@@ -36,15 +35,24 @@ FEATURES: list[dict[str, Any]] = [
     {"stop": ["e ", "\n"]},
     {"prompt_logprobs": 2},
     {"cache_salt": "tenant", "priority": 1},
+    {"truncate_prompt_tokens": 8, "return_token_ids": True},
     {"guided_json": SCHEMA},
+    {"response_format": {"type": "json_object"}},
+    {"guided_choice": ["yes", "no"], "n": 3},
     {"guided_regex": "[a-f]{2,40}", "n": 2},
     {"guided_grammar": 'start: "<" W ("," W)* ">"\nW: /[a-f]{2,6}/'},
 ]
 CHAT_FEATURES: list[dict[str, Any]] = [
     {"logprobs": True, "top_logprobs": 5},
     {"tools": [TOOL], "tool_choice": "required"},
+    {"tools": [TOOL]},
 ]
-COMPLETION_FEATURES: list[dict[str, Any]] = [{"echo": True, "logprobs": 3}]
+COMPLETION_FEATURES: list[dict[str, Any]] = [
+    {"echo": True, "logprobs": 3},
+    {"echo": True, "logprobs": 1, "max_tokens": 0},
+    {"logprobs": 2, "logprobs_mode": "processed", "top_k": 5},
+    {"prompt": [[5, 6, 7], [5, 6, 8, 9]], "n": 2},
+]
 MISTAKES: list[dict[str, Any]] = [
     {"temperature": -1},
     {"max_tokens": 10**9},
@@ -88,8 +96,24 @@ async def ask(http: httpx.AsyncClient, draw: random.Random) -> str:
     return "answered" if status == 200 else "refused"
 
 
-def server_bytes() -> int:
-    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+async def run_batch(http: httpx.AsyncClient, draw: random.Random) -> str:
+    """Eight lines through /v1/batches. Exactly the mistakes and other routes must fail."""
+    url, drawn = "/v1/completions", [draw_request(draw) for _ in range(8)]
+    lines = [
+        json.dumps({"custom_id": str(number), "url": route, "body": body | {"stream": False}})
+        for number, (route, body, _) in enumerate(drawn)
+    ]
+    upload = {"file": "\n".join(lines).encode()}
+    file = (await http.post("/v1/files", files=upload, data={"purpose": "batch"})).json()
+    asked = {"input_file_id": file["id"], "endpoint": url}
+    batch = (await http.post("/v1/batches", json=asked)).json()
+    deadline = time.monotonic() + 2 * HANG_S  # It waits behind every other client.
+    while batch["status"] in ("validating", "in_progress") and time.monotonic() < deadline:
+        await asyncio.sleep(1)
+        batch = (await http.get(f"/v1/batches/{batch['id']}")).json()
+    good = sum((route, status) == (url, 200) for route, _, status in drawn)
+    expected = {"total": len(lines), "completed": good, "failed": len(lines) - good}
+    return "batches" if batch["request_counts"] == expected else f"FAULT: {batch}"
 
 
 async def total(http: httpx.AsyncClient, name: str) -> float:
@@ -100,14 +124,14 @@ async def total(http: httpx.AsyncClient, name: str) -> float:
 async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, Any]:
     outcomes, memory, end = Counter[str](), [], time.monotonic() + seconds
 
-    async def keep_asking(draw: random.Random) -> None:
+    async def keep_asking(client: int) -> None:
+        draw = random.Random(f"{seed} {client}")
         while time.monotonic() < end:
-            outcomes[await ask(http, draw)] += 1
+            outcomes[await (ask if client else run_batch)(http, draw)] += 1
 
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:
-        draws = [random.Random(f"{seed} {client}") for client in range(clients)]
-        asking = asyncio.gather(*map(keep_asking, draws))
+        asking = asyncio.gather(*map(keep_asking, range(1 + clients)))
         while not asking.done():
             await asyncio.wait([asking], timeout=seconds / 60)
             memory.append(server_bytes())

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import secrets
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -52,6 +55,7 @@ def _reach(address: str) -> bool:
 @contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
     """Start Ray on free ports with at least `cpus` to hand out, and stop it on the way out."""
+    _make_token()
     before = set(psutil.Process().children())
     with (
         patch.dict(os.environ, EMBEDDED),
@@ -77,6 +81,18 @@ def embedded_ray(cpus: int) -> Iterator[None]:
 
 def local_cores() -> int:
     return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def _make_token() -> None:
+    """Ray would make the same file, and say so in the format of its C++ log."""
+    path = Path.home() / ".ray" / "auth_token"
+    if path.exists() or os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return
+    with suppress(OSError):  # Another server was quicker, or Ray will say what is wrong.
+        path.parent.mkdir(0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(secrets.token_hex(32), end="", file=draft, flush=True)
+            os.link(draft.name, path)
 
 
 def _stop(roots: set[psutil.Process]) -> None:

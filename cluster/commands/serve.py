@@ -69,6 +69,7 @@ def _embedded(settings: Settings) -> None:
     models = [_with_cores(model, share) for model in settings.models]
     with embedded_ray(ranks * max(m.replicas.cpus_per_rank or 1 for m in models)):
         _interrupt_on_signals()  # Ray has put in its own.
+        logger.info("Starting Ray Serve and the replicas")
         from cluster.deploy import deploy
 
         _announce(settings, deploy(Settings(server, models)))

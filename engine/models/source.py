@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from engine.errors import StartupError
+from engine.progress import Download
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
@@ -52,7 +53,9 @@ def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # Slow, and folders don't need it.
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=Download)
+        )
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{model} is gated; accept its licence on the Hub, then run `hf auth login`"

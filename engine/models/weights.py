@@ -22,6 +22,7 @@ from engine.models.families import read_spec
 from engine.models.shard import Shard
 from engine.models.source import find_model, find_weights
 from engine.models.spec import ModelSpec, Names
+from engine.progress import Progress
 
 READERS = 8
 CHUNK_BYTES = 8 << 20
@@ -219,7 +220,8 @@ def _copy(shard: Shard, sources: dict[str, Source]) -> None:
     if on_gpu:  # The readers' stream doesn't wait for this thread's.
         torch.cuda.synchronize()
     with ThreadPoolExecutor(READERS) as readers:
-        list(readers.map(lambda chunk: _copy_chunk(*chunk), chunks))
+        copied = readers.map(lambda chunk: _copy_chunk(*chunk), chunks)
+        list(Progress(copied, desc="Loading", total=len(chunks), disable=shard.group.rank > 0))
     if on_gpu:
         torch.cuda.synchronize()
 

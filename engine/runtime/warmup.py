@@ -1,9 +1,9 @@
 """Steps on the padding slot, which compile every kernel, measure memory and record the graphs."""
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from engine.kernels.attention import Layout, Shape
+from engine.progress import Progress
 from engine.runtime.runner import Runner
 from engine.steps import PromptScoring, Step, WorkerSetup
 
@@ -16,7 +16,7 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
     sizes = {min(budget, size) for size in (1, 16, 48, 96, 192, 384, runner.sampler.chunk + 1)}
     if setup.config.deterministic:  # Its products choose among tiles, up to large sizes.
         sizes.update(range(64, min(budget, 1024), 64), range(1024, budget, 512))
-    for tokens in sorted({*sizes, budget}):
+    for tokens in Progress(sorted({*sizes, budget}), desc="Compiling kernels"):
         rows = min(tokens, setup.max_samples)
         # Each row has one token, and the first rows take the rest, as far as they have room.
         room = setup.max_model_len - 2
@@ -35,7 +35,7 @@ def record_graphs(runner: Runner) -> None:
     if not shapes.samples:
         return
     with runner.graphs.recording():
-        for shape in tqdm(shapes.all(), "Recording CUDA graphs", leave=False, disable=None):
+        for shape in Progress(shapes.all(), desc="Recording CUDA graphs"):
             runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, shape))
             runner.collect()
         for size in reversed(shapes.samples):

@@ -8,33 +8,12 @@ from dataclasses import MISSING, fields
 from importlib import import_module
 from typing import NoReturn
 
-from cluster.settings import ReplicaConfig, ServerConfig, choices_of, suggestion
+from cluster.settings import ReplicaConfig, ServerConfig, choices_of
 from engine.config import EngineConfig
 from engine.errors import EngineError, RequestError, StartupError
+from engine.vllm_names import NEEDLESS, advice
 
 SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
-
-# vLLM's flags that change nothing here: whether each takes a value, and why it isn't needed.
-NEEDLESS_FLAGS = {
-    "--trust-remote-code": (False, "no code from a model's files ever runs"),
-    "--enable-auto-tool-choice": (False, "tool calls are always on"),
-    "--enable-chunked-prefill": (False, "prefill is always chunked"),
-    "--enable-prompt-tokens-details": (False, "usage always reports cached tokens"),
-    "--async-scheduling": (False, "scheduling always overlaps the model"),
-    "--disable-log-requests": (False, "a request's text is never logged"),
-    "--disable-log-stats": (False, "figures go to /metrics only"),
-    "--disable-custom-all-reduce": (False, "ranks always use NCCL's"),
-    "--distributed-executor-backend": (True, "ranks are always Ray actors"),
-    "--guided-decoding-backend": (True, "there is one grammar engine"),
-    "--reasoning-parser": (True, "text in <think> tags is always returned as reasoning"),
-    "--swap-space": (True, "a preempted sequence is recomputed"),
-}
-INSTEAD = {
-    "--data-parallel-size": "--min-replicas",
-    "--pipeline-parallel-size": "--tensor-parallel-size, which can span nodes",
-    "--ssl-certfile": "a TLS proxy in front",
-    "--ssl-keyfile": "a TLS proxy in front",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,15 +45,23 @@ def parse(argv: Sequence[str]) -> dict:
         word = next((word for word in rest if word.startswith("-")), rest[0]).partition("=")[0]
         if not word.startswith("-"):
             command.error(f"unexpected argument {word!r}")
-        known = [flag for flag in command._option_string_actions if flag not in NEEDLESS_FLAGS]
-        advice = f"; use {INSTEAD[word]}" if word in INSTEAD else suggestion(word, known)
-        command.error(f"{word} is not supported{advice}")
+        known = {_name(flag) for flag in command._option_string_actions if flag[:2] == "--"}
+        ending = advice(_name(word), known - NEEDLESS.keys(), as_flags=True)
+        command.error(f"{word} is not supported{ending}")
     if (model := options.pop("MODEL", None)) and options.setdefault("model", model) != model:
         command.error("the model is named twice")
-    for flag, (_, reason) in NEEDLESS_FLAGS.items():
-        if options.pop(flag, None) is not None:
-            print(f"quire: {flag} is not needed: {reason}", file=sys.stderr)
+    for name, (_, reason) in NEEDLESS.items():
+        if options.pop(name, None) is not None:
+            print(f"quire: {_flag(name)} is not needed: {reason}", file=sys.stderr)
     return options
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _name(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
 
 
 def _dashed(word: str) -> str:
@@ -116,9 +103,9 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     for with_engine in (serve, batch, doctor, warmup):
         _add_settings(with_engine, "engine", EngineConfig)
         with_engine.add_argument("MODEL", nargs="?", default=None, help="The same as --model.")
-        for flag, (has_value, _) in NEEDLESS_FLAGS.items():
+        for name, (has_value, _) in NEEDLESS.items():
             action = "store" if has_value else "store_true"
-            with_engine.add_argument(flag, dest=flag, action=action, help=argparse.SUPPRESS)
+            with_engine.add_argument(_flag(name), action=action, help=argparse.SUPPRESS)
 
     status = command("status", "Show a cluster's models, replicas and load.")
     status.add_argument("--address", default="auto", help="'auto', HOST:PORT or ray://HOST:PORT.")
@@ -136,7 +123,7 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
 def _add_settings(parser: Parser, title: str, kind: type) -> None:
     group = parser.add_argument_group(title)
     for setting in fields(kind):
-        flags = ["--" + setting.name.replace("_", "-"), *SHORT_FLAGS.get(setting.name, [])]
+        flags = [_flag(setting.name), *SHORT_FLAGS.get(setting.name, [])]
         text = setting.metadata["help"].replace("%", "%%")
         if setting.default not in (None, MISSING) and setting.default is not False:
             text += f" Default: {setting.default}."

@@ -153,9 +153,9 @@ class Directory:
         models = self.models
         if not models:
             raise ApiError(503, "no model is deployed")
-        if name is None and len(models) > 1:
+        if not name and len(models) > 1:
             raise ApiError(400, f"name a model: one of {', '.join(models)}", param="model")
-        if name is not None and name not in models:
+        if name and name not in models:
             raise unknown_model(name, list(models))
         return models[name or next(iter(models))]
 

@@ -70,7 +70,8 @@ class Gateway:
         member = await self._directory.acquire(body)
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scope = {key: request.scope[key] for key in SCOPE_KEYS} | {"path": path}
-        request.state.note = f" passed on to {member.name}"
+        scope["state"] = {"via": " via=gateway"}
+        request.state.note = None
         return _Forwarded(member.stream("http", scope, body))
 
 
@@ -90,6 +91,7 @@ class _Forwarded(Response):
                         await send(message)
                         streaming |= bool(message.get("more_body"))
         except EngineError as error:
+            scope["state"]["note"] = " outcome=error"  # The replica could not log it.
             refusal = ApiError(503, str(error))
             if not streaming:
                 raise refusal from None

@@ -1,6 +1,7 @@
 """Which replica should answer: the one that holds the prompt's prefix, unless it is overloaded."""
 
 import time
+from codecs import BOM_UTF8
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ class Glance(msgspec.Struct):
     def at(cls, body: bytes) -> "Glance":
         """A body that can't be read is for a replica to refuse."""
         try:
-            return msgspec.json.decode(body, type=cls)
+            return msgspec.json.decode(body.removeprefix(BOM_UTF8), type=cls)
         except (ValueError, msgspec.MsgspecError, RecursionError):
             return cls()
 

@@ -1,7 +1,7 @@
 """What to serve and where: one schema for flags, YAML files and `serve run` arguments."""
 
-import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
@@ -9,8 +9,13 @@ from typing import Any
 
 import msgspec
 
+from cluster.logs import logger
 from engine.config import EngineConfig, option
 from engine.errors import StartupError
+from engine.vllm_names import NEEDLESS, advice
+
+TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
+UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As vLLM reads them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,11 +129,6 @@ def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfi
     return _build(ServerConfig, {"api_key": os.environ.get("QUIRE_API_KEY") or None} | values)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
 def _read(path: str) -> Any:
     import yaml
 
@@ -151,14 +151,18 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
             result[name] = _convert(known[name], value)
         elif name in also:
             result[name] = value
+        elif name in NEEDLESS:
+            logger.warning("%s is not needed: %s", name, NEEDLESS[name][1])
         elif name in {setting.name for setting in fields(ServerConfig)}:
             raise StartupError(f"{name} is the same for all models; move it to the top level")
         else:
-            raise StartupError(f"unknown setting {key!r}{suggestion(name, [*known, *also])}")
+            raise StartupError(f"unknown setting {key!r}{advice(name, [*known, *also])}")
     return result
 
 
 def _convert(setting: Field, value: Any) -> Any:
+    if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d+)([kKmM])", str(value))):
+        value = int(short[1]) * UNITS[short[2]]
     try:
         value = msgspec.convert(value, setting.type, strict=not isinstance(value, str))
     except msgspec.ValidationError as error:

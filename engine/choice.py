@@ -39,6 +39,7 @@ class Choice:
         self.error: str | None = None
         self.finish_reason: str | None = None
         self.generated = 0
+        self.first_token_time = 0.0
         self.score_bytes = bytearray()  # A row of `score_width` bytes for each unsent token.
         self.score_width = (1 + (params.logprobs or 0)) * SCORE.itemsize
         self._request = sequence.request
@@ -100,6 +101,7 @@ class Choice:
             None if k is None else Scores(k, bytes(self.score_bytes)),
             cached_tokens=sequence.cached_tokens or 0,
             weights_version=weights_version,
+            first_token_time=self.first_token_time,
         )
         if (table := sequence.prompt_scores) is not None:
             if np.isnan(table["logprob"]).any():

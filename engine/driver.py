@@ -33,8 +33,13 @@ class DriverSetup:
 class Driver:
     """Not thread-safe: one thread adds requests and calls `turn`."""
 
-    def __init__(self, setup: DriverSetup, launch: Launcher) -> None:
-        shape, config = setup.workers, setup.workers.config
+    def __init__(self, setup: DriverSetup, launch: Launcher, *, warm: bool = False) -> None:
+        """`warm` prepares for grammars while the workers load, so that the first stalls nobody."""
+        shape, config, text = setup.workers, setup.workers.config, setup.tokenizer_json
+        self._grammars = GrammarCompiler(text, shape.sampled_vocab) if text else None
+        self._compilers = ThreadPoolExecutor(2, "quire-grammar")
+        if warm and self._grammars:
+            self._compilers.submit(self._grammars.warm)
         self._launch = launch
         self._workers = launch(shape)
         # Replacements get the same pool, since requests were admitted against it.
@@ -54,13 +59,10 @@ class Driver:
         self._drafter = None
         if config.prompt_lookup:
             self._drafter = Drafter(self.scheduler.slots, shape.max_samples)
-        text = setup.tokenizer_json
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
         self._reporter = Reporter(
             self.scheduler, tokenizer, setup.eos_ids, shape.spec.vocab_size, shape.sampled_vocab
         )
-        self._grammars = GrammarCompiler(text, shape.sampled_vocab) if text else None
-        self._compilers = ThreadPoolExecutor(2, "quire-grammar")
         self._compiling: dict[str, tuple[Request, Future[Grammar]]] = {}
         self._flying: Plan | None = None  # Sent to the workers and not yet committed.
         self._weight_updates: list[Any] = []  # What replacement workers must apply, in order.
@@ -184,8 +186,7 @@ class Driver:
         try:
             for weights in self._weight_updates:
                 self._workers.update_weights(weights)
-        except (
-            RequestError
-        ) as error:  # Serving other weights under the same version would be worse.
+        except RequestError as error:
+            # Serving other weights under the same version would be worse.
             raise StartupError(f"new workers can't load the updated weights: {error}") from None
         self._reporter.counts["worker_restarts"] += 1

@@ -120,7 +120,7 @@ def serve_driver(job: DriverJob, launch: Launcher) -> None:
         commands.connect(job.commands)
         reports.connect(job.reports)
         try:
-            driver = Driver(job.setup, launch)
+            driver = Driver(job.setup, launch, warm=True)
         except StartupError as error:
             reports.send(msgspec.msgpack.encode(Report(answer=Answer(0, error=str(error)))))
             return

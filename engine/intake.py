@@ -11,10 +11,13 @@ from typing import Any
 
 from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
+from engine.grammar.reply import ReplyPlanner
 from engine.messages import Request
 from engine.model_info import ModelInfo
 from engine.params import Params, SamplingParams, per_prompt
 from engine.text.tokenizer import Tokenizer
+
+NOT_A_PROMPT = "a prompt is a string or a list of token ids"
 
 
 class Intake:
@@ -29,8 +32,13 @@ class Intake:
 
     @cached_property
     def grammars(self) -> GrammarCompiler:
-        tokenizer = self._need_tokenizer("structured_outputs")
+        tokenizer = self.need_tokenizer("structured_outputs")
         return GrammarCompiler(tokenizer.json, self.info.setup.sampled_vocab)
+
+    @cached_property
+    def replies(self) -> ReplyPlanner:
+        tokenizer = self.need_tokenizer("messages")
+        return ReplyPlanner(tokenizer, self.grammars, self.info.config.tool_call_parser)
 
     def request(
         self,
@@ -49,11 +57,12 @@ class Intake:
         With `clip`, an output that would pass the model's context ends there with "length".
         """
         self._check_params(params)
-        tokens = self._tokens(prompt, add_special_tokens)
+        given = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
             room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
-            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
-        max_tokens = self._output_length(len(tokens), params, clip)
+            given = given[-(keep if keep > 0 else max(room, 1)) :]
+        max_tokens = self._output_length(len(given), params, clip)
+        tokens = self._plain_ids(given)  # Only now, since millions of ids would hold the GIL.
         if params.structured_outputs is not None:
             grammar = grammar or self.grammars.translate(params.structured_outputs)
             params = replace(params, structured_outputs=None)
@@ -102,27 +111,36 @@ class Intake:
         self, messages: Any, params: Params, *, stream: bool = False, **template_options: Any
     ) -> list[tuple[str | None, Request]]:
         """One conversation or several."""
-        tokenizer = self._need_tokenizer("messages")
+        tokenizer = self.need_tokenizer("messages")
         several = len(messages) and isinstance(messages[0], list | tuple)
-        prompts = [
-            tokenizer.render_chat(conversation, **template_options)
-            for conversation in (messages if several else [messages])
-        ]
+        conversations = messages if several else [messages]
+        if tools := template_options.get("tools"):
+            template = template_options.get("chat_template")
+            conversations = [self.replies.prepare(c, tools, None, template) for c in conversations]
+        prompts = [tokenizer.render_chat(each, **template_options) for each in conversations]
         return self.requests(prompts, params, stream=stream, add_special_tokens=False)
 
-    def _tokens(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+    def need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set", param)
+        return self.tokenizer
+
+    def _tokens(self, prompt: Any, add_special_tokens: bool) -> Sequence[Any]:
         if isinstance(prompt, str):
-            tokens = self._need_tokenizer("prompt").encode(prompt, add_special_tokens)
-        else:
-            try:
-                ids: Any = [prompt] if isinstance(prompt, bytes) else prompt  # Bytes are no ids.
-                tokens = list(map(operator.index, ids))
-            except TypeError:
-                raise RequestError(
-                    "a prompt is a string or a list of token ids", "prompt"
-                ) from None
-        if not tokens:
+            prompt = self.need_tokenizer("prompt").encode(prompt, add_special_tokens)
+        elif hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise RequestError(NOT_A_PROMPT, "prompt")
+        if not prompt:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
+        return prompt
+
+    def _plain_ids(self, given: Sequence[Any]) -> list[int]:
+        try:
+            tokens = list(map(operator.index, given))
+        except TypeError:
+            raise RequestError(NOT_A_PROMPT, "prompt") from None
         self._check_ids("prompt", tokens, self.info.setup.spec.vocab_size)
         return tokens
 
@@ -154,7 +172,7 @@ class Intake:
         self._check_ids("logit_bias", list(params.logit_bias or ()), setup.sampled_vocab)
         self._check_ids("stop_token_ids", params.stop_token_ids or (), setup.sampled_vocab)
         if params.stop:
-            self._need_tokenizer("stop")
+            self.need_tokenizer("stop")
         if params.logits_processors and not self._in_process:
             raise RequestError(
                 "logits_processors run only in an in-process LLM with tensor_parallel_size=1",
@@ -166,8 +184,3 @@ class Intake:
         if len(ids) and not 0 <= min(ids) <= max(ids) < size:
             wrong = next(i for i in ids if not 0 <= i < size)
             raise RequestError(f"{name} holds token id {wrong}; ids run from 0 to {size - 1}", name)
-
-    def _need_tokenizer(self, param: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set", param)
-        return self.tokenizer

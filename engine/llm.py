@@ -1,9 +1,11 @@
 """The engine in the caller's own process."""
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -11,21 +13,23 @@ from tqdm.auto import tqdm
 from engine.collect import Collector
 from engine.config import EngineConfig
 from engine.driver import Driver
-from engine.errors import EngineError, RequestError
+from engine.errors import EngineError, RequestError, StartupError
 from engine.intake import Intake
 from engine.launch import find_launcher
 from engine.messages import Request, Stats
 from engine.model_info import ModelInfo
 from engine.outputs import RequestOutput
 from engine.params import Params
+from engine.vllm_names import NEEDLESS, advice
+
+log = logging.getLogger("quire")
 
 
 class LLM:
     """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
 
-    def __init__(self, model: str, *, trust_remote_code: bool = False, **settings: Any) -> None:
-        del trust_remote_code  # Accepted for vLLM's sake; a model's own code never runs.
-        self.config = EngineConfig(model=str(model), **settings)
+    def __init__(self, model: str, **settings: Any) -> None:
+        self.config = EngineConfig(model=str(model), **_known(settings))
         info = ModelInfo.load(self.config)
         self._in_process = self.config.tensor_parallel_size == 1
         self._lock = threading.Lock()
@@ -75,6 +79,10 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         with self._driving() as driver:
             driver.reset_prefix_cache()
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers gives it. Changing it changes nothing here."""
+        return self._intake.need_tokenizer("get_tokenizer").users_copy
 
     def get_stats(self) -> Stats:
         with self._driving() as driver:
@@ -133,6 +141,16 @@ class LLM:
             except BaseException:
                 self.close()
                 raise
+
+
+def _known(settings: dict[str, Any]) -> dict[str, Any]:
+    names = {setting.name for setting in fields(EngineConfig)}
+    for name in settings:
+        if name in NEEDLESS:
+            log.warning("%s is not needed: %s", name, NEEDLESS[name][1])
+        elif name not in names:
+            raise StartupError(f"unknown setting {name!r}{advice(name, names)}")
+    return {name: value for name, value in settings.items() if name in names}
 
 
 @contextmanager

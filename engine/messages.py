@@ -56,6 +56,7 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     prompt_scores: Scores | None = None  # Prompt tokens 1 onwards; on choice 0's first delta.
     cached_tokens: int = 0  # Prompt tokens that this choice found in the prefix cache.
     weights_version: int = 0
+    first_token_time: float = 0.0  # By `time.monotonic`, which a node's processes share.
     error: str | None = None
 
 

@@ -1,5 +1,6 @@
 """Turns committed tokens into deltas, and grammar state into the masks of the next sample."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -75,7 +76,10 @@ class Reporter:
             self.counts["generated_tokens"] += len(new.slots)
             if (scored := slots.wants_scores[new.slots]).any():
                 self._keep_scores(new.slots[scored], result.samples, new.samples[scored])
-            full = slots.known[new.slots] >= slots.limit[new.slots]
+            known = slots.known[new.slots]
+            for slot in new.slots[known == slots.prompt_length[new.slots] + 1].tolist():
+                self._choices[slots.sequences[slot]].first_token_time = time.monotonic()
+            full = known >= slots.limit[new.slots]
             watched = slots.watched[new.slots]
             for slot in new.slots[~watched & (full | self._may_end[new.tokens])].tolist():
                 # A failed request takes its other choices with it.
@@ -180,6 +184,7 @@ class Reporter:
         cursor = choice.cursor
         if cursor is None or choice.finish_reason or not (forced := cursor.forced_tokens()):
             return False
+        choice.first_token_time = choice.first_token_time or time.monotonic()
         taken = []
         for token in forced:
             cursor.advance(token)

@@ -226,3 +226,25 @@ def test_a_nan_leaves_no_poisoned_page_for_other_requests(tmp_path):
         with pytest.raises(EngineError, match="NaN"):
             run(llm, [*PROMPT, 290])
         assert len(run(llm, [*PROMPT, 10]).token_ids) == 16
+
+
+def test_vllms_needless_settings_get_a_note_and_unknown_ones_a_suggestion(folder, caplog):
+    LLM(folder, swap_space=4, trust_remote_code=True, **ON_CPU).close()
+    assert "swap_space is not needed" in caplog.text
+    with pytest.raises(StartupError, match="'max_model_length'; did you mean max_model_len"):
+        LLM(folder, max_model_length=8)
+    with pytest.raises(StartupError, match="use prompt_lookup"):
+        LLM(folder, speculative_config={"method": "ngram"})
+
+
+def test_using_the_tokenizer_changes_no_prompt(llm):
+    text = "the rain in the north"
+    whole = llm.get_tokenizer()(text).input_ids
+    assert llm.get_tokenizer()(text, truncation=True, max_length=2).input_ids == whole[:2]
+    assert llm.generate(text, use_tqdm=False)[0].prompt_token_ids == whole
+
+
+def test_tools_reach_the_model_when_its_template_ignores_them(llm):
+    tools = [{"type": "function", "function": {"name": "set_lamp"}}]
+    (result,) = llm.chat([{"role": "user", "content": "Hi"}], tools=tools, use_tqdm=False)
+    assert "set_lamp" in result.prompt

@@ -25,7 +25,8 @@ _CLIENT_LEFT = 499  # nginx's status for it. It appears only in the log.
 class Gate:
     """ASGI middleware: the API key, `X-Request-Id`, and one log line for each request.
 
-    Routes find the id in `request.state.id`, and may put words for the log in `request.state.note`.
+    Routes find the id in `request.state.id`, and may put words for the log in `request.state.note`,
+    or None where another process logs the request. A caller's `state["via"]` ends the line.
     """
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
@@ -65,11 +66,11 @@ class Gate:
             log.exception("a request failed")
             await error_response(internal_error())(scope, receive, send_with_id)
         finally:
-            if status != 200 or path not in _PROBES:
+            if state["note"] is not None and not (path in _PROBES and status in (200, 503)):
                 seconds = time.monotonic() - start
                 line = "%s %s %d %.3fs id=%s%s"
                 shown = quote(path[:200], errors="replace"), status, seconds, quote(id)
-                log.info(line, scope["method"], *shown, state["note"])
+                log.info(line, scope["method"], *shown, state["note"] + state.get("via", ""))
 
     def _admits(self, authorization: bytes) -> bool:
         if self._key is None:

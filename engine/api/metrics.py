@@ -40,18 +40,25 @@ class Metrics:
         self._model = model
         self._stats = stats
         self._registry = CollectorRegistry()
-        self.first_token = self._histogram(
-            "time_to_first_token", "From a streamed request's arrival to its first token."
+        self._first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first token."
         )
-        self.per_token = self._histogram(
-            "time_per_output_token", "A streamed request's mean time between a choice's tokens."
+        self._per_token = self._histogram(
+            "time_per_output_token", "A request's mean time between a choice's tokens."
         )
-        self.duration = self._histogram("request", "From a request's arrival to its last token.")
+        self._duration = self._histogram("request", "From a request's arrival to its last token.")
         self.requests = Counter(
             "quire_requests", "Requests, by how they ended.", ["outcome"], registry=self._registry
         )
         for outcome in ("ok", "refused", "overloaded", "error", "aborted"):
             self.requests.labels(outcome)
+
+    def observe(self, arrival: float, first: float, end: float, tokens: float) -> None:
+        """The times of a finished request, whose choices have `tokens` on average."""
+        self._first_token.observe(first - arrival)
+        self._duration.observe(end - arrival)
+        if tokens >= 2:
+            self._per_token.observe((end - first) / (tokens - 1))
 
     def snapshot(self) -> list[Metric]:
         """The figures now. They pickle, and `render_metrics` writes them."""

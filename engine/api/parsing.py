@@ -35,12 +35,15 @@ def _check_shape(data: bytes) -> None:
     if len(data) < MAX_JSON_PARTS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    too_many = f"the body holds more than {MAX_JSON_PARTS:,} arrays, objects and strings"
+    if (strings := marks.count(b'"') // 2) > MAX_JSON_PARTS:
+        raise RequestError(too_many)
     codes = np.frombuffer(marks, np.uint8)
     outside = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
     if outside.count(b",") > MAX_JSON_VALUES:
         raise RequestError(f"the body holds more than {MAX_JSON_VALUES:,} JSON values")
-    if sum(map(outside.count, b"[{:")) > MAX_JSON_PARTS:
-        raise RequestError(f"the body holds more than {MAX_JSON_PARTS:,} arrays, objects and keys")
+    if strings + sum(map(outside.count, b"[{")) > MAX_JSON_PARTS:
+        raise RequestError(too_many)
     brackets = np.frombuffer(outside.translate(None, b'",:')[: 2 * MAX_JSON_PARTS], np.uint8)
     steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
     if steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:

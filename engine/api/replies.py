@@ -3,6 +3,7 @@
 Both forms come from the same `_choice`, so joined events equal the whole reply.
 """
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -40,6 +41,8 @@ class Reply(ABC):
         self.stream = body.stream
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
+        self.sequences = len(requests) * body.n
+        self.first_token_time = math.inf
         self._n = body.n
         self._k = requests[0].params.logprobs
         self._prompt_k = body.prompt_logprobs
@@ -68,7 +71,7 @@ class Reply(ABC):
         if self._k is not None:
             entries += (1 + self._k) * sum(len(delta.token_ids) for delta in deltas)
         prompt_k = self.requests[0].params.prompt_logprobs
-        if prompt_k is not None and self._opened < len(self.requests) * self._n:
+        if prompt_k is not None and self._opened < self.sequences:
             entries += (1 + prompt_k) * self.prompt_tokens
         elif prompt_k is not None:
             entries += sum(len(d.prompt_scores.data) for d in deltas if d.prompt_scores)
@@ -122,6 +125,7 @@ class Reply(ABC):
         if delta.choice == 0 and place not in self._prompt_scores:
             self._prompt_scores[place] = delta.prompt_scores
             self._cached_tokens[place] = delta.cached_tokens
+            self.first_token_time = min(self.first_token_time, delta.first_token_time)
         return place * self._n + delta.choice
 
     def _usage(self) -> Json:

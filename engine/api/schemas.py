@@ -225,7 +225,7 @@ class Generation(Body):
 
 class Completion(Generation):
     prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(
-        description="a string, a list of token ids, or a list of either"
+        description="a string, a list of token ids, or a list of either", union_mode="left_to_right"
     )
     logprobs: Int32 | None = Field(None, ge=0)
     add_special_tokens: bool = True

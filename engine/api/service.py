@@ -9,10 +9,11 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from engine.api.capacity import Capacity
 from engine.api.errors import RETRY_STATUSES, ApiError, internal_error, unknown_model
 from engine.api.metrics import Metrics
 from engine.api.models import model_card
@@ -60,8 +61,7 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(engine.config.name, lambda: engine.stats)
         self.in_flight = 0
-        self._interactive = 0  # Those of `in_flight` that aren't batch lines.
-        self._capacity = engine.config.max_num_seqs + max_queued_requests
+        self._capacity = Capacity(engine.config.max_num_seqs + max_queued_requests)
         self._translator = Translator(engine.config, engine.intake)
         self._card = model_card(engine.config.name, engine.intake.max_model_len)
         self._names_logged: set[str] = set()
@@ -89,15 +89,11 @@ class Service:
 
         A stream opens with an empty `write`, once nothing can be refused any more.
         """
-        is_interactive = call.write is not None
         self.in_flight += 1
-        self._interactive += is_interactive
         try:
             self.check_health()
-            if is_interactive and self._interactive > self._capacity:
-                message = f"{self._capacity} requests are running or queued; try again shortly"
-                raise ApiError(429, message, code="queue_full")
-            result = await self._answer(call)
+            with self._holding(call, requests=1, bytes=len(call.data)):
+                result = await self._answer(call)
             call.outcome = "ok"
             return result
         except Exception as cause:
@@ -105,7 +101,6 @@ class Service:
             raise self._failure(call, cause) from None
         finally:
             self.in_flight -= 1
-            self._interactive -= is_interactive
             self.metrics.requests.labels(call.outcome).inc()
 
     async def _answer(self, call: Call) -> bytes:
@@ -135,9 +130,15 @@ class Service:
         else:
             translate = self._translator.completion
         reply = call.reply = await _run(pool, translate, body, body.request_id or call.id)
-        result = await (self._stream(call, reply) if reply.stream else self._collect(reply))
-        self.metrics.duration.observe(time.monotonic() - call.arrival)
+        with self._holding(call, sequences=reply.sequences):
+            result = await (self._stream(call, reply) if reply.stream else self._collect(reply))
+        tokens = reply.completion_tokens / reply.sequences
+        self.metrics.observe(call.arrival, reply.first_token_time, time.monotonic(), tokens)
         return result
+
+    def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
+        """Batch lines don't count: their runner bounds them, and they must not crowd users out."""
+        return self._capacity.holding(**amounts) if call.write else nullcontext()
 
     async def _collect(self, reply: Reply) -> bytes:
         async with aclosing(self.engine.generate(reply.requests)) as batches:
@@ -148,19 +149,12 @@ class Service:
     async def _stream(self, call: Call, reply: Reply) -> bytes:
         assert call.write
         await call.write(b"")
-        first = 0.0
         async with aclosing(self.engine.generate(reply.requests)) as batches:
             async for deltas in batches:
                 if reply.weight(deltas) > _SMALL_REPLY:
                     await call.write(await _run(self._quick, reply.events, deltas))
                 elif events := reply.events(deltas):
                     await call.write(events)
-                if not first:
-                    first = time.monotonic()
-                    self.metrics.first_token.observe(first - call.arrival)
-        gaps = reply.completion_tokens / (len(reply.requests) * reply.requests[0].params.n) - 1
-        if gaps >= 1:
-            self.metrics.per_token.observe((time.monotonic() - first) / gaps)
         return reply.last_events()
 
     def _note_unknown_fields(self, call: Call, body: Body) -> None:

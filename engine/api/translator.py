@@ -13,7 +13,6 @@ from engine.api.replies import ChatReply, CompletionReply
 from engine.api.schemas import Chat, Completion, Conversation, Detokenize, Generation, Tokenize
 from engine.config import EngineConfig
 from engine.errors import RequestError
-from engine.grammar.reply import ReplyPlanner
 from engine.intake import Intake
 from engine.messages import Request
 from engine.params import SamplingParams
@@ -25,6 +24,9 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generati
     "logit_bias",
     "structured_outputs",
 }
+_LONG_TOKEN = 6  # Characters. A text that fits its context seldom has more for each token.
+_PIECE = 32768  # Characters that are tokenized at once, where only their count is wanted.
+_CUT = 128  # Tokens next to a cut, which it may have changed.
 
 
 class Translator:
@@ -33,12 +35,8 @@ class Translator:
     def __init__(self, config: EngineConfig, intake: Intake) -> None:
         self._config = config
         self._intake = intake
-        tokenizer = intake.tokenizer
-        self._planner = tokenizer and ReplyPlanner(
-            tokenizer, intake.grammars, config.tool_call_parser
-        )
-        if tokenizer:
-            tokenizer.token_texts  # noqa: B018  (built now, so that no request waits for it)
+        if intake.tokenizer:  # Built now, so that no request waits for them.
+            _ = intake.replies, intake.tokenizer.token_texts
 
     def completion(self, body: Completion, id: str) -> CompletionReply:
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
@@ -54,7 +52,10 @@ class Translator:
             self._tokenizer()
             with _blaming(body):
                 grammar = self._intake.grammars.translate(constraint)
-        requests = [self._request(body, prompt, params, grammar) for prompt in prompts]
+        # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
+        order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
+        made = {i: self._request(body, prompts[i], params, grammar) for i in order}
+        requests = [made[i] for i in range(len(prompts))]
         if body.echo or body.return_token_ids or prompt_k is not None:
             entries = sum(len(r.prompt) for r in requests) * body.n * (1 + (prompt_k or 0))
             check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
@@ -74,9 +75,8 @@ class Translator:
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
         prompt = self._render(body)
-        assert self._planner
         with _blaming(body):
-            plan = self._planner.plan(
+            plan = self._intake.replies.plan(
                 prompt, body.tools, body.tool_choice, body.parallel_tool_calls, body.constraint()
             )
         params = self._params(
@@ -113,14 +113,13 @@ class Translator:
 
     def _render(self, body: Conversation) -> str:
         tokenizer = self._tokenizer()
-        assert self._planner
         messages = [
             message.model_dump(exclude_none=True) | {"content": content_text(message.content)}
             for message in body.messages
         ]
         is_open = body.add_generation_prompt
         return tokenizer.render_chat(
-            self._planner.prepare(messages, body.tools, body.tool_choice),
+            self._intake.replies.prepare(messages, body.tools, body.tool_choice),
             tools=body.tools,
             add_generation_prompt=not body.continue_final_message if is_open is None else is_open,
             continue_final_message=body.continue_final_message,
@@ -164,18 +163,19 @@ class Translator:
         Tokenizing takes about a second and 100 MB for each million characters.
         """
         context = self._intake.max_model_len
-        enough = context + 1024  # A cut changes only the tokens next to it.
-        size = 5 * enough
-        while 2 * size < len(text):
-            if len(self._tokenizer().encode(text[-size:], False)) > enough:
+        if len(text) < _LONG_TOKEN * context:
+            return text
+        tokens = 0
+        for start in range(len(text) - _PIECE, 0, -_PIECE):
+            tokens += len(self._tokenizer().encode(text[start : start + _PIECE], False)) - _CUT
+            if tokens > context:
                 if params.truncate_prompt_tokens is not None:
-                    return text[-size:]
+                    return text[start:]
                 raise RequestError(
                     f"the prompt, of {len(text):,} characters, is longer than the model's maximum "
                     f"context length of {context} tokens; shorten it or set truncate_prompt_tokens",
                     "prompt",
                 )
-            size *= 2
         return text
 
     def _check_logprobs(self, name: str, k: int | None) -> None:

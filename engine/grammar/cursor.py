@@ -61,12 +61,6 @@ class Cursor:
             return tokens[: next((i for i, token in enumerate(tokens) if token in stops), None)]
         return tokens
 
-    def fork(self) -> Cursor:
-        """An independent cursor at the same place."""
-        twin = Cursor(self._grammar, self._matcher.deep_copy())
-        twin.error, twin.is_finished = self.error, self.is_finished
-        return twin
-
     def _settle(self, consumed: bool) -> None:
         if not consumed:
             return self._fail()

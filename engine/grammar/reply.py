@@ -130,10 +130,9 @@ class ReplyPlanner:
         tool_choice: Any = None,
         parallel_tool_calls: bool | None = None,
         structured_outputs: Any = None,
-        chat_template: str | None = None,
     ) -> ReplyPlan:
         """The plan for a rendered `prompt`. Blocks if there are tools or a constraint."""
-        template = chat_template or self._tokenizer.chat_template or ""
+        template = self._tokenizer.chat_template or ""
         arguments, choice = read_tools(tools, tool_choice)
         form = recognise_format(template, self._parser) if tools else None
         if arguments and form is None:

@@ -1,5 +1,6 @@
 """The front end's tokenizer: text to ids and back, and conversations to text."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -69,6 +70,11 @@ class Tokenizer:
     def json(self) -> str:
         """The `tokenizers` serialisation."""
         return self._backend.to_str()
+
+    @cached_property
+    def users_copy(self) -> Any:
+        """transformers' tokenizer. A call with padding or truncation would change our own."""
+        return copy.deepcopy(self._pretrained)
 
     @cached_property
     def token_texts(self) -> list[str]:

@@ -134,6 +134,31 @@ def test_a_full_queue_answers_429_and_a_stopped_engine_503(api_model):
             assert (response.status_code, response.headers["retry-after"]) == (503, "1")
 
 
+@pytest.mark.parametrize(("limit", "most"), [("MAX_HELD_SEQUENCES", 3), ("MAX_HELD_BYTES", 100)])
+def test_the_queue_is_bounded_in_size_too(engine_thread, monkeypatch, limit, most):
+    monkeypatch.setattr(f"engine.api.capacity.{limit}", most)
+    short = ENDLESS | {"max_tokens": 1}
+    with engine_thread.serve() as server:
+        with unread_request(server, ENDLESS):
+            wait_until(lambda: engine_thread.engine.stats.running == 2)
+            assert server.post(**short).status_code == 429
+        wait_until(lambda: server.service.in_flight == 0)
+        assert server.post(**short).status_code == 200
+
+
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"guided_regex": "abc[a-z]{999}"}])
+def test_latencies_split_a_request_at_its_first_token(engine_thread, more):
+    with engine_thread.serve() as server:
+        server.post(prompt=[5], max_tokens=101, ignore_eos=True, **more)
+        found = figures(server.http.get("/metrics").text)
+    first, each, whole = (
+        found[(f"quire_{name}_seconds_sum",)]
+        for name in ("time_to_first_token", "time_per_output_token", "request")
+    )
+    assert min(first, each) > 0
+    assert first + 100 * each == pytest.approx(whole)
+
+
 def test_metrics_count_requests_and_merge_across_replicas(engine_thread):
     with engine_thread.serve() as server:
         wait_until(lambda: engine_thread.engine.stats.running == 0)

@@ -57,7 +57,7 @@ def test_the_stated_limits_are_the_enforced_ones():
     counts = {
         "JSON depth": limits.MAX_JSON_DEPTH,
         "JSON values": limits.MAX_JSON_VALUES,
-        "JSON arrays, objects and keys": limits.MAX_JSON_PARTS,
+        "JSON arrays, objects and strings": limits.MAX_JSON_PARTS,
         "Fields of the body, or of one message": limits.MAX_FIELDS,
         "Prompts": limits.MAX_PROMPTS,
         "Prompts times `n`": limits.MAX_SEQUENCES,
@@ -70,10 +70,12 @@ def test_the_stated_limits_are_the_enforced_ones():
         "`logit_bias` entries": params.MAX_LOGIT_BIAS,
         "Characters in a constraint, or in all tools": grammar_limits.MAX_TEXT,
         "Depth of a schema": grammar_limits.MAX_DEPTH,
+        "Sequences": limits.MAX_HELD_SEQUENCES,
         "Tools": grammar_limits.MAX_TOOLS,
     }
     expected = {name: f"{count:,}" for name, count in counts.items()} | {
         "Body": f"{limits.MAX_BODY_BYTES >> 20} MiB",
+        "Bytes in their bodies": f"{limits.MAX_HELD_BYTES >> 20} MiB",
         "Uploaded file": f"{limits.MAX_UPLOAD_BYTES >> 30} GiB",
         "Time in the chat template": f"{MAX_TEMPLATE_SECONDS:g} s",
         "Processor time to compile a constraint": f"{grammar_limits.COMPILE_SECONDS:g} s",

@@ -116,7 +116,8 @@ def test_a_bad_field_is_named_before_any_stream_opens(server, body, param, words
         (b'{"prompt": "a", "temperature": NaN}', "valid JSON"),
         (b"[]", "object"),
         (b'{"user": ' + b"[" * 100_000, "deep"),
-        (b'{"user": [' + b"[]," * 300_000, "arrays"),
+        (b'{"user": [' + b"[]," * 400_000, "arrays"),
+        (b'{"user": [' + b'"",' * 400_000, "strings"),
         (b'{"prompt": [' + b"1," * 4_000_001, "values"),
     ],
     ids=lambda value: str(value)[:30],
@@ -137,6 +138,22 @@ def test_a_refused_body_is_freed_without_the_cycle_collector(engine_thread, serv
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+@pytest.mark.parametrize("last", ["", "word " * 1_000_000], ids=["empty", "huge"])
+def test_a_refusal_tokenizes_little_of_what_it_refuses(server, monkeypatch, last):
+    tokenizer, lengths = server.service.engine.intake.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda t, s: lengths.append(len(t)) or encode(t, s))
+    error_of(server.post(prompt=["word " * 100] * 1000 + [last]), 400)
+    assert 0 < len(lengths) <= 2
+    assert sum(lengths) < 100_000
+
+
+def test_a_huge_text_is_truncated_to_the_end_of_its_own_tokens(server, hf_tokenizer):
+    text = " ".join(map(str, range(50_000)))
+    reply = server.ask(prompt=text, truncate_prompt_tokens=50, max_tokens=1, return_token_ids=True)
+    assert reply["choices"][0]["prompt_token_ids"] == hf_tokenizer(text).input_ids[-50:]
 
 
 def test_brackets_inside_strings_are_not_nesting():

@@ -42,7 +42,7 @@ def test_help_lists_every_setting_and_imports_nothing_heavy():
 
 def test_vllms_flags_work_under_their_own_names(capsys):
     settings = settings_of(
-        "org/model -tp 2 --max_model_len=4096 --no-enable-prefix-caching --dtype half --port 9 "
+        "org/model -tp 2 --max_model_len=4K --no-enable-prefix-caching --dtype half --port 9 "
         "--gpu-memory-utilization 0.5 --revision 123 --trust-remote-code --swap-space 4"
     )
     assert settings.server.port == 9
@@ -66,6 +66,7 @@ def test_vllms_flags_work_under_their_own_names(capsys):
         ("serve m --enable-lora", "--enable-lora is not supported"),
         ("serve --max-model-length 5 m", "did you mean --max-model-len?"),
         ("serve m --data-parallel-size=2", "use --min-replicas"),
+        ("serve m --download-dir x", "use the Hub's own variable, HF_HUB_CACHE"),
         ("serve m n", "unexpected argument 'n'"),
         ("serve m --model n", "named twice"),
         ("serve", "name a model"),
@@ -97,7 +98,7 @@ def test_a_mistake_gets_one_line(line, message, capsys, monkeypatch):
 
 def test_flags_override_a_models_entry_which_overrides_the_top_level(tmp_path):
     (path := tmp_path / "c.yaml").write_text(
-        "max-num-seqs: 8\nblock_size: 4\nport: 1\n"
+        "max-num-seqs: 8\nblock_size: 4\nport: 1\ntrust-remote-code: true\n"
         "models:\n- {model: a, max_num_seqs: 16, block_size: 2}\n- {model: b, min_replicas: 0}"
     )
     settings = settings_of(f"--config {path} --block-size 32")

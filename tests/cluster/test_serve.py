@@ -116,8 +116,22 @@ def test_tokens_bypass_the_gateway_and_the_request_id_comes_once(server):
     body, headers = {"model": "main", "prompt": "Hi"}, {"X-Request-Id": "direct"}
     response = server.http.post("/v1/completions", json=body, headers=headers)
     assert response.headers["x-request-id"] == "direct"
-    assert "passed on" not in server.running.printed(r".* 200 .*id=direct.*\n")[0]
+    assert "via=gateway" not in server.running.printed(r".* 200 .*id=direct.*\n")[0]
     assert server.http.get("/health", headers=headers).headers["x-request-id"] == "direct"
+
+
+def test_a_request_through_the_gateway_is_logged_once(server):
+    body = {"model": "main", "prompt": "Hi", "user": " " * 2**21}
+    server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "slow-way"})
+    server.http.get("/v1/models", headers={"X-Request-Id": "later"})
+    server.running.printed("id=later")
+    server.running.printed("id=slow-way .*via=gateway")
+    assert server.running.output.count("id=slow-way") == 1
+
+
+@pytest.mark.parametrize("start", [b'{"model": "main",', b'\xef\xbb\xbf{"model": "main",'])
+def test_the_model_is_read_from_a_body_with_a_bom_too(server, start):
+    assert server.http.post("/v1/completions", content=start + b'"prompt": "a"}').status_code == 200
 
 
 def test_refusals_have_openais_shape(server):

@@ -14,14 +14,12 @@ def after(walker, grammar, text):
     return cursor
 
 
-def test_cursors_of_one_grammar_and_their_forks_are_independent(walker):
+def test_cursors_of_one_grammar_are_independent(walker):
     grammar = walker.grammar(choice=["ax1", "ay2", "bz"])
     first, second = after(walker, grammar, "a"), after(walker, grammar, "b")
-    fork = first.fork()
-    fork.advance(*walker.encode("x"))
     assert walker.allowed(first) == walker.encode("xy")
     assert walker.allowed(second) == walker.encode("z")
-    assert walker.allowed(fork) == walker.encode("1")
+    assert walker.allowed(after(walker, grammar, "ax")) == walker.encode("1")
     assert walker.allowed(grammar.cursor()) == walker.encode("ab")
 
 
@@ -66,7 +64,7 @@ def test_a_token_outside_the_grammar_is_an_error_for_good(walker):
     cursor = after(walker, walker.grammar(regex="x+"), "x")
     with pytest.raises(GrammarError):
         cursor.advance(*walker.encode("y"))
-    assert (cursor.is_complete, cursor.is_finished, cursor.fork().is_finished) == (False,) * 3
+    assert (cursor.is_complete, cursor.is_finished) == (False, False)
     with pytest.raises(GrammarError):
         cursor.advance(*walker.encode("x"))
 
@@ -117,14 +115,15 @@ def test_forced_tokens_are_those_that_the_masks_force_one_by_one(walker):
     grammar = walker.grammar(json=schema | {"type": "object"})
     seen = 0
     for text in set(walker.outputs(grammar)):
-        cursor = grammar.cursor()
-        for token in walker.encode(text):
-            ahead = cursor.fork()
-            for forced in cursor.forced_tokens():
+        tokens = walker.encode(text)
+        for length in range(len(tokens)):
+            ahead = grammar.cursor()
+            for token in tokens[:length]:
+                ahead.advance(token)
+            for forced in ahead.forced_tokens():
                 assert walker.allowed(ahead) == [forced]
                 ahead.advance(forced)
                 seen += 1
-            cursor.advance(token)
     assert seen > 100
 
 

@@ -49,7 +49,12 @@ def vocabulary(markers):
         special = markers == "special"
         added = [tokenizers.AddedToken(text, special=special, normalized=False) for text in MARKERS]
         pretrained.add_tokens(added, special_tokens=special)
-    return Tokenizer(pretrained), Walker(pretrained.backend_tokenizer)
+    return pretrained, Walker(pretrained.backend_tokenizer)
+
+
+def planner_for(markers="spelled", template=CHAT_TEMPLATE, parser=None):
+    pretrained, walker = vocabulary(markers)
+    return ReplyPlanner(Tokenizer(pretrained, template), walker.compiler, parser)
 
 
 @pytest.fixture(params=["spelled", "added", "special"])
@@ -61,10 +66,9 @@ class Reply:
     """A plan, and the means to try texts on it."""
 
     def __init__(self, markers, sign, prompt="Hi", tools=TOOLS, **request):
-        tokenizer, self.walker = vocabulary(markers)
+        self.walker = vocabulary(markers)[1]
         template = CHAT_TEMPLATE + ("{{ tools }}" + sign if sign else "")
-        planner = ReplyPlanner(tokenizer, self.walker.compiler)
-        self.plan = planner.plan(prompt, tools, chat_template=template, **request)
+        self.plan = planner_for(markers, template).plan(prompt, tools, **request)
         if self.plan.grammar:
             self.grammar = self.walker.compiler.compile(self.plan.grammar, frozenset([EOS]))
 
@@ -291,18 +295,16 @@ def test_bad_tools_are_refused_by_field(options, param, cause):
 
 
 def test_tool_call_parser_overrides_the_template():
-    tokenizer, walker = vocabulary("spelled")
-    parser = ReplyPlanner(tokenizer, walker.compiler, "mistral").plan("Hi", TOOLS).parser()
+    parser = planner_for(parser="mistral").plan("Hi", TOOLS).parser()
     first, second = parser.push(WRITTEN["mistral"], last=True)["tool_calls"]
     assert first["id"] != second["id"]
     assert (len(first["id"]), first["id"].isalnum()) == (9, True)
     with pytest.raises(StartupError, match="hermes"):
-        ReplyPlanner(tokenizer, walker.compiler, "pythonic")
+        planner_for(parser="pythonic")
 
 
 def test_a_template_without_tools_is_shown_them_with_past_calls_and_results():
-    tokenizer, walker = vocabulary("spelled")
-    planner = ReplyPlanner(tokenizer, walker.compiler)
+    tokenizer, planner = Tokenizer(tiny_tokenizer()), planner_for()
     calls = [function(name=name, arguments=arguments) for name, arguments in CALLS]
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "Lamp on"}]},
@@ -328,8 +330,7 @@ def test_a_template_without_tools_is_shown_them_with_past_calls_and_results():
     ],
 )
 def test_tools_are_described_unless_the_template_reads_their_variable(start, is_described):
-    tokenizer, walker = vocabulary("spelled")
-    planner, template = ReplyPlanner(tokenizer, walker.compiler), start + CHAT_TEMPLATE
-    (message,) = planner.prepare([{"role": "user", "content": "Hi"}], TOOLS, None, template)
+    planner = planner_for("spelled", start + CHAT_TEMPLATE)
+    (message,) = planner.prepare([{"role": "user", "content": "Hi"}], TOOLS)
     assert ("set_note" in message["content"]) == is_described
-    assert planner.plan("Hi", TOOLS, chat_template=template).names == tuple(SCHEMAS)
+    assert planner.plan("Hi", TOOLS).names == tuple(SCHEMAS)

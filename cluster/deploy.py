@@ -22,6 +22,7 @@ from cluster.applications import (
 )
 from cluster.logs import logger
 from cluster.placement import check_capacity, rank_bundles
+from cluster.router import SETTLED_PATH
 from cluster.serve_internals import confine_proxies, haproxy_is_on, http_address
 from cluster.settings import Settings, load_settings
 from cluster.weights import NAMESPACE
@@ -127,7 +128,7 @@ def _await_running(names: list[str]) -> None:
 def _await_health(url: str) -> None:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(1200):
-        with suppress(OSError), direct.open(f"{url}/health", timeout=60):
+        with suppress(OSError), direct.open(url + SETTLED_PATH, timeout=60):
             return
         time.sleep(0.1)
     raise StartupError(f"the replicas are up, but {url}/health doesn't answer")

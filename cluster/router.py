@@ -1,6 +1,5 @@
 """The deployment that HAProxy asks where each request should go. No token passes through it."""
 
-import asyncio
 import hmac
 
 from starlette.requests import Request
@@ -14,12 +13,16 @@ from engine.api.errors import ApiError
 from engine.api.service import ROUTES
 
 PATH_HEADER = "x-serve-router-request-path"
-GATEWAY_TIMEOUT_S = 45  # Within the time that HAProxy waits for us.
+SETTLED_PATH = "/health?settled"  # Also waits until no ready model needs the gateway.
 
 
 @router_application
 class Router:
-    """A request goes straight to a replica that can take it now; all else goes to the gateway."""
+    """A request goes straight to a replica that can take it now; all else goes to the gateway.
+
+    It never holds a request until a replica appears. HAProxy learns of one by starting a new
+    process, and the old process, which holds that request, would fail it.
+    """
 
     async def __init__(self, api_key: str | None) -> None:  # type: ignore[misc]
         bind_to_node_address()
@@ -30,11 +33,10 @@ class Router:
     async def __call__(self, request: Request) -> Response:
         if member := self._choose(request, await request.body()):
             return self._decision(member.id)
-        for _ in range(GATEWAY_TIMEOUT_S * 10):
+        if request.headers.get(PATH_HEADER) != SETTLED_PATH or self._is_settled():
             for replica_id in self._targets.applications:
                 if f"#{GATEWAY}#" in replica_id:
                     return self._decision(replica_id)
-            await asyncio.sleep(0.1)
         body = ApiError(503, "the server is starting; try again soon").body
         return Response(body, 503, {"Retry-After": "1"}, "application/json")
 
@@ -50,6 +52,10 @@ class Router:
         except ApiError:
             return None
         return model.pick(glance.text, among=self._targets.applications)
+
+    def _is_settled(self) -> bool:
+        models, known = self._directory.models.values(), self._targets.applications
+        return all(model.healthy and {m.id for m in model.ready} <= {*known} for model in models)
 
     def _decision(self, replica_id: str) -> Response:
         application = self._targets.applications[replica_id]

@@ -8,7 +8,7 @@ from dataclasses import MISSING, fields
 from importlib import import_module
 from typing import NoReturn
 
-from cluster.settings import ReplicaConfig, ServerConfig, choices_of
+from cluster.settings import NUMBERS, ReplicaConfig, ServerConfig, choices_of
 from engine.config import EngineConfig
 from engine.errors import EngineError, RequestError, StartupError
 from engine.vllm_names import NEEDLESS, advice
@@ -130,6 +130,5 @@ def _add_settings(parser: Parser, title: str, kind: type) -> None:
         if setting.type in (bool, bool | None):
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:
-            is_number = setting.type in (int, float, int | None, float | None)
-            metavar = "|".join(choices_of(setting)) or ("N" if is_number else "TEXT")
+            metavar = "|".join(choices_of(setting)) or ("N" if setting.type in NUMBERS else "TEXT")
             group.add_argument(*flags, metavar=metavar, help=text)

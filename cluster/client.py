@@ -3,7 +3,6 @@
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
-from numbers import Integral
 from typing import Any, Self
 
 import ray
@@ -14,8 +13,10 @@ from cluster.embedded import attach
 from cluster.relay import Prompt, Relay
 from cluster.weights import pack
 from engine.errors import EngineError, RequestError, StartupError
+from engine.new_weights import read_new_weights
 from engine.outputs import RequestOutput
-from engine.params import Params, SamplingParams, per_prompt
+from engine.params import Params, SamplingParams
+from engine.prompts import list_conversations, list_prompts, per_prompt
 
 GONE = "this client is closed, or has lost its cluster"
 TEMPLATE_OPTIONS = {
@@ -84,12 +85,10 @@ class Client:
 
     def update_weights(self, weights: Any) -> int:
         """Give every replica a folder, a Hub name or named tensors; returns the new version."""
-        if isinstance(weights, Mapping):
-            if not weights:
-                raise RequestError("there are no weights to update", "weights")
+        if isinstance(weights := read_new_weights(weights), dict):
             weights = pack(weights)
-        else:
-            weights = os.path.abspath(weights) if os.path.isdir(weights) else str(weights)
+        elif os.path.isdir(weights):
+            weights = os.path.abspath(weights)
         return self._result("update_weights", self._model, weights)
 
     def reset_prefix_cache(self) -> None:
@@ -171,13 +170,9 @@ def _raised(result: Any) -> Any:
 
 def _prompts(given: Any, params: Params, options: dict[str, Any] | None) -> list[Prompt]:
     """Prompts, or with `options` conversations, each with its own parameters."""
-    if options is None:
-        single = isinstance(given, str | Mapping) or (len(given) and isinstance(given[0], Integral))
-    elif unknown := set(options) - TEMPLATE_OPTIONS:
+    if unknown := set(options or ()) - TEMPLATE_OPTIONS:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    else:
-        single = not (len(given) and isinstance(given[0], list | tuple))
-    contents = [given] if single else given
+    contents = list_prompts(given) if options is None else list_conversations(given)
     each = per_prompt(params, len(contents))
     if any(settings and settings.logits_processors for settings in each):
         raise RequestError(

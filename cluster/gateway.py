@@ -17,7 +17,7 @@ from cluster.serve_internals import OneRequestId, bind_to_node_address
 from engine.api.app import bare_app, build_app
 from engine.api.batches import batches_router
 from engine.api.errors import ApiError
-from engine.api.http import read_body
+from engine.api.http import public_path, read_body
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.models import model_card, models_router
 from engine.api.service import ROUTES, Service
@@ -68,8 +68,9 @@ class Gateway:
     async def _forward(self, request: Request) -> Response:
         body = await read_body(request)
         member = await self._directory.acquire(body)
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-        scope = {key: request.scope[key] for key in SCOPE_KEYS} | {"path": path}
+        scope = {key: request.scope[key] for key in SCOPE_KEYS} | {
+            "path": public_path(request.scope)
+        }
         scope["state"] = {"via": " via=gateway"}
         request.state.note = None
         return _Forwarded(member.stream("http", scope, body))

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, fields
+from contextlib import suppress
+from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from engine.config import EngineConfig, option
 from engine.errors import StartupError
 from engine.vllm_names import NEEDLESS, advice
 
+NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
 UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As vLLM reads them.
 
@@ -77,6 +79,8 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if self.port > 65535:
             raise StartupError(f"port must be at most 65535; got {self.port}")
+        if not self.host.strip():
+            raise StartupError("host is empty; give an address, or 0.0.0.0 for every interface")
         if self.api_key == "":
             raise StartupError("api_key is empty; give a key, or leave it out to serve without one")
 
@@ -161,8 +165,13 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
 
 
 def _convert(setting: Field, value: Any) -> Any:
-    if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d+)([kKmM])", str(value))):
-        value = int(short[1]) * UNITS[short[2]]
+    if value is None or (setting.name == "max_model_len" and value in ("auto", "-1", -1)):
+        return None if setting.default is MISSING else setting.default
+    if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d*\.?\d+)([kKmM])", str(value))):
+        value = round(float(short[1]) * UNITS[short[2]])
+    elif isinstance(value, str) and setting.type in NUMBERS:
+        with suppress(ValueError):  # As Python reads numbers, which is more than JSON does.
+            value = NUMBERS[setting.type](value)
     try:
         value = msgspec.convert(value, setting.type, strict=not isinstance(value, str))
     except msgspec.ValidationError as error:

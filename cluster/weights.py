@@ -85,8 +85,6 @@ def pack(tensors: Mapping[str, Any]) -> dict[str, Packed]:
 
     packed = {}
     for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.is_sparse:
-            raise RequestError(f"weight {name!r} must be a dense torch.Tensor", "weights")
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
         packed[name] = (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
     return packed

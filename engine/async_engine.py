@@ -83,8 +83,7 @@ class AsyncEngine:
                 inbox.filled.clear()
                 deltas, inbox.deltas = inbox.deltas, []
                 for delta in deltas:
-                    if delta.error is not None:
-                        raise EngineError(delta.error)
+                    delta.raise_error()
                     unfinished -= delta.finish_reason is not None
                 if deltas:
                     yield deltas

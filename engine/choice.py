@@ -128,8 +128,10 @@ class Choice:
         return process
 
     def _new_stream(self) -> TextStream | None:
-        request = self._request
-        return self._tokenizer and TextStream(self._tokenizer, request.prompt, request.params)
+        request, held = self._request, self.cursor is not None
+        return self._tokenizer and TextStream(
+            self._tokenizer, request.prompt, request.params, verbatim=held
+        )
 
     def _finish(self, reason: str, more: list[int]) -> None:
         self.finish_reason = reason

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from engine.errors import EngineError
 from engine.messages import Delta, Request, Scores
 from engine.outputs import CompletionOutput, Logprob, RequestOutput
 from engine.text.tokenizer import Tokenizer
@@ -16,8 +15,7 @@ class Collector:
         self._unfinished = len(choices)
 
     def add(self, delta: Delta) -> None:
-        if delta.error is not None:
-            raise EngineError(delta.error)
+        delta.raise_error()
         output, choice = self.output, self.output.outputs[delta.choice]
         choice.text += delta.text
         choice.token_ids += delta.token_ids

@@ -1,6 +1,8 @@
 """The engine's settings. `LLM` arguments, command-line flags and YAML keys all come from here."""
 
-from dataclasses import MISSING, dataclass, field, fields
+import os
+from dataclasses import MISSING, Field, dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
 from engine.errors import StartupError
@@ -76,18 +78,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            value, least = getattr(self, setting.name), setting.metadata["at_least"]
-            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-                choices = ", ".join(get_args(setting.type))
-                raise StartupError(f"{setting.name} must be one of {choices}; got {value!r}")
-            if least is None or (value is None and setting.default is None):
-                continue
-            if not isinstance(value, int) or value < least:
-                raise StartupError(
-                    f"{setting.name} must be a whole number, at least {least}; got {value!r}"
-                )
-        if not isinstance(self.seed, int | None):
-            raise StartupError(f"seed must be a Python int; got {self.seed!r}")
+            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 "gpu_memory_utilization must be above 0 and at most 1; "
@@ -100,3 +91,29 @@ class EngineConfig:
     def name(self) -> str:
         """What clients call the model."""
         return self.served_model_name or self.model
+
+
+def _checked(setting: Field, value: Any) -> Any:
+    """The value as a plain one of the setting's type. As in vLLM, None stands for the default."""
+    if value is None and setting.default is not MISSING:
+        return setting.default
+    kinds, least = get_args(setting.type) or (setting.type,), setting.metadata["at_least"]
+    if get_origin(setting.type) is Literal:
+        if (name := str(value).removeprefix("torch.")) in kinds:
+            return name
+        wanted = f"one of {', '.join(kinds)}"
+    elif bool in kinds:
+        if isinstance(value, Integral) and value in (0, 1):
+            return bool(value)
+        wanted = "true or false"
+    elif str in kinds:
+        if isinstance(value, str | os.PathLike):
+            return os.fsdecode(value)
+        wanted = "text"
+    else:
+        is_number = isinstance(value, Integral if int in kinds else Real)
+        if is_number and not isinstance(value, bool) and (least is None or value >= least):
+            return kinds[0](value)
+        wanted = "a whole number" if int in kinds else "a number"
+        wanted += "" if least is None else f", at least {least}"
+    raise StartupError(f"{setting.name} must be {wanted}; got {value!r:.60}")

@@ -144,7 +144,8 @@ class Driver:
             if future.done():
                 del self._compiling[request.id]
                 if error := future.exception():
-                    self._reporter.fail(request.id, f"the grammar did not compile: {error}")
+                    reason = f"the grammar did not compile: {error}"
+                    self._reporter.fail(request.id, reason, by_grammar=True)
                 else:
                     self._reporter.start(request, future.result())
 

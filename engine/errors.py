@@ -15,3 +15,7 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """A request was accepted and then failed, or the engine is gone."""
+
+
+class GrammarError(EngineError):
+    """The output can't be held to its grammar. Sending the request again is unlikely to help."""

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 from engine.errors import RequestError
@@ -14,8 +13,9 @@ from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.reply import ReplyPlanner
 from engine.messages import Request
 from engine.model_info import ModelInfo
-from engine.params import Params, SamplingParams, per_prompt
-from engine.text.tokenizer import Tokenizer
+from engine.params import Params, SamplingParams
+from engine.prompts import list_conversations, list_prompts, per_prompt
+from engine.text.tokenizer import Tokenizer, read_template
 
 NOT_A_PROMPT = "a prompt is a string or a list of token ids"
 
@@ -84,12 +84,7 @@ class Intake:
         self, prompts: Any, params: Params, **options: Any
     ) -> list[tuple[str | None, Request]]:
         """One prompt or several: each a string, token ids, or a dict under vLLM's keys."""
-        if hasattr(prompts, "tolist"):  # An array or a tensor.
-            prompts = prompts.tolist()
-        if isinstance(prompts, str | Mapping) or (
-            len(prompts) and isinstance(prompts[0], Integral)
-        ):
-            prompts = [prompts]
+        prompts = list_prompts(prompts)
         grammars: dict[int, str | None] = {}  # So that a shared constraint is translated once.
         made = []
         for prompt, given in zip(prompts, per_prompt(params, len(prompts)), strict=True):
@@ -112,10 +107,10 @@ class Intake:
     ) -> list[tuple[str | None, Request]]:
         """One conversation or several."""
         tokenizer = self.need_tokenizer("messages")
-        several = len(messages) and isinstance(messages[0], list | tuple)
-        conversations = messages if several else [messages]
+        conversations = list_conversations(messages)
+        template = read_template(template_options.get("chat_template"))
+        template_options["chat_template"] = template
         if tools := template_options.get("tools"):
-            template = template_options.get("chat_template")
             conversations = [self.replies.prepare(c, tools, None, template) for c in conversations]
         prompts = [tokenizer.render_chat(each, **template_options) for each in conversations]
         return self.requests(prompts, params, stream=stream, add_special_tokens=False)

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, Self
@@ -18,6 +18,7 @@ from engine.intake import Intake
 from engine.launch import find_launcher
 from engine.messages import Request, Stats
 from engine.model_info import ModelInfo
+from engine.new_weights import read_new_weights
 from engine.outputs import RequestOutput
 from engine.params import Params
 from engine.vllm_names import NEEDLESS, advice
@@ -29,7 +30,7 @@ class LLM:
     """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
-        self.config = EngineConfig(model=str(model), **_known(settings))
+        self.config = EngineConfig(model=model, **_known(settings))
         info = ModelInfo.load(self.config)
         self._in_process = self.config.tensor_parallel_size == 1
         self._lock = threading.Lock()
@@ -68,9 +69,8 @@ class LLM:
 
     def update_weights(self, weights: Any) -> int:
         """Load a folder, a Hub name, or tensors by their checkpoint names; returns the version."""
-        if not isinstance(weights, Mapping):
-            weights = str(weights)
-        elif not self._in_process:
+        weights = read_new_weights(weights)
+        if isinstance(weights, dict) and not self._in_process:
             # A replacement rank must get these values, whatever a trainer does to its tensors.
             weights = {name: t.detach().to("cpu", copy=True) for name, t in weights.items()}
         with self._driving() as driver:

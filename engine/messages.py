@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from engine.errors import EngineError, GrammarError
 from engine.params import SamplingParams
 
 # One scored token. A row of scores is the actual token, then the k best in falling order.
@@ -58,6 +59,11 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     weights_version: int = 0
     first_token_time: float = 0.0  # By `time.monotonic`, which a node's processes share.
     error: str | None = None
+    is_grammars_fault: bool = False
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise (GrammarError if self.is_grammars_fault else EngineError)(self.error)
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

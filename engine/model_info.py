@@ -7,9 +7,10 @@ from typing import Any
 
 from engine.config import EngineConfig
 from engine.driver import DriverSetup
-from engine.errors import StartupError
+from engine.errors import RequestError, StartupError
 from engine.models.families import read_spec
 from engine.models.source import find_model
+from engine.params import SamplingParams
 from engine.steps import WorkerSetup
 from engine.text.tokenizer import Tokenizer
 
@@ -97,13 +98,25 @@ def _sampling_defaults(config: EngineConfig, folder: Path) -> dict[str, Any]:
                 f"generation_config.json; got {config.generation_config!r}"
             )
     given = _read_json(folder / "generation_config.json")
-    return {
-        ours: given[key] for key, ours in SAMPLING_DEFAULTS.items() if given.get(key) is not None
+    defaults: dict[str, Any] = {
+        ours: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, ours in SAMPLING_DEFAULTS.items()
+        if (value := given.get(key)) is not None
     }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartupError(
+            f"{folder / 'generation_config.json'}: {error}; generation_config 'vllm' ignores it"
+        ) from None
+    return defaults
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
+        values = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return values

@@ -124,18 +124,6 @@ class SamplingParams:
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def per_prompt(params: Params, count: int) -> Sequence[SamplingParams | None]:
-    """One entry for each of `count` prompts. None stands for the model's defaults."""
-    each = params if isinstance(params, Sequence) else [params] * count
-    if not all(isinstance(entry, SamplingParams | None) for entry in each):
-        raise RequestError("sampling_params must be SamplingParams", "sampling_params")
-    if len(each) != count:
-        raise RequestError(
-            f"got {len(each)} sampling_params for {count} prompts", "sampling_params"
-        )
-    return each
-
-
 _BOUNDS: dict[str, tuple[Any, ...]] = {
     "n": (int, 1, MAX_CHOICES),
     "max_tokens": (int, 0),

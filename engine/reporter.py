@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from engine.choice import Choice, NotANumberError
-from engine.errors import EngineError
+from engine.errors import EngineError, GrammarError
 from engine.grammar.cursor import advance_all, fill_masks
 from engine.messages import Delta, Request
 from engine.scheduling.plan import Plan
@@ -55,16 +55,17 @@ class Reporter:
                 if choice.jumps and self._jump(choice) and choice.finish_reason:
                     self._report(choice)
         except Exception as error:  # Copying the user's logits processors can raise anything.
-            self.fail(request.id, f"the request could not start: {error}")
+            by_grammar = isinstance(error, GrammarError)
+            self.fail(request.id, f"the request could not start: {error}", by_grammar=by_grammar)
 
     def drop(self, request_id: str) -> None:
         for sequence in self._requests.pop(request_id, {}).values():
             self._scheduler.remove(sequence)
             self._choices.pop(sequence, None)
 
-    def fail(self, request_id: str, reason: str) -> None:
+    def fail(self, request_id: str, reason: str, *, by_grammar: bool = False) -> None:
         self.drop(request_id)
-        self._deltas.append(Delta(request_id, 0, error=reason))
+        self._deltas.append(Delta(request_id, 0, error=reason, is_grammars_fault=by_grammar))
 
     def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
@@ -158,8 +159,10 @@ class Reporter:
                 self._attempt(self._take, choice, token)
 
     def _take(self, choice: Choice, token: int) -> None:
-        if error := choice.error or (choice.cursor and choice.cursor.error):
-            raise EngineError(error)
+        if choice.error:
+            raise EngineError(choice.error)
+        if choice.cursor and choice.cursor.error:
+            raise GrammarError(choice.cursor.error)
         choice.push(token)
         if choice.finish_reason or choice.sequence.request.stream:
             self._report(choice)
@@ -174,7 +177,8 @@ class Reporter:
         try:
             action(choice, *arguments)
         except EngineError as error:
-            self.fail(choice.sequence.request.id, str(error))
+            by_grammar = isinstance(error, GrammarError)
+            self.fail(choice.sequence.request.id, str(error), by_grammar=by_grammar)
             if isinstance(error, NotANumberError):
                 # It may have spread to earlier tokens of its step, whose pages others could find.
                 self._scheduler.pool.forget()

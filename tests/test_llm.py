@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine import LLM, EngineError, RequestError, SamplingParams, StartupError
+from engine import LLM, EngineConfig, EngineError, RequestError, SamplingParams, StartupError
 from tests.models.harness import load_reference, random_tokens, reference_logits
 from tests.tiny import save_tiny
 
@@ -248,3 +248,42 @@ def test_tools_reach_the_model_when_its_template_ignores_them(llm):
     tools = [{"type": "function", "function": {"name": "set_lamp"}}]
     (result,) = llm.chat([{"role": "user", "content": "Hi"}], tools=tools, use_tqdm=False)
     assert "set_lamp" in result.prompt
+
+
+def test_weights_may_come_as_pairs_and_anything_else_harms_nothing(folder):
+    with LLM(folder, **ON_CPU) as llm:
+        before = run(llm).token_ids
+        assert llm.update_weights(load_reference(folder).named_parameters()) == 1
+        for wrong in ("x" * 300, "a\0b", "~nobody-at-all/x", 5, [], [1, 2], {"a": np.ones(1)}):
+            with pytest.raises(RequestError):
+                llm.update_weights(wrong)
+        assert run(llm).token_ids == before
+
+
+def test_settings_take_none_for_the_default_and_the_usual_python_types(folder):
+    given = {"enable_prefix_caching": None, "quantization": None, "generation_config": None}
+    assert EngineConfig(model="m", **given) == EngineConfig(model="m")
+    config = EngineConfig(model=folder, dtype=torch.float32, seed=np.int64(1))
+    assert (config.model, config.dtype, type(config.seed)) == (str(folder), "float32", int)
+    wrong = {"enforce_eager": "false", "gpu_memory_utilization": "0.5", "revision": 1, "seed": 0.5}
+    for name, value in (wrong | {"model": None, "max_num_seqs": True}).items():
+        with pytest.raises(StartupError, match=f"{name} must be"):
+            EngineConfig(**{"model": "m", name: value})
+
+
+def test_a_calls_template_may_be_a_file_and_is_never_taken_for_the_prompt(llm, tmp_path):
+    (path := tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
+    hello = {"role": "user", "content": "Hi"}
+    assert llm.chat([hello], chat_template=str(path), use_tqdm=False)[0].prompt == "Hi!"
+    with pytest.raises(RequestError, match="neither a file"):
+        llm.chat([hello], chat_template="missing.jinja")
+    for wrong in (hello, None, "Hi"):
+        with pytest.raises(RequestError, match="list of messages"):
+            llm.chat(wrong)
+
+
+@pytest.mark.parametrize(("text", "message"), [("[]", "JSON object"), ('{"top_p": 0}', "top_p")])
+def test_a_faulty_generation_config_stops_the_start(tmp_path, text, message):
+    (save_tiny(tmp_path) / "generation_config.json").write_text(text)
+    with pytest.raises(StartupError, match=f"generation_config.json.*{message}"):
+        LLM(tmp_path, **ON_CPU)

@@ -1,6 +1,7 @@
 """`quire run-batch`: a file of requests, on an engine of its own or on a cluster's replicas."""
 
 import asyncio
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def run(options: dict[str, Any]) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's `&` has it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        with BatchFile(source, target, model=config.name if config else None) as batch:
+        with BatchFile(source, target, model=_identity(config) if config else None) as batch:
             if batch.remaining and config:
                 with _driver_host(config) as host:
                     asyncio.run(_run_here(batch, config, host))
@@ -34,6 +35,11 @@ def run(options: dict[str, Any]) -> None:
             print(f"{batch.completed} answered, {batch.failed} failed", file=sys.stderr)
     except BatchError as error:
         sys.exit(f"quire: {error}")
+
+
+def _identity(config: EngineConfig) -> str:
+    """Checkpoints that are compared often share one served name."""
+    return "\n".join([config.name, os.path.normpath(config.model), config.revision or ""])
 
 
 async def _run_here(batch: BatchFile, config: EngineConfig, host: Any) -> None:

@@ -13,7 +13,7 @@ from starlette.routing import Match
 from engine.api.batches import batches_router
 from engine.api.errors import ApiError
 from engine.api.exchange import Exchange
-from engine.api.http import Gate, error_response, read_body
+from engine.api.http import Gate, error_response, public_path, read_body
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.models import models_router
 from engine.api.service import ROUTES, Service
@@ -32,7 +32,13 @@ def bare_app(*, api_key: str | None = None) -> FastAPI:
         raise StartupError("the API key is empty; give one, or leave the option out")
     # The documentation pages would load scripts from another host.
     app = FastAPI(
-        title="Quire", docs_url=None, redoc_url=None, responses={"4XX": _ERROR, "5XX": _ERROR}
+        title="Quire",
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": _ERROR, "5XX": _ERROR},
+        # Behind Serve's router, the root path is internal, and no client should be sent there.
+        root_path_in_servers=False,
+        redirect_slashes=False,
     )
     app.add_middleware(Gate, api_key=api_key)
     for kind in (ApiError, RequestError, RequestValidationError, HTTPException):
@@ -96,7 +102,7 @@ def _allows(request: Request, method: str) -> bool:
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        message = f"{error.detail}: {request.method} {public_path(request.scope):.200}"
         response = error_response(ApiError(error.status_code, message))
         if error.status_code == 405:  # Starlette lists only the methods of the path's first route.
             response.headers["Allow"] = ", ".join(m for m in HTTPMethod if _allows(request, m))

@@ -42,7 +42,7 @@ class Gate:
         if not _REQUEST_ID.fullmatch(id):
             id = uuid.uuid4().hex.encode()
         state = scope["state"] = {**scope.get("state", {}), "id": id.decode(), "note": ""}
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = public_path(scope)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -78,6 +78,11 @@ class Gate:
         scheme, _, key = authorization.partition(b" ")
         is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key)
         return is_right and scheme.lower() == b"bearer"
+
+
+def public_path(scope: Scope) -> str:
+    """The path that the client asked for, without the prefix that a proxy has added."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def error_response(error: ApiError) -> Response:

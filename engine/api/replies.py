@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from engine.api.schemas import Chat, Completion, Generation
-from engine.api.scores import Offsets, ScoreWriter
+from engine.api.scores import Echo, Offsets, ScoreWriter
 from engine.grammar.reply import ReplyPlan
 from engine.messages import Delta, Request, Scores
 from engine.text.tokenizer import Tokenizer
@@ -177,7 +177,7 @@ class CompletionReply(Reply):
         tokenizer: Tokenizer | None,
         id: str,
         model: str,
-        echoes: Sequence[str] | None,
+        echoes: Sequence[Echo] | None,
     ) -> None:
         super().__init__(body, requests, tokenizer, id, model)
         self._tokenizer = tokenizer
@@ -208,7 +208,7 @@ class CompletionReply(Reply):
         if echoed and logprobs:
             choice["logprobs"] = {key: echoed[key] + logprobs[key] for key in logprobs}
         if self._echoes:
-            choice["text"] = self._echoes[place] + delta.text
+            choice["text"] = self._echoes[place].text + delta.text
         return self._with_ending(choice | self._about_prompt(place), delta)
 
     def _logprobs(self, delta: Delta, offsets: Offsets) -> Json | None:

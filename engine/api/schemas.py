@@ -200,6 +200,9 @@ class Generation(Body):
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} can't be combined; send one", given[0])
         if not given:
+            if self.guided_whitespace_pattern is not None:
+                name = "guided_whitespace_pattern"
+                raise RequestError(f"{name} needs a JSON constraint to apply to", name)
             return None
         options: Object = {"whitespace_pattern": self.guided_whitespace_pattern}
         value = getattr(self, given[0])

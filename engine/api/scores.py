@@ -2,7 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,6 +24,13 @@ class _Position(_Candidate, gc=False):
     top_logprobs: list[_Candidate]
 
 
+class Echo(NamedTuple):
+    """A prompt's text. A tokenizer may change what a user wrote, so that comes with its offsets."""
+
+    text: str
+    starts: list[int] | None = None
+
+
 class Offsets:
     """Where each token of one choice starts in its text, in characters."""
 
@@ -36,12 +43,15 @@ class Offsets:
     def of_output(self, tokens: Sequence[int]) -> list[int]:
         return [self._advance(b"" if id in self._skipped else self._spell(id)) for id in tokens]
 
-    def of_prompt(self, tokens: Sequence[int], text: str) -> list[int]:
-        starts = [self._advance(self._spell(id)) for id in tokens]
-        # The tokenizer may have put a BOS or a space before the text.
-        added = max(0, self._length + bool(self._partial) - len(text))
-        self._length, self._partial = len(text), b""
-        return [max(0, start - added) for start in starts]
+    def of_prompt(self, tokens: Sequence[int], echo: Echo) -> list[int]:
+        starts = echo.starts
+        if starts is None:
+            spelt = [self._advance(self._spell(id)) for id in tokens]
+            # Decoding may have dropped a space before the text.
+            dropped = max(0, self._length + bool(self._partial) - len(echo.text))
+            starts = [max(0, start - dropped) for start in spelt]
+        self._length, self._partial = len(echo.text), b""
+        return starts
 
     def _advance(self, data: bytes) -> int:
         # Bytes left waiting are a broken character of their own, unless `data` continues them.

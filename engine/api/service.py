@@ -22,7 +22,7 @@ from engine.api.replies import Reply
 from engine.api.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
 from engine.api.translator import Translator
 from engine.async_engine import AsyncEngine
-from engine.errors import EngineError, RequestError, StartupError
+from engine.errors import EngineError, GrammarError, RequestError, StartupError
 
 T = TypeVar("T")
 log = logging.getLogger("quire.api")
@@ -175,6 +175,8 @@ class Service:
             return error
         if isinstance(error, RequestError):
             return ApiError(400, str(error), error.param)
+        if isinstance(error, GrammarError):  # Clients would retry a 500.
+            return ApiError(400, str(error), code="grammar_failed")
         if isinstance(error, EngineError):
             return ApiError(500 if self.engine.healthy else 503, str(error))
         log.error("a request failed", exc_info=error)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from engine.api import limits
 from engine.api.limits import check_limit
 from engine.api.replies import ChatReply, CompletionReply
 from engine.api.schemas import Chat, Completion, Conversation, Detokenize, Generation, Tokenize
+from engine.api.scores import Echo
 from engine.config import EngineConfig
 from engine.errors import RequestError
 from engine.intake import Intake
@@ -59,15 +61,10 @@ class Translator:
         if body.echo or body.return_token_ids or prompt_k is not None:
             entries = sum(len(r.prompt) for r in requests) * body.n * (1 + (prompt_k or 0))
             check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
-        tokenizer, echoes = self._intake.tokenizer, None
-        if body.echo:
-            is_cut = body.truncate_prompt_tokens is not None
-            spell = tokenizer.decode if tokenizer else lambda _: ""
-            echoes = [
-                prompt if isinstance(prompt, str) and not is_cut else spell(request.prompt)
-                for prompt, request in zip(prompts, requests, strict=True)
-            ]
-        return CompletionReply(body, requests, tokenizer, id, self._config.name, echoes)
+        echoes = list(map(partial(self._echo, body), prompts, requests)) if body.echo else None
+        return CompletionReply(
+            body, requests, self._intake.tokenizer, id, self._config.name, echoes
+        )
 
     def chat(self, body: Chat, id: str) -> ChatReply:
         if body.top_logprobs and not body.logprobs:
@@ -75,9 +72,17 @@ class Translator:
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
         prompt = self._render(body)
+        last = body.messages[-1]
+        begun = content_text(last.content) if last.role == "assistant" else ""
         with _blaming(body):
             plan = self._intake.replies.plan(
-                prompt, body.tools, body.tool_choice, body.parallel_tool_calls, body.constraint()
+                prompt,
+                body.tools,
+                body.tool_choice,
+                body.parallel_tool_calls,
+                body.constraint(),
+                continued=begun if body.continue_final_message else "",
+                stop_ids=body.stop_token_ids or (),
             )
         params = self._params(
             body,
@@ -88,8 +93,7 @@ class Translator:
             skip_special_tokens=body.skip_special_tokens and not plan.keep_special_tokens,
         )
         request = self._request(body, prompt, params, plan.grammar)
-        last = body.messages[-1]
-        echo = content_text(last.content) if body.echo and last.role == "assistant" else ""
+        echo = begun if body.echo else ""
         return ChatReply(body, request, self._tokenizer(), id, self._config.name, plan, echo)
 
     def tokenize(self, body: Tokenize) -> bytes:
@@ -110,6 +114,15 @@ class Translator:
             raise RequestError(f"token id {largest} is outside the vocabulary of {size}", "tokens")
         text = tokenizer.decode(body.tokens, body.skip_special_tokens)
         return msgspec.json.encode({"prompt": text})
+
+    def _echo(self, body: Completion, prompt: Any, request: Request) -> Echo:
+        if (tokenizer := self._intake.tokenizer) is None:
+            return Echo("")
+        if not isinstance(prompt, str) or body.truncate_prompt_tokens is not None:
+            return Echo(tokenizer.decode(request.prompt))
+        if body.logprobs is None:
+            return Echo(prompt)
+        return Echo(prompt, tokenizer.token_starts(prompt, body.add_special_tokens))
 
     def _render(self, body: Conversation) -> str:
         tokenizer = self._tokenizer()

@@ -7,10 +7,10 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from engine.errors import RequestError
+from engine.errors import GrammarError, RequestError
 from engine.grammar.child import Children
 from engine.grammar.constraint import Constraint, check_size, read_constraint
-from engine.grammar.cursor import Grammar, GrammarError
+from engine.grammar.cursor import Grammar
 from engine.grammar.vocabulary import Vocabulary
 
 _CACHED = 128

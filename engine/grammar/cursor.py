@@ -8,12 +8,8 @@ import numpy as np
 from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from engine.errors import EngineError
+from engine.errors import GrammarError
 from engine.grammar.vocabulary import Vocabulary
-
-
-class GrammarError(EngineError):
-    """The matcher failed, so the output can't be held to its grammar."""
 
 
 class Grammar:

@@ -29,13 +29,22 @@ def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
         raise ValueError(f"the Lark grammar is malformed: {str(error).strip()}") from None
     names = {"start": "start"}  # The symbols in use, under names that llguidance can read.
     waiting = ["start"]
+    ignorable = " | ".join(f"({_terminal(terminals[name])})" for name in ignored)
+    # lark's ignored text would swallow the start of these, so none may come before them.
+    unpadded = {
+        name
+        for name in _terminals_in(rules) & terminals.keys()
+        if ignored
+        and matches_something(f"({_terminal(terminals[name])}) & (({ignorable}) /(?s:.*)/)")
+    }
 
     def write(node: Any) -> str:
         if not isinstance(node, Tree):
             if node.name not in names:
                 names[node.name] = f"{'T' if node.is_term else 'r'}{len(names)}"
                 waiting.append(node.name)
-            return names[node.name]
+            is_padded = unpadded and node.is_term and node.name not in unpadded
+            return f"(IGNORED? {names[node.name]})" if is_padded else names[node.name]
         first, *rest = node.children or [None]
         match node.data:
             case "expansions":
@@ -63,10 +72,10 @@ def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
         lines.append(f"{names[name]}: {body}")
     _check_rules_end({name: rules[name] for name in names if name in rules})
     if ignored:
-        anything = " | ".join(f"({_terminal(terminals[name])})" for name in ignored)
         padding = rf"/(?s:.*)\s{{{MAX_PADDING + 1}}}(?s:.*)/"
-        lines += [f"IGNORED: ({anything})+ & ~{padding}", "%ignore IGNORED"]
-        lines.insert(0, '%llguidance {"ignore_once": true}')
+        lines.append(f"IGNORED: ({ignorable})+ & ~{padding}")
+    if ignored and not unpadded:
+        lines = ['%llguidance {"ignore_once": true}', *lines, "%ignore IGNORED"]
     return "\n".join(lines)
 
 
@@ -91,6 +100,11 @@ def _load(text: str) -> tuple[dict[str, Tree], dict[str, Pattern], list[str]]:
         if tree is not None and not parameters
     }
     return rules, {str(terminal.name): terminal.pattern for terminal in terminals}, grammar.ignore
+
+
+def _terminals_in(rules: dict[str, Tree]) -> set[str]:
+    leaves = (leaf for tree in rules.values() for leaf in tree.scan_values(bool))
+    return {leaf.name for leaf in leaves if getattr(leaf, "is_term", False)}
 
 
 def _import_library(base: Any, path: str) -> Any:

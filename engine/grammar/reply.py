@@ -130,8 +130,14 @@ class ReplyPlanner:
         tool_choice: Any = None,
         parallel_tool_calls: bool | None = None,
         structured_outputs: Any = None,
+        *,
+        continued: str = "",
+        stop_ids: Sequence[int] = (),
     ) -> ReplyPlan:
-        """The plan for a rendered `prompt`. Blocks if there are tools or a constraint."""
+        """The plan for a rendered `prompt`, which may end with a reply to be `continued`.
+
+        Blocks if there are tools or a constraint.
+        """
         template = self._tokenizer.chat_template or ""
         arguments, choice = read_tools(tools, tool_choice)
         form = recognise_format(template, self._parser) if tools else None
@@ -148,7 +154,7 @@ class ReplyPlanner:
         if structured_outputs is not None:
             parts["output"] = read_constraint(structured_outputs)
         free_text = not must_call and "output" not in parts
-        thinking = self._thinking(prompt, template, free_text)
+        thinking = _thinking(prompt, continued, END_THINK in template or free_text)
 
         frame = Frame(self._markers)
         if parallel_tool_calls is None:
@@ -165,18 +171,25 @@ class ReplyPlanner:
             grammar = self._grammars.combine(parts)
         elif answers:
             grammar = self._grammars.combine(parts, frame.reply(thinking, answers))
+        for marker in frame.used:
+            if self._markers[marker] in stop_ids:
+                raise RequestError(
+                    f"stop_token_ids holds {marker}, which this reply's format needs; leave it "
+                    "out, or give it in stop",
+                    "stop_token_ids",
+                )
         used = frame.used | ({THINK, END_THINK} if thinking is not Thinking.NEVER else set())
         special = self._tokenizer.special_ids
         keep = any(self._markers.get(marker) in special for marker in used)
         return ReplyPlan(grammar, keep, thinking, form, names, free_text)
 
-    def _thinking(self, prompt: str, template: str, free_text: bool) -> Thinking:
-        end = prompt[-64:].rstrip()
-        if end.endswith(THINK):
-            return Thinking.OPENED
-        # A constraint leaves room for thinking only if the model is made for it.
-        may_think = free_text or END_THINK in template
-        return Thinking.MAYBE if may_think and not end.endswith(END_THINK) else Thinking.NEVER
+
+def _thinking(prompt: str, continued: str, may_think: bool) -> Thinking:
+    """A constraint leaves room for thinking only if the model is made for it."""
+    end = prompt[-64:].rstrip()
+    if end.endswith(THINK) or (continued.lstrip().startswith(THINK) and END_THINK not in continued):
+        return Thinking.OPENED
+    return Thinking.MAYBE if may_think and not end.endswith(END_THINK) else Thinking.NEVER
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,6 +1,7 @@
 """Find a model's files: in a folder, or on the Hugging Face Hub."""
 
 import json
+import os
 from pathlib import Path
 
 from engine.errors import StartupError
@@ -44,10 +45,10 @@ def _list_shards(index: Path) -> list[str]:
 
 def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
     """The model's folder, holding those of `files` that the model has."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+    path = os.path.expanduser(model)  # Unlike pathlib, `os.path` takes any text.
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path) or model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise StartupError(f"{model!r} is not a folder; give a model's folder or its Hub name")
 
     from huggingface_hub import errors, snapshot_download  # Slow, and folders don't need it.

@@ -14,15 +14,21 @@ class TextStream:
     """The text of one sequence. It is the same however the tokens are grouped into calls."""
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, prompt: list[int], params: SamplingParams
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        verbatim: bool = False,
     ) -> None:
+        """With `verbatim`, a first token keeps its leading space, as a grammar counts on."""
         self.stop: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
         self._spelling = spelling_of(tokenizer, params.skip_special_tokens)
         self._stops = sorted(params.stop_strings)
         self._keep_stop = params.include_stop_str_in_output
         self._tokens_before_stops = params.min_tokens
-        self._opens_text = not any(map(self._spelling.__getitem__, reversed(prompt)))
+        self._opens_text = not (verbatim or any(map(self._spelling.__getitem__, reversed(prompt))))
         self._partial = b""  # The start of a character.
         self._held = ""  # The longest end of the text that begins a stop string.
 

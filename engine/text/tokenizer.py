@@ -1,7 +1,6 @@
 """The front end's tokenizer: text to ids and back, and conversations to text."""
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +35,10 @@ class Tokenizer:
         """Reads the tokenizer's files, and runs no code that comes with them."""
         from transformers import AutoTokenizer
 
-        template = _read_template(config.chat_template)
+        try:
+            template = read_template(config.chat_template)
+        except RequestError as error:
+            raise StartupError(str(error)) from None
         name = config.tokenizer or config.model
         revision = None if config.tokenizer else config.revision
         try:
@@ -91,6 +93,20 @@ class Tokenizer:
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
 
+    def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode` begins in the text. A BOS or EOS takes no room."""
+        (encoding,) = self._backend.encode_batch([text], False, add_special_tokens)
+        starts, reached = [], 0
+        for id, (start, end), is_added in zip(
+            encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
+        ):
+            # Some tokenizers leave a token's leading spaces out of its offsets.
+            if start > reached and self._spelling[id][:1].isspace():
+                start = reached + len(text[reached:start].rstrip())
+            starts.append(reached if is_added else start)
+            reached = max(reached, end)
+        return starts
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens)[0]
 
@@ -123,11 +139,16 @@ class Tokenizer:
         )
 
 
-def _read_template(setting: str | None) -> str | None:
+def read_template(setting: str | None) -> str | None:
+    """A `chat_template` is the template itself, or a file that holds it."""
     if setting is None:
         return None
-    if os.path.isfile(setting):
+    if "{{" in str(setting) or "{%" in str(setting):
+        return setting
+    try:
         return Path(setting).read_text(encoding="utf-8-sig")
-    if "{{" not in setting and "{%" not in setting:
-        raise StartupError(f"chat_template {setting!r:.200} is neither a file nor a Jinja template")
-    return setting
+    except (OSError, ValueError, TypeError):
+        raise RequestError(
+            f"chat_template {setting!r:.200} is neither a file in UTF-8 nor a Jinja template",
+            "chat_template",
+        ) from None

@@ -65,6 +65,7 @@ REFUSED = [
     ({"tools": [{"type": "function"}]}, "tools", "not supported"),
     ({"guided_regex": "(ab"}, "guided_regex", ""),
     ({"guided_json": {"type": "object", "properties": {"size": 12}}}, "guided_json", "size"),
+    ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern", "constraint"),
     ({"guided_json": False}, "guided_json", ""),
     ({"guided_choice": []}, "guided_choice", ""),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "combined"),
@@ -154,6 +155,12 @@ def test_a_huge_text_is_truncated_to_the_end_of_its_own_tokens(server, hf_tokeni
     text = " ".join(map(str, range(50_000)))
     reply = server.ask(prompt=text, truncate_prompt_tokens=50, max_tokens=1, return_token_ids=True)
     assert reply["choices"][0]["prompt_token_ids"] == hf_tokenizer(text).input_ids[-50:]
+
+
+def test_a_grammar_that_fails_midway_is_not_an_error_to_retry(server, hf_tokenizer):
+    body = {"prompt": "a", "guided_regex": "xyz", "stop_token_ids": hf_tokenizer("y").input_ids}
+    assert error_of(server.post(**body), 400)["code"] == "grammar_failed"
+    assert '"grammar_failed"' in server.post(**body, stream=True).text.split("data: ")[-1]
 
 
 def test_brackets_inside_strings_are_not_nesting():

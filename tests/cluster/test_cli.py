@@ -43,7 +43,7 @@ def test_help_lists_every_setting_and_imports_nothing_heavy():
 def test_vllms_flags_work_under_their_own_names(capsys):
     settings = settings_of(
         "org/model -tp 2 --max_model_len=4K --no-enable-prefix-caching --dtype half --port 9 "
-        "--gpu-memory-utilization 0.5 --revision 123 --trust-remote-code --swap-space 4"
+        "--gpu-memory-utilization .5 --revision 123 --trust-remote-code --swap-space 4"
     )
     assert settings.server.port == 9
     assert settings.models[0].engine == EngineConfig(
@@ -60,6 +60,11 @@ def test_vllms_flags_work_under_their_own_names(capsys):
     assert "--swap-space is not needed" in notes
 
 
+@pytest.mark.parametrize(("text", "length"), [("25.6k", 25600), ("auto", None), ("-1", None)])
+def test_a_length_is_read_as_vllm_reads_it(text, length):
+    assert settings_of(f"m --max-model-len {text}").models[0].engine.max_model_len == length
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -74,6 +79,7 @@ def test_vllms_flags_work_under_their_own_names(capsys):
         ("serve m --max-num-seqs 0", "max_num_seqs must be at least 1"),
         ("serve m --dtype int3", "dtype must be one of auto, bfloat16"),
         ("serve m --port 70000", "at most 65535"),
+        ("serve m --host=", "host is empty"),
         ("serve m --api-key=", "api_key is empty"),
         ("serve m --target-load nan", "target_load must be above 0"),
         ("serve m --min-replicas 3 --max-replicas 2", "less than min_replicas"),
@@ -173,3 +179,13 @@ def test_doctor_says_whether_a_model_fits(checkpoints, tmp_path, capsys):
             main(["doctor", model, "--device", "cpu", "--skip-tokenizer-init"])
         assert re.search(finding, capsys.readouterr().out, re.M)
         assert ending.value.code == code
+
+
+def test_run_batch_resumes_no_other_checkpoint_under_the_same_name(checkpoints, tmp_path):
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi"}}
+    (tmp_path / "in").write_text(json.dumps(line))
+    usual = ["run-batch", "-i", tmp_path / "in", "-o", tmp_path / "out", "--served-model-name", "m"]
+    assert quire(*usual, checkpoints[0], "--device", "cpu").returncode == 0
+    assert quire(*usual, checkpoints[0] + "/").returncode == 0
+    for other in ([checkpoints[1]], [checkpoints[0], "--revision", "next"]):
+        assert "something other than this input's results" in quire(*usual, *other).stderr

@@ -155,6 +155,13 @@ def test_the_openapi_document_describes_the_requests(server):
     assert "Chat" in server.http.get("/openapi.json").json()["components"]["schemas"]
 
 
+def test_no_answer_shows_an_internal_path(server):
+    assert "servers" not in server.http.get("/openapi.json").json()
+    for path in ("/version", "/v1/models/x/", "/v1/files/"):
+        response = server.http.get(path)
+        assert (response.status_code, "/-/" in response.text) == (404, False)
+
+
 def test_every_port_is_on_loopback(server):
     found = listeners(server)
     assert len(found) > 10

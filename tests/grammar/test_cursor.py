@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from engine.grammar.cursor import GrammarError, fill_masks
+from engine.errors import GrammarError
+from engine.grammar.cursor import fill_masks
 from tests.grammar.walker import EOS, VOCAB_SIZE, Walker, tokens_in
 from tests.tiny import tiny_tokenizer
 

@@ -47,6 +47,11 @@ _END: "."
 %ignore C_COMMENT
 %ignore WS
 """
+LINES = r"""
+start: (INT "," INT NEWLINE)~2 "a" "\n" " b"
+%import common (INT, NEWLINE, WS)
+%ignore WS
+"""
 
 
 @pytest.mark.parametrize(
@@ -57,8 +62,9 @@ _END: "."
         (JSON, '{"a\\"b": [1, TRUE, null, "\\\\"],\n "": {}}'),
         (CALLS, "print( 'it\\'s' 12)"),
         (COMMENTS, "ab = 'x' /* a * note */ ;\nzz='';"),
+        (LINES, "1, 2\n 3 ,4\na\n b"),
     ],
-    ids=["select", "arithmetic", "json", "calls", "comments"],
+    ids=["select", "arithmetic", "json", "calls", "comments", "lines"],
 )
 def test_lark_parses_every_output_and_its_example_is_allowed(walker, text, example):
     grammar, parser = walker.grammar(grammar=text), lark.Lark(text)

@@ -334,3 +334,19 @@ def test_tools_are_described_unless_the_template_reads_their_variable(start, is_
     (message,) = planner.prepare([{"role": "user", "content": "Hi"}], TOOLS)
     assert ("set_note" in message["content"]) == is_described
     assert planner.plan("Hi", TOOLS).names == tuple(SCHEMAS)
+
+
+def test_a_stop_id_that_the_format_needs_is_refused_up_front():
+    closer = vocabulary("special")[0].convert_tokens_to_ids("</tool_call>")
+    with pytest.raises(RequestError, match="stop_token_ids holds </tool_call>"):
+        Reply("special", SIGNS["hermes"], stop_ids=[closer])
+    assert Reply("special", SIGNS["hermes"], tools=None, stop_ids=[closer]).plan.grammar is None
+
+
+def test_a_continued_reply_goes_on_thinking():
+    begun = "<think>\nLet me"
+    parser = planner_for().plan("Hi" + begun, continued=begun).parser()
+    assert parser.push(" see</think>\n\nYes", True) == {
+        "reasoning_content": " see",
+        "content": "Yes",
+    }

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import decoders, normalizers
 
 from engine.params import SamplingParams
+from engine.text.spelling import spelling_of
 from engine.text.stream import TextStream
 from tests.tiny import tiny_tokenizer
 
@@ -94,3 +95,10 @@ def test_text_is_held_only_while_it_could_be_a_stop(byte_level):
 def test_stops_count_only_after_min_tokens(byte_level):
     stream = TextStream(byte_level, [70], SamplingParams(stop="b", min_tokens=3))
     assert "".join(pushed(stream, byte_level.encode("abbcbd").ids)) == "abbc"
+
+
+def test_a_verbatim_text_keeps_the_space_that_opens_it(backend):
+    tokens = backend.encode(" a").ids
+    spelt = b"".join(spelling_of(backend, True)[token] for token in tokens).decode()
+    assert spelt.startswith(" ")
+    assert TextStream(backend, [], SamplingParams(), verbatim=True).finish(tokens) == spelt

@@ -1,6 +1,7 @@
 """The tokenizer and its chat templates, against transformers."""
 
 import pytest
+import tokenizers
 import transformers
 
 from engine.config import EngineConfig
@@ -82,3 +83,16 @@ def test_a_template_that_fails_or_oversteps_fails_its_request(
 def test_half_a_surrogate_pair_is_refused(tokenizer):
     with pytest.raises(RequestError, match="Unicode"):
         tokenizer.encode("a\ud800")
+
+
+@pytest.mark.parametrize("trims", [False, True])
+def test_token_starts_point_into_a_text_that_the_tokenizer_changes(trims):
+    pretrained = tiny_tokenizer()
+    backend = pretrained.backend_tokenizer
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.post_processor = tokenizers.processors.ByteLevel(trim_offsets=trims)
+    backend.add_special_tokens([tokenizers.AddedToken("<u>", rstrip=True, special=True)])
+    tokenizer, text = Tokenizer(pretrained), "<u>\nHe\u0301 the<u>  X"
+    pairs = zip(tokenizer.encode(text), tokenizer.token_starts(text, True), strict=True)
+    named = [(tokenizer.token_texts[id], start) for id, start in pairs]
+    assert named == [("<u>", 0), ("H", 4), ("é", 5), (" the", 7), ("<u>", 11), ("X", 16)]

@@ -23,6 +23,7 @@ from benchmarks.serving import server_bytes, serving
 
 HANG_S = 300
 MOST_GROWTH = 1.05
+BUSY_S, LULL_S = 25, 5  # Batches run only when interactive requests leave room.
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 TOOL = {"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}
 FEATURES: list[dict[str, Any]] = [
@@ -107,7 +108,7 @@ async def run_batch(http: httpx.AsyncClient, draw: random.Random) -> str:
     file = (await http.post("/v1/files", files=upload, data={"purpose": "batch"})).json()
     asked = {"input_file_id": file["id"], "endpoint": url}
     batch = (await http.post("/v1/batches", json=asked)).json()
-    deadline = time.monotonic() + 2 * HANG_S  # It waits behind every other client.
+    deadline = time.monotonic() + HANG_S
     while batch["status"] in ("validating", "in_progress") and time.monotonic() < deadline:
         await asyncio.sleep(1)
         batch = (await http.get(f"/v1/batches/{batch['id']}")).json()
@@ -128,6 +129,8 @@ async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, A
         draw = random.Random(f"{seed} {client}")
         while time.monotonic() < end:
             outcomes[await (ask if client else run_batch)(http, draw)] += 1
+            if client and (left := (end - time.monotonic()) % (BUSY_S + LULL_S)) < LULL_S:
+                await asyncio.sleep(left)
 
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:

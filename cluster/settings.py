@@ -136,8 +136,15 @@ def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfi
 def _read(path: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            names = [str(key.value).replace("-", "_") for key, _ in node.value]
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise StartupError(f"{path} sets {repeated[0]} twice in one place; keep one")
+            return super().construct_mapping(node, deep)
+
     try:
-        return yaml.safe_load(Path(path).read_bytes()) or {}
+        return yaml.load(Path(path).read_bytes(), Loader) or {}
     except OSError as error:
         raise StartupError(f"can't read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:

@@ -125,6 +125,7 @@ def test_flags_override_a_models_entry_which_overrides_the_top_level(tmp_path):
         ("models: []", "must be a list"),
         ("model: a\nenforce_eager: 2", "enforce_eager can't be 2"),
         ("model: a\nmax_num_seqs: true", "max_num_seqs can't be True"),
+        ("model: a\nmax-num-seqs: 1\nmax_num_seqs: 2", "sets max_num_seqs twice"),
         ("model: [", "not valid YAML"),
     ],
 )

@@ -37,3 +37,7 @@ class Download(Progress):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         is_hidden = options.get("unit") != "B" or options.get("desc") == "Downloading bytes"
         super().__init__(*arguments, **options | {"desc": "Downloading", "disable": is_hidden})
+
+    def set_description(self, desc: str | None = None, refresh: bool | None = True) -> None:
+        """The client says that it is done in this way, and never closes the bar."""
+        self.close()

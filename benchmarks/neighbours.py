@@ -46,7 +46,9 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "a text of 30 MiB in one word": lambda: {"prompt": "a" * 30 * MIB},
     "a text of 30 MiB in quotes": lambda: {"prompt": '"' * 15 * MIB},
     "4,096 texts, the last too long": lambda: {"prompt": ["word " * 1000] * 4095 + ["a " * MIB]},
+    "1.1 million ids": lambda: {"prompt": [1000] * 1_100_000},
     "3.9 million ids": lambda: {"prompt": [1000] * 3_900_000},
+    "3.6 million ids in three prompts": lambda: {"prompt": [[1000] * 1_190_000] * 3},
     "3.9 million ids, the last wrong": lambda: {"prompt": [[1000] * 1000] * 3900 + [["a"]]},
     "15 million ids": lambda: {"prompt": [1] * 15_000_000},
     "3.9 million empty strings": lambda: {"prompt": "a", "stop": [""] * 3_900_000},
@@ -68,7 +70,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
 
 
 class Watcher(threading.Thread):
-    """Notes when the neighbour's tokens come, and the most memory that the server holds."""
+    """Notes when the neighbour's tokens come."""
 
     def __init__(self, url: str) -> None:
         super().__init__()

@@ -5,6 +5,7 @@ from engine.errors import RequestError
 MAX_BODY_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 200
 MAX_JSON_VALUES = 4_000_000
+MAX_JSON_NUMBERS = 1_200_000  # In a row. It is above the longest context, of a million tokens.
 MAX_JSON_PARTS = 400_000  # Arrays, objects and strings, which cost far more than numbers.
 MAX_FIELDS = 256  # In one object whose fields we read.
 MAX_PROMPTS = 4096

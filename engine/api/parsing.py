@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from engine.api.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
+from engine.api.limits import MAX_JSON_DEPTH, MAX_JSON_NUMBERS, MAX_JSON_PARTS, MAX_JSON_VALUES
 from engine.errors import RequestError
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -42,6 +42,8 @@ def _check_shape(data: bytes) -> None:
     outside = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
     if outside.count(b",") > MAX_JSON_VALUES:
         raise RequestError(f"the body holds more than {MAX_JSON_VALUES:,} JSON values")
+    if b"," * MAX_JSON_NUMBERS in outside:
+        raise RequestError(f"an array in the body holds more than {MAX_JSON_NUMBERS:,} numbers")
     if strings + sum(map(outside.count, b"[{")) > MAX_JSON_PARTS:
         raise RequestError(too_many)
     brackets = np.frombuffer(outside.translate(None, b'",:')[: 2 * MAX_JSON_PARTS], np.uint8)

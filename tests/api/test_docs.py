@@ -57,6 +57,7 @@ def test_the_stated_limits_are_the_enforced_ones():
     counts = {
         "JSON depth": limits.MAX_JSON_DEPTH,
         "JSON values": limits.MAX_JSON_VALUES,
+        "Numbers in one JSON array": limits.MAX_JSON_NUMBERS,
         "JSON arrays, objects and strings": limits.MAX_JSON_PARTS,
         "Fields of the body, or of one message": limits.MAX_FIELDS,
         "Prompts": limits.MAX_PROMPTS,

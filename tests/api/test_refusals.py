@@ -120,6 +120,7 @@ def test_a_bad_field_is_named_before_any_stream_opens(server, body, param, words
         (b'{"user": [' + b"[]," * 400_000, "arrays"),
         (b'{"user": [' + b'"",' * 400_000, "strings"),
         (b'{"prompt": [' + b"1," * 4_000_001, "values"),
+        (b'{"prompt": [' + b"1," * 1_200_000, "numbers"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -68,10 +68,8 @@ class Gateway:
     async def _forward(self, request: Request) -> Response:
         body = await read_body(request)
         member = await self._directory.acquire(body)
-        scope = {key: request.scope[key] for key in SCOPE_KEYS} | {
-            "path": public_path(request.scope)
-        }
-        scope["state"] = {"via": " via=gateway"}
+        scope = {key: request.scope[key] for key in SCOPE_KEYS}
+        scope |= {"path": public_path(request.scope), "state": {"via": " via=gateway"}}
         request.state.note = None
         return _Forwarded(member.stream("http", scope, body))
 

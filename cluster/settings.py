@@ -130,7 +130,9 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
 
 def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfig:
     values = _checked(given, ServerConfig) if strict else dict(given)
-    return _build(ServerConfig, {"api_key": os.environ.get("QUIRE_API_KEY") or None} | values)
+    if values.get("api_key") is None:
+        values["api_key"] = os.environ.get("QUIRE_API_KEY") or None
+    return _build(ServerConfig, values)
 
 
 def _read(path: str) -> Any:

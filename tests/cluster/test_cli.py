@@ -190,3 +190,9 @@ def test_run_batch_resumes_no_other_checkpoint_under_the_same_name(checkpoints, 
     assert quire(*usual, checkpoints[0] + "/").returncode == 0
     for other in ([checkpoints[1]], [checkpoints[0], "--revision", "next"]):
         assert "something other than this input's results" in quire(*usual, *other).stderr
+
+
+def test_a_blank_key_in_a_file_leaves_the_environments_key_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIRE_API_KEY", "secret")
+    (path := tmp_path / "c.yaml").write_text("model: a\napi_key:")
+    assert load_settings({"config": str(path)}).server.api_key == "secret"

@@ -8,8 +8,10 @@ import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
@@ -156,8 +158,15 @@ def test_no_stream_hangs_or_looks_finished_when_it_was_cut(cluster, victim):
         for title in titles.values()
         if title in c.name() + c.cmdline()[0]
     }
-    target = node if victim == "node" else parts[titles[victim]]
-    results = streams_through(cluster, STREAMS, target.kill)
+    # With only its raylet gone, a node's replica lives on for long enough to finish its streams.
+    targets = [node, *node.children(True)] if victim == "node" else [parts[titles[victim]]]
+
+    def kill():
+        for target in targets:
+            with suppress(psutil.NoSuchProcess):
+                target.kill()
+
+    results = streams_through(cluster, STREAMS, kill)
     endings = Counter(ending for ending, _ in results)
     print(f"killed a {victim}:", endings)
     assert all((ending == "finished") == (len(tokens) == 600) for ending, tokens in results)

@@ -17,8 +17,6 @@ from engine.params import Params, SamplingParams
 from engine.prompts import list_conversations, list_prompts, per_prompt
 from engine.text.tokenizer import Tokenizer, read_template
 
-NOT_A_PROMPT = "a prompt is a string or a list of token ids"
-
 
 class Intake:
     """Thread-safe. Its calls block while they tokenize and compile."""
@@ -57,12 +55,11 @@ class Intake:
         With `clip`, an output that would pass the model's context ends there with "length".
         """
         self._check_params(params)
-        given = self._tokens(prompt, add_special_tokens)
+        tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
             room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
-            given = given[-(keep if keep > 0 else max(room, 1)) :]
-        max_tokens = self._output_length(len(given), params, clip)
-        tokens = self._plain_ids(given)  # Only now, since millions of ids would hold the GIL.
+            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
+        max_tokens = self._output_length(len(tokens), params, clip)
         if params.structured_outputs is not None:
             grammar = grammar or self.grammars.translate(params.structured_outputs)
             params = replace(params, structured_outputs=None)
@@ -120,22 +117,19 @@ class Intake:
             raise RequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set", param)
         return self.tokenizer
 
-    def _tokens(self, prompt: Any, add_special_tokens: bool) -> Sequence[Any]:
+    def _tokens(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self.need_tokenizer("prompt").encode(prompt, add_special_tokens)
-        elif hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
-            raise RequestError(NOT_A_PROMPT, "prompt")
-        if not prompt:
+            tokens = self.need_tokenizer("prompt").encode(prompt, add_special_tokens)
+        else:
+            try:
+                ids: Any = [prompt] if isinstance(prompt, bytes) else prompt  # Bytes are no ids.
+                tokens = list(map(operator.index, ids))
+            except TypeError:
+                raise RequestError(
+                    "a prompt is a string or a list of token ids", "prompt"
+                ) from None
+        if not tokens:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
-        return prompt
-
-    def _plain_ids(self, given: Sequence[Any]) -> list[int]:
-        try:
-            tokens = list(map(operator.index, given))
-        except TypeError:
-            raise RequestError(NOT_A_PROMPT, "prompt") from None
         self._check_ids("prompt", tokens, self.info.setup.spec.vocab_size)
         return tokens
 

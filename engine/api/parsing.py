@@ -7,7 +7,13 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from engine.api.limits import MAX_JSON_DEPTH, MAX_JSON_NUMBERS, MAX_JSON_PARTS, MAX_JSON_VALUES
+from engine.api.limits import (
+    MAX_JSON_DEPTH,
+    MAX_JSON_NUMBERS,
+    MAX_JSON_PARTS,
+    MAX_JSON_STRINGS,
+    MAX_JSON_VALUES,
+)
 from engine.errors import RequestError
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -35,17 +41,16 @@ def _check_shape(data: bytes) -> None:
     if len(data) < MAX_JSON_PARTS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    too_many = f"the body holds more than {MAX_JSON_PARTS:,} arrays, objects and strings"
-    if (strings := marks.count(b'"') // 2) > MAX_JSON_PARTS:
-        raise RequestError(too_many)
+    if marks.count(b'"') // 2 > MAX_JSON_STRINGS:
+        raise RequestError(f"the body holds more than {MAX_JSON_STRINGS:,} strings")
     codes = np.frombuffer(marks, np.uint8)
     outside = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
     if outside.count(b",") > MAX_JSON_VALUES:
         raise RequestError(f"the body holds more than {MAX_JSON_VALUES:,} JSON values")
     if b"," * MAX_JSON_NUMBERS in outside:
         raise RequestError(f"an array in the body holds more than {MAX_JSON_NUMBERS:,} numbers")
-    if strings + sum(map(outside.count, b"[{")) > MAX_JSON_PARTS:
-        raise RequestError(too_many)
+    if sum(map(outside.count, b"[{:")) > MAX_JSON_PARTS:
+        raise RequestError(f"the body holds more than {MAX_JSON_PARTS:,} arrays, objects and keys")
     brackets = np.frombuffer(outside.translate(None, b'",:')[: 2 * MAX_JSON_PARTS], np.uint8)
     steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
     if steps.cumsum().max(initial=0) > MAX_JSON_DEPTH:

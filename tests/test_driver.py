@@ -249,6 +249,18 @@ def test_prompt_lookup_takes_fewer_steps_on_repetitive_output():
     assert steps[1] < 45
 
 
+def test_prompt_lookup_seldom_makes_the_device_wait_for_matches_that_lead_nowhere(monkeypatch):
+    # Every fourth token is new, and the three between are always the same.
+    monkeypatch.setitem(globals(), "VOCAB", 100)
+    monkeypatch.setitem(globals(), "next_token", lambda seen, *_: len(seen) % 4 or 20 + len(seen))
+    driver, waits = start(prompt_lookup=True), []
+    send = driver._workers.send
+    driver._workers.send = lambda step: (waits.append(not driver._workers.results), send(step))
+    driver.add(request("a", [20], 60, ignore_eos=True))
+    drain(driver)
+    assert 1 < sum(waits) <= 4
+
+
 def test_replacement_workers_get_the_last_checkpoint_and_one_merged_set_of_tensors():
     collects = iter([True])
     driver = start(crash_at=lambda: next(collects, False))

@@ -7,12 +7,13 @@ Checking one costs the overlap of host and device, so sequences whose guesses fa
 import numpy as np
 
 from engine.scheduling.plan import Plan
-from engine.scheduling.sequence import Slots
+from engine.scheduling.sequence import Sequence, Slots
 
 MATCH_LENGTHS = (6, 3)  # Longest first.
 LONGEST_DRAFT = 8
 MOST_RUNNING = 16  # In a larger batch, extra tokens are no longer nearly free.
-LONGEST_PAUSE = 256
+LEAST_GAIN = 2  # A draft makes the device wait twice, so one that saves fewer steps is a miss.
+LONGEST_PAUSE = 64
 LOOK_BACK = 32768
 
 
@@ -20,14 +21,21 @@ class Drafter:
     def __init__(self, slots: Slots, max_samples: int) -> None:
         self._slots = slots
         self._max_samples = max_samples
+        self._awaited: list[Sequence] = []
 
     def promising(self) -> bool:
         """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
-        return 4 * len(self._matches()) >= max(len(self._slots.sequences), 1)
+        sequences, matches = self._slots.sequences, self._matches()
+        enough = 4 * len(matches) >= max(len(sequences), 1)
+        self._awaited = [sequences[slot] for slot in matches] if enough else []
+        return enough
 
     def guess(self) -> dict[int, np.ndarray]:
         """Drafts by slot. No step may be in flight."""
         slots, matches = self._slots, self._matches()
+        while self._awaited:  # A wait that ends in no match has cost as much as a miss.
+            if (slot := self._awaited.pop().slot) is not None and slot not in matches:
+                self._note(slot, missed=True)
         # Every slot may sample in this step, and each guess adds a sample.
         spare = self._max_samples - len(slots.sequences)
         length = min(spare // max(len(matches), 1), LONGEST_DRAFT)
@@ -38,14 +46,18 @@ class Drafter:
         }
 
     def review(self, plan: Plan) -> None:
-        """After a commit: each miss in a row doubles a sequence's pause."""
+        """After a commit, note how far each draft held."""
         slots, step = self._slots, plan.step
         for row in plan.drafts:
             if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
-                sequence, known = slots.sequences[slot], int(slots.known[slot])
-                missed = known == step.starts[row] + 2
-                sequence.pause = min(2 * sequence.pause + 1, LONGEST_PAUSE) if missed else 0
-                sequence.guess_from = known + sequence.pause
+                held = slots.known[slot] - step.starts[row] - 2
+                self._note(slot, missed=held < min(LEAST_GAIN, len(plan.drafts[row])))
+
+    def _note(self, slot: int, *, missed: bool) -> None:
+        """Each miss in a row quadruples a sequence's pause."""
+        sequence = self._slots.sequences[slot]
+        sequence.pause = min(4 * sequence.pause + 2, LONGEST_PAUSE) if missed else 0
+        sequence.guess_from = int(self._slots.known[slot]) + sequence.pause
 
     def _matches(self) -> dict[int, int]:
         """By slot, where the continuation of its latest earlier match begins."""

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 Batch = list[tuple[list[int], dict[str, Any]]]  # (prompt, sampling settings)
-NAMES = ("mixed", "mixed_logprobs", "single", "scoring", "fanout", "choices")
+NAMES = ("mixed", "mixed_logprobs", "single", "scoring", "fanout", "prefixed", "choices")
 SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 
 
@@ -27,6 +27,11 @@ class Workloads:
 
     def mixed_short(self, shrink: int = 1) -> Batch:
         return self.mixed(4 * shrink)
+
+    def prefixed(self) -> Batch:
+        """`mixed_short` behind one system prompt of 2,048 tokens."""
+        prefix = self.prompt(2048)
+        return [(prefix + prompt, settings) for prompt, settings in self.mixed_short()]
 
     def single(self) -> Batch:
         return [(self.prompt(128), {"temperature": 0, "max_tokens": 256})]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from engine.kernels.attention import Layout, SharedPrefix
+from engine.kernels.attention import Layout
 from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
 from engine.steps import Step
@@ -29,9 +29,7 @@ def lay_out(step: Step, shapes: Shapes, sharing: Sharing | None) -> tuple[Layout
     slots, positions = np.repeat(step.slots[order], counts), spread(step.starts[order], counts)
     prefill_counts = counts[short_rows:]
     decodes = len(slots) - int(prefill_counts.sum())
-    shared: list[SharedPrefix] = []
-    if sharing is not None and not len(prefill_counts):
-        shared = sharing.find(slots, positions)
+    shared = sharing.find(slots[:decodes], positions[:decodes]) if sharing else []
     shape = shapes.fit(len(slots), decodes, len(prefill_counts), bool(shared))
     layout = Layout(
         shape, slots, positions, decodes, prefill_counts, shared if shape.shares else []

@@ -76,7 +76,7 @@ class Runner:
         staging, sampler = self._staging, self.sampler
         changes = self._writer.changes(step)
         if self._sharing is not None and step.admissions:
-            self._sharing.note_admissions()
+            self._sharing.note_admissions([admission.slot for admission in step.admissions])
         layout, first_tokens = lay_out(step, self.shapes, self._sharing)
         layout = forced_layout or layout
         staging.begin()

@@ -32,23 +32,24 @@ class Shapes:
         """Largest first, so that the later graphs fit the memory of the earlier."""
         shapes = [Shape(size, size, 0) for size in self._decodes]
         shapes += [Shape(size, size, 0, True) for size in self._sharing]
-        shapes += [self._mixed_shape(size) for size in self._mixed]
+        shapes += [self._mixed_shape(size, False) for size in self._mixed]
+        shapes += [self._mixed_shape(size, True) for size in self._mixed if self._sharing]
         return sorted(shapes, reverse=True)
 
     def fit(self, tokens: int, decodes: int, prefills: int, shares: bool) -> Shape:
-        if shares and (size := _next(self._sharing, decodes)):
+        if shares and not prefills and (size := _next(self._sharing, decodes)):
             return Shape(size, size, 0, True)
         if not prefills and (size := _next(self._decodes, decodes)):
             return Shape(size, size, 0)
         if 0 < prefills <= self._max_prefills and (size := _next(self._mixed, tokens)):
-            return self._mixed_shape(size)
+            return self._mixed_shape(size, shares and bool(self._sharing))
         return Shape(tokens, decodes, prefills, shares)
 
     def fit_samples(self, samples: int) -> int:
         return _next(self.samples, samples) or samples
 
-    def _mixed_shape(self, tokens: int) -> Shape:
-        return Shape(tokens, min(tokens, self.max_decodes), self._max_prefills)
+    def _mixed_shape(self, tokens: int, shares: bool) -> Shape:
+        return Shape(tokens, min(tokens, self.max_decodes), self._max_prefills, shares)
 
 
 def _up_to(sizes: list[int], last: int) -> list[int]:

@@ -16,14 +16,14 @@ class Sharing:
         self._page_size = page_size
         self._groups = np.full(len(pages), -1)  # By slot.
         self._lengths: list[int] = []  # By group.
-        self._stale = False
+        self._unseen = np.ones(len(pages), bool)  # By slot: the groups were found without it.
 
-    def note_admissions(self) -> None:
+    def note_admissions(self, slots: list[int]) -> None:
         """Only an admission can begin a shared prefix, or reuse the slot of a member."""
-        self._stale = True
+        self._unseen[slots] = True
 
     def find(self, slots: np.ndarray, positions: np.ndarray) -> list[SharedPrefix]:
-        if self._stale:
+        if self._unseen[slots].any():
             self._regroup(slots, positions)
         if not self._lengths:
             return []
@@ -40,7 +40,8 @@ class Sharing:
 
     def _regroup(self, slots: np.ndarray, positions: np.ndarray) -> None:
         """Group by the page at one depth, trying each power of two and keeping the best."""
-        self._groups[:], self._lengths, self._stale = -1, [], False
+        self._groups[:], self._lengths = -1, []
+        self._unseen[:], self._unseen[slots] = True, False
         # A slot's tokens are in order, so its first has the lowest position.
         slots, first = np.unique(slots, return_index=True)
         full_pages = positions[first] // self._page_size

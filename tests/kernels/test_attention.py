@@ -32,7 +32,6 @@ def attend(kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, 
     pages[1:5, :shared], pages[6:10, :shared] = pages[0, :shared], pages[5, :shared]
     table.pages[:, :per_slot] = torch.from_numpy(pages)
     finder = sharing.Sharing(pages, PAGE)
-    finder.note_admissions()
     starts, counts = np.array(rows).T
     layout, _ = lay_out(Step(np.arange(len(rows)), starts, counts, None, None), shapes, finder)
     assert layout.shape.shares == bool(shared)
@@ -90,7 +89,11 @@ def test_triton_takes_any_head_size(kernel_device, size):
 
 
 @pytest.mark.parametrize("kind", ["triton", *FLASHINFER])
-def test_shared_prefixes_are_read_once_with_the_same_result(kernel_device, kind, monkeypatch):
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("prefills", [[], [(20, 40)]], ids=["decodes", "mixed"])
+def test_shared_prefixes_are_read_once_with_the_same_result(
+    kernel_device, kind, padded, prefills, monkeypatch
+):
     monkeypatch.setattr(sharing, "LEAST_SAVING", 1)
     rows = [(330 + 7 * row, 1 + (row == 2)) for row in range(11)]
-    attend(kind, rows, kernel_device, padded=True, shared=20)
+    attend(kind, rows + prefills, kernel_device, padded=padded, shared=20)

@@ -70,6 +70,24 @@ def test_a_shared_prefix_read_once_gives_the_same_scores(real_model, rescore):
     assert_within_bf16_error(rescore(results))
 
 
+@pytest.mark.parametrize("backend", ["auto", "flashinfer", "triton"])
+def test_a_shared_prefix_is_read_once_while_others_arrive(
+    real_model, rescore, backend, monkeypatch
+):
+    prompts = [f"{STORY * 20}Day {n}. {STORY}" for n in range(128)]
+    params = [
+        SamplingParams(max_tokens=5 + n % 17, seed=n, logprobs=0, ignore_eos=True)
+        for n in range(128)
+    ]
+    with LLM(real_model, max_num_batched_tokens=256, attention_backend=backend, **SMALL) as llm:
+        attention, shapes = llm._driver._workers.runner.attention, []
+        plan = attention.plan
+        monkeypatch.setattr(attention, "plan", lambda *a: (shapes.append(a[0].shape), plan(*a)))
+        results = llm.generate(prompts, params)
+    assert sum(bool(shape.shares and shape.prefills) for shape in shapes) >= 5
+    assert_within_bf16_error(rescore(results))
+
+
 def test_prompt_lookup_saves_steps_and_keeps_the_scores(real_model, rescore):
     params = SamplingParams(temperature=0, max_tokens=100, logprobs=0, ignore_eos=True)
     with LLM(real_model, prompt_lookup=True, max_num_batched_tokens=256, **SMALL) as llm:

@@ -71,6 +71,8 @@ class Translator:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
+        if body.truncate_prompt_tokens is None:
+            self._check_opening(body)
         prompt = self._render(body)
         last = body.messages[-1]
         begun = content_text(last.content) if last.role == "assistant" else ""
@@ -139,6 +141,17 @@ class Translator:
             chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
         )
 
+    def _check_opening(self, body: Chat) -> None:
+        """Spares the template the rest of a conversation whose first turns are too long already."""
+        room = 2 * _LONG_TOKEN * self._intake.max_model_len
+        for count, message in enumerate(body.messages[:-1], 1):
+            room -= len(content_text(message.content))
+            # Before a user's turn, a template may drop what it would keep at the end.
+            if room < 0 and message.role == "user":
+                opening = {"messages": body.messages[:count], "continue_final_message": False}
+                self._shortened(self._render(body.model_copy(update=opening)), body)
+                return
+
     def _params(self, body: Generation, **settings: Any) -> SamplingParams:
         """The model's defaults, then what the body gives, then `settings`."""
         if body.best_of not in (None, body.n):
@@ -156,7 +169,7 @@ class Translator:
     ) -> Request:
         try:
             return self._intake.request(
-                self._shortened(prompt, params) if isinstance(prompt, str) else prompt,
+                self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
                 params,
                 stream=body.stream,
                 priority=body.priority,
@@ -170,7 +183,7 @@ class Translator:
                 error.param = "messages"
             raise
 
-    def _shortened(self, text: str, params: SamplingParams) -> str:
+    def _shortened(self, text: str, body: Generation) -> str:
         """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
 
         Tokenizing takes about a second and 100 MB for each million characters.
@@ -182,12 +195,12 @@ class Translator:
         for start in range(len(text) - _PIECE, 0, -_PIECE):
             tokens += len(self._tokenizer().encode(text[start : start + _PIECE], False)) - _CUT
             if tokens > context:
-                if params.truncate_prompt_tokens is not None:
+                if body.truncate_prompt_tokens is not None:
                     return text[start:]
                 raise RequestError(
-                    f"the prompt, of {len(text):,} characters, is longer than the model's maximum "
-                    f"context length of {context} tokens; shorten it or set truncate_prompt_tokens",
-                    "prompt",
+                    f"the prompt is longer than the model's maximum context length of {context} "
+                    "tokens; shorten it or set truncate_prompt_tokens",
+                    "messages" if isinstance(body, Chat) else "prompt",
                 )
         return text
 

@@ -153,6 +153,26 @@ def test_a_refusal_tokenizes_little_of_what_it_refuses(server, monkeypatch, last
     assert sum(lengths) < 100_000
 
 
+def test_a_refusal_renders_little_of_a_huge_conversation(server, monkeypatch):
+    tokenizer, counts = server.service.engine.intake.tokenizer, []
+    render = tokenizer.render_chat
+    monkeypatch.setattr(
+        tokenizer, "render_chat", lambda m, **options: counts.append(len(m)) or render(m, **options)
+    )
+    body = {"messages": [{"role": "user", "content": "word " * 200}] * 2000, "max_tokens": 1}
+    error = error_of(server.post(**body), 400)
+    assert (error["param"], "8192" in error["message"]) == ("messages", True)
+    assert 0 < sum(counts) < 200
+    assert server.ask(**body, truncate_prompt_tokens=50)["usage"]["prompt_tokens"] == 50
+
+
+def test_a_huge_conversation_that_the_template_cuts_down_is_answered(server, monkeypatch):
+    templates = server.service.engine.intake.tokenizer._templates
+    monkeypatch.setitem(templates, "default", "{{ messages[-1].content }}")
+    messages = [{"role": "user", "content": "word " * 200}] * 2000 + HI
+    assert server.ask(messages=messages, max_tokens=1)["usage"]["prompt_tokens"] < 5
+
+
 def test_a_huge_text_is_truncated_to_the_end_of_its_own_tokens(server, hf_tokenizer):
     text = " ".join(map(str, range(50_000)))
     reply = server.ask(prompt=text, truncate_prompt_tokens=50, max_tokens=1, return_token_ids=True)

@@ -43,7 +43,8 @@ class Reporter:
         # Its last entry stands for NO_TOKEN.
         self._may_end = np.zeros(vocab_size + 1, bool)
         self._may_end[[*eos_ids, NO_TOKEN]] = True
-        self._mask_words = -(-sampled_vocab // 32)
+        # Kept from step to step, since fresh memory would cost a fault for each page.
+        self._masks = np.empty((len(scheduler.slots.known), -(-sampled_vocab // 32)), np.int32)
 
     def start(self, request: Request, grammar: "Grammar | None") -> None:
         sequences = self._scheduler.add(request)
@@ -111,7 +112,7 @@ class Reporter:
                 processors[row] = choice.bind_processors(output.tolist())
         mask_rows = np.full(len(guided), -1, np.int32)
         mask_rows[rows] = np.arange(len(rows))
-        masks = np.empty((len(rows), self._mask_words), np.int32)
+        masks = self._masks[: len(rows)]
         if cursors:
             fill_masks(cursors, may_stop, masks)
         return Guidance(masks, mask_rows, processors)

@@ -101,7 +101,10 @@ class Workers(Protocol):
     pages: int  # The pool's size, the same on every rank.
 
     def send(self, message: Step | Guidance) -> None:
-        """Start the work on every rank, in order, and return without waiting for it."""
+        """Start the work on every rank, in order, and return without waiting for it.
+
+        The caller may then reuse the message's arrays.
+        """
 
     def collect(self) -> StepResult:
         """Wait for the oldest step whose result has not been collected."""

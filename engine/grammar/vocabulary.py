@@ -1,12 +1,15 @@
 """A model's tokens, as llguidance needs to see them."""
 
 import json
+import os
 from functools import cached_property
 from typing import Any
 
 from llguidance import LLExecutor, LLTokenizer
 
 from engine.text.tool_calls import MARKERS
+
+MOST_THREADS = 8  # For a step's masks, more cost more to wake than they save.
 
 
 def control_tokens(tokenizer: dict[str, Any]) -> dict[str, int]:
@@ -36,7 +39,7 @@ class Vocabulary:
         self.end = min(self.unused, default=size - 1)
         self.tokenizer = LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=self.end)
         self.size = size
-        self.executor = LLExecutor()
+        self.executor = LLExecutor(min(os.cpu_count() or 1, MOST_THREADS))
 
     @cached_property
     def starting_with(self) -> dict[bytes, list[int]]:

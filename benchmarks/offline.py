@@ -49,7 +49,7 @@ class Subject:
         return seconds, tokens
 
     def measure(self, name: str, runs: int | None) -> dict[str, Any]:
-        make, is_long = getattr(self.workloads, name), name.startswith("mixed")
+        make, is_long = getattr(self.workloads, name), name.startswith(("mixed", "prefixed"))
         self.run(make(shrink=8) if is_long else make())
         timings = [self.run(make()) for _ in range(runs or (1 if is_long else 3))]
         seconds, tokens = statistics.median(s for s, _ in timings), timings[0][1]
@@ -77,7 +77,9 @@ def main() -> None:
         "Also: mixed_short, at a quarter of the lengths; and startup, which always runs."
     )
     parser.add_argument("--engine", choices=["quire", "vllm"], default="quire")
-    parser.add_argument("--runs", type=int, help="timed runs (default: 1 for mixed, else 3)")
+    parser.add_argument(
+        "--runs", type=int, help="timed runs (default: 1 for mixed and prefixed, else 3)"
+    )
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_intermixed_args()
     if unknown := set(options.workloads) - {"startup", "mixed_short", *NAMES}:

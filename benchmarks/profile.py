@@ -29,8 +29,11 @@ def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
         kernel = "cuBLAS" if name.startswith("nvjet") else name.removeprefix("void ")[:48]
         charged[kernel] += max(end - max(start, finish), 0)
         finish = max(finish, end)
-    busy = charged.total() / 1e9
-    lines = [f"{steps} steps of {1e3 * seconds / steps:.3f} ms; GPU busy {busy / seconds:.1%}"]
+    busy = charged.total()
+    lines = [
+        f"{steps} steps of {1e3 * seconds / steps:.3f} ms; GPU busy {busy / 1e9 / seconds:.1%} of "
+        f"the call, and {busy / (finish - events[0][0]):.1%} from its first kernel to its last"
+    ]
     lines += [f"{ns / 1e6 / steps:8.3f} {name}" for name, ns in charged.most_common(kernels_shown)]
     return "\n".join(lines)
 

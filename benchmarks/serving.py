@@ -132,7 +132,12 @@ def _request(load: Load, draw: random.Random) -> bytes:
 
 
 def measure(
-    pool: Executor, url: str, options: argparse.Namespace, requests: int, rate: float | None
+    pool: Executor,
+    url: str,
+    options: argparse.Namespace,
+    requests: int,
+    rate: float | None,
+    run: int = 0,
 ) -> dict[str, Any]:
     parts, start = options.processes, time.monotonic() + LEAD_TIME_S
     loads = [
@@ -144,7 +149,7 @@ def measure(
             options.prompt_tokens,
             options.output_tokens,
             start,
-            seed=hash((part, requests, rate or 0)),  # The same arrivals for every target.
+            seed=hash((part, requests, rate or 0, run)),  # The same arrivals for every target.
         )
         for part in range(parts)
     ]
@@ -224,6 +229,7 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--streams", type=int, default=256, help="for the throughput run")
     parser.add_argument("--rounds", type=int, default=6, help="requests for each stream")
+    parser.add_argument("--runs", type=int, default=3, help="of throughput; the median is kept")
     parser.add_argument("--rates", nargs="*", type=float, default=[10, 40, 80])
     parser.add_argument("--seconds", type=float, default=8, help="of arrivals at each rate")
     parser.add_argument("--prompt-tokens", type=int, default=128)
@@ -235,11 +241,20 @@ def main() -> None:
 
     def sweep(target: str, url: str) -> None:
         measure(pool, url, options, options.streams, None)  # Warms up both sides.
-        runs = [(options.streams * options.rounds, None)]
-        runs += [(round(rate * options.seconds), rate) for rate in options.rates]
-        for requests, rate in runs:
-            rows.append({"target": target} | measure(pool, url, options, requests, rate))
-            print(json.dumps(rows[-1]), flush=True)
+        requests = options.streams * options.rounds
+        runs = [measure(pool, url, options, requests, None, 1 + n) for n in range(options.runs)]
+        runs.sort(key=lambda row: row["tokens_per_s"])
+        spread = {
+            "runs": [row["tokens_per_s"] for row in runs],
+            "failed": sum(row["failed"] for row in runs),
+        }
+        report(target, runs[len(runs) // 2] | spread)
+        for rate in options.rates:
+            report(target, measure(pool, url, options, round(rate * options.seconds), rate))
+
+    def report(target: str, row: dict[str, Any]) -> None:
+        rows.append({"target": target} | row)
+        print(json.dumps(rows[-1]), flush=True)
 
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         if options.model.startswith("http://"):

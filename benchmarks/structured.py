@@ -74,7 +74,8 @@ def main() -> None:
     constraints = usable_constraints(subject, options.engine, options.schemas)
     runs = [compare(subject, constraints) for _ in range(1 + options.runs)][1:]
     medians = {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
-    print(json.dumps({"engine": options.engine, "shape": options.shape} | medians))
+    ratios = [round(run["seconds"] / run["free_seconds"], 3) for run in runs]
+    print(json.dumps({"engine": options.engine, "shape": options.shape, "runs": ratios} | medians))
 
 
 if __name__ == "__main__":

@@ -28,10 +28,10 @@ class Workloads:
     def mixed_short(self, shrink: int = 1) -> Batch:
         return self.mixed(4 * shrink)
 
-    def prefixed(self) -> Batch:
+    def prefixed(self, shrink: int = 1) -> Batch:
         """`mixed_short` behind one system prompt of 2,048 tokens."""
         prefix = self.prompt(2048)
-        return [(prefix + prompt, settings) for prompt, settings in self.mixed_short()]
+        return [(prefix + prompt, settings) for prompt, settings in self.mixed_short(shrink)]
 
     def single(self) -> Batch:
         return [(self.prompt(128), {"temperature": 0, "max_tokens": 256})]

@@ -72,7 +72,7 @@ class Translator:
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
         if body.truncate_prompt_tokens is None:
-            self._check_opening(body)
+            self._check_ending(body)
         prompt = self._render(body)
         last = body.messages[-1]
         begun = content_text(last.content) if last.role == "assistant" else ""
@@ -141,15 +141,15 @@ class Translator:
             chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
         )
 
-    def _check_opening(self, body: Chat) -> None:
-        """Spares the template the rest of a conversation whose first turns are too long already."""
-        room = 2 * _LONG_TOKEN * self._intake.max_model_len
-        for count, message in enumerate(body.messages[:-1], 1):
-            room -= len(content_text(message.content))
-            # Before a user's turn, a template may drop what it would keep at the end.
-            if room < 0 and message.role == "user":
-                opening = {"messages": body.messages[:count], "continue_final_message": False}
-                self._shortened(self._render(body.model_copy(update=opening)), body)
+    def _check_ending(self, body: Chat) -> None:
+        """Spares the template the rest of a conversation whose last turns alone are too long."""
+        room, messages = 2 * max(_LONG_TOKEN * self._intake.max_model_len, _PIECE), body.messages
+        for start in range(len(messages) - 1, 1, -1):
+            room -= len(content_text(messages[start].content))
+            if room < 0 and messages[start].role == "user":
+                system = messages[:1] if messages[0].role in ("system", "developer") else []
+                ending = body.model_copy(update={"messages": system + messages[start:]})
+                self._shortened(self._render(ending), body)
                 return
 
     def _params(self, body: Generation, **settings: Any) -> SamplingParams:
@@ -162,12 +162,13 @@ class Translator:
         if body.logit_bias:
             given["logit_bias"] = {int(id): bias for id, bias in body.logit_bias.items()}
         length: dict[str, Any] = {"max_tokens": None} if isinstance(body, Chat) else {}
-        return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
+        with _blaming(body):
+            return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
 
     def _request(
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, grammar: str | None
     ) -> Request:
-        try:
+        with _blaming(body):
             return self._intake.request(
                 self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
                 params,
@@ -178,10 +179,6 @@ class Translator:
                 grammar=grammar,
                 clip=body.max_tokens is None and body.max_completion_tokens is None,
             )
-        except RequestError as error:
-            if isinstance(body, Chat) and error.param == "prompt":
-                error.param = "messages"
-            raise
 
     def _shortened(self, text: str, body: Generation) -> str:
         """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
@@ -231,10 +228,15 @@ def _template_variables(body: Conversation, template: str) -> dict[str, Any]:
 
 @contextmanager
 def _blaming(body: Generation) -> Iterator[None]:
-    """Makes an error about the constraint name the field that the client used."""
+    """Makes an error name the field that the client used."""
     try:
         yield
     except RequestError as error:
         if error.param == "structured_outputs" and body.constraint_fields:
             error.param = body.constraint_fields[0]
+        elif error.param == "prompt" and isinstance(body, Chat):
+            error.param = "messages"
+        elif error.param == "max_tokens":
+            lengths = ("max_completion_tokens", "max_tokens", "min_tokens")
+            error.param = next((n for n in lengths if n in body.model_fields_set), error.param)
         raise

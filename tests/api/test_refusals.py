@@ -38,6 +38,9 @@ REFUSED = [
     ({"prompt": [5] * 8000, "n": 4096, "echo": True}, "prompt", "16,000,000"),
     ({"max_tokens": 8192}, "max_tokens", "8192"),
     ({"max_tokens": -1}, "max_tokens", "at least 0"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
+    ({"messages": HI, "max_completion_tokens": 9000}, "max_completion_tokens", "8192"),
+    ({"messages": HI, "max_tokens": None, "min_tokens": 9000}, "min_tokens", "8192"),
     ({"max_tokens": 1.5}, "max_tokens", "integer"),
     ({"n": 0}, "n", "at least 1"),
     ({"n": True}, "n", "integer"),
@@ -153,7 +156,9 @@ def test_a_refusal_tokenizes_little_of_what_it_refuses(server, monkeypatch, last
     assert sum(lengths) < 100_000
 
 
-def test_a_refusal_renders_little_of_a_huge_conversation(server, monkeypatch):
+@pytest.mark.parametrize(("name", "context"), [("server", 8192), ("odd_server", 256)])
+def test_a_refusal_renders_little_of_a_huge_conversation(request, monkeypatch, name, context):
+    server = request.getfixturevalue(name)
     tokenizer, counts = server.service.engine.intake.tokenizer, []
     render = tokenizer.render_chat
     monkeypatch.setattr(
@@ -161,7 +166,7 @@ def test_a_refusal_renders_little_of_a_huge_conversation(server, monkeypatch):
     )
     body = {"messages": [{"role": "user", "content": "word " * 200}] * 2000, "max_tokens": 1}
     error = error_of(server.post(**body), 400)
-    assert (error["param"], "8192" in error["message"]) == ("messages", True)
+    assert (error["param"], str(context) in error["message"]) == ("messages", True)
     assert 0 < sum(counts) < 200
     assert server.ask(**body, truncate_prompt_tokens=50)["usage"]["prompt_tokens"] == 50
 
@@ -169,7 +174,7 @@ def test_a_refusal_renders_little_of_a_huge_conversation(server, monkeypatch):
 def test_a_huge_conversation_that_the_template_cuts_down_is_answered(server, monkeypatch):
     templates = server.service.engine.intake.tokenizer._templates
     monkeypatch.setitem(templates, "default", "{{ messages[-1].content }}")
-    messages = [{"role": "user", "content": "word " * 200}] * 2000 + HI
+    messages = [{"role": "user", "content": "word " * 30_000}] * 5 + HI
     assert server.ask(messages=messages, max_tokens=1)["usage"]["prompt_tokens"] < 5
 
 

@@ -16,6 +16,7 @@ from cluster.replica import Replica
 from cluster.router import Router
 from cluster.settings import ModelConfig, ServerConfig
 from engine.config import EngineConfig
+from engine.models.source import checkpoint_name
 
 REPORTS: dict[str, Any] = {"request_routing_stats_period_s": 0.25}
 COMMON: dict[str, Any] = {
@@ -48,6 +49,7 @@ def model_application(
         name=DEPLOYMENT,
         user_config={
             "name": config.name,
+            "checkpoint": checkpoint_name(config),
             "max_held": config.max_num_seqs + replicas.max_queued_requests,
         },
         ray_actor_options={"num_cpus": 0},

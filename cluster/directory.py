@@ -45,7 +45,7 @@ class Model:
 
     def __init__(self, deployment: Any) -> None:
         self._application = deployment.app_name
-        self.name = ""  # Until its configuration has arrived.
+        self.name = self.checkpoint = ""  # Until its configuration has arrived.
         self.members: dict[str, Member] = {}
         self.max_model_len: int | None = None
         self.failed = self.may_sleep = self.heard_from = False
@@ -111,6 +111,7 @@ class Model:
 
     def _on_config(self, config: Any) -> None:
         self.name, self._max_held = config.user_config["name"], config.user_config["max_held"]
+        self.checkpoint = config.user_config["checkpoint"]
         scaling = config.autoscaling_config
         self.may_sleep = scaling is not None and scaling.min_replicas == 0
 
@@ -139,6 +140,9 @@ class Directory:
     def models(self) -> dict[str, Model]:
         named = [model for model in self._deployed or () if model.name]
         return {model.name: model for model in sorted(named, key=lambda model: model.name)}
+
+    def checkpoints(self) -> dict[str, str]:
+        return {name: model.checkpoint for name, model in self.models.items()}
 
     async def loaded(self) -> None:
         """Wait a moment for the first broadcasts."""

@@ -38,7 +38,8 @@ class Gateway:
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._metrics)
         app.include_router(models_router(self._cards))
-        app.include_router(batches := batches_router(batch_dir, self._directory.answer))
+        batches = batches_router(batch_dir, self._directory.answer, self._directory.checkpoints)
+        app.include_router(batches)
         for path in ROUTES:
             app.post(path)(self._forward)
         # These routes parse nothing, so the OpenAPI document comes from an app that never runs.

@@ -1,7 +1,6 @@
 """`quire run-batch`: a file of requests, on an engine of its own or on a cluster's replicas."""
 
 import asyncio
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from cluster.settings import load_settings
 from engine.api.batch_file import BatchError, BatchFile
 from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.models.source import checkpoint_name
 
 
 def run(options: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ def run(options: dict[str, Any]) -> None:
 
 def _identity(config: EngineConfig) -> str:
     """Checkpoints that are compared often share one served name."""
-    return "\n".join([config.name, os.path.normpath(config.model), config.revision or ""])
+    return f"{config.served_model_name or ''}\n{checkpoint_name(config)}"
 
 
 async def _run_here(batch: BatchFile, config: EngineConfig, host: Any) -> None:

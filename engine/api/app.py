@@ -18,6 +18,7 @@ from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.models import models_router
 from engine.api.service import ROUTES, Service
 from engine.errors import RequestError, StartupError
+from engine.models.source import checkpoint_name
 
 _SCHEMAS = "#/components/schemas/"
 _ERROR = {
@@ -55,8 +56,9 @@ def build_app(
         _add_engine_route(app, service, url)
     app.include_router(models_router(lambda: [service.card()]))
     if batch_dir is not None:
-        concurrency = 2 * service.engine.config.max_num_seqs
-        app.include_router(batches_router(batch_dir, service.answer, concurrency=concurrency))
+        config = service.engine.config
+        served, concurrency = {config.name: checkpoint_name(config)}, 2 * config.max_num_seqs
+        app.include_router(batches_router(batch_dir, service.answer, served.copy, concurrency))
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")

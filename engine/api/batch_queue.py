@@ -5,13 +5,13 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import msgspec
 
 from engine.api.batch_file import Answer, BatchError, BatchFile, Row, UnavailableError
-from engine.api.batch_store import BatchStore, Record
+from engine.api.batch_store import BatchStore, Record, write_whole
 from engine.api.errors import ApiError
 from engine.api.limits import MAX_UNFINISHED_BATCHES
 
@@ -20,14 +20,17 @@ log = logging.getLogger("quire.api")
 _ENDED = ("completed", "failed", "cancelled")
 _TICK_SECONDS = 0.5
 
+Served = Callable[[], dict[str, str]]  # The checkpoint that each served name stands for now.
+
 
 class BatchQueue:
     """Only the holder of a batch's lock writes its record, so a cancel is a file beside it."""
 
-    def __init__(self, store: BatchStore, answer: Answer, concurrency: int) -> None:
+    def __init__(self, store: BatchStore, answer: Answer, served: Served, concurrency: int) -> None:
         self._store = store
         self._batches = store.batches
         self._answer = answer
+        self._served = served
         self._concurrency = concurrency
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,6 +58,7 @@ class BatchQueue:
         id = self._batches.new_id()
         # A second name for the content, so that deleting the file doesn't harm the batch.
         os.link(self._store.files.path(file_id, "content"), self._batches.path(id, "input"))
+        write_whole(self._batches.path(id, "models"), [msgspec.json.encode(self._served())])
         record = fields | {
             "id": id,
             "object": "batch",
@@ -105,8 +109,7 @@ class BatchQueue:
                 log.error("%s failed: %s", id, error, exc_info=not isinstance(error, BatchError))
                 # The server's paths are no business of the client's.
                 message = str(error).replace(str(self._batches.path(id, "input")), "the input file")
-                errors = [{"code": "batch_failed", "message": message}]
-                status, record["errors"] = "failed", {"object": "list", "data": errors}
+                status, record["errors"] = "failed", _errors("batch_failed", message)
             await asyncio.to_thread(self._publish, record, status)
 
     async def _run_until_cancelled(self, record: Record) -> str:
@@ -125,6 +128,7 @@ class BatchQueue:
 
     async def _run(self, record: Record) -> None:
         paths = [self._batches.path(record["id"], suffix) for suffix in ("input", "results")]
+        await self._await_models(record)
         async with self._turn:
             job = await asyncio.to_thread(BatchFile, *paths, urls=[record["endpoint"]])
             record["status"] = "in_progress"
@@ -138,6 +142,20 @@ class BatchQueue:
                 reporting.cancel()
                 record["request_counts"] = _counts(job)
                 await asyncio.to_thread(job.close)
+
+    async def _await_models(self, record: Record) -> None:
+        """A server with other models must not finish a batch. Later batches pass it meanwhile."""
+        wanted = msgspec.json.decode(self._batches.path(record["id"], "models").read_bytes())
+        while missing := [name for name in wanted if self._served().get(name) != wanted[name]]:
+            message = f"waiting until {', '.join(missing)} is served from the same checkpoint again"
+            if record["errors"] != (errors := _errors("model_unavailable", message)):
+                log.warning("%s is %s", record["id"], message)
+                record["errors"] = errors
+                self._batches.write(record)
+            await asyncio.sleep(_TICK_SECONDS)
+        if record["errors"]:
+            record["errors"] = None
+            self._batches.write(record)
 
     async def _report(self, record: Record, job: BatchFile) -> None:
         while True:
@@ -157,7 +175,7 @@ class BatchQueue:
                 self._store.add_file(file_id, name, "batch_output", self._rows(id, is_error))
                 record[f"{kind}_file_id"] = file_id
         self._batches.write(record | {"status": status, f"{status}_at": int(time.time())})
-        for suffix in ("input", "results", "lock"):
+        for suffix in ("input", "models", "results", "lock"):
             self._batches.path(id, suffix).unlink(missing_ok=True)
 
     def _rows(self, id: str, is_error: bool) -> Iterator[bytes]:
@@ -166,6 +184,10 @@ class BatchQueue:
                 is_whole = row.endswith(b"\n")
                 if is_whole and bool(msgspec.json.decode(row, type=Row).error) == is_error:
                     yield row
+
+
+def _errors(code: str, message: str) -> Record:
+    return {"object": "list", "data": [{"code": code, "message": message}]}
 
 
 def _counts(job: BatchFile) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """Uploaded files and batches, kept in a folder that several processes may share.
 
 Format 1: `format` holds the number; `files/ID.json` and `batches/ID.json` hold OpenAI's objects,
-each replaced atomically; `ID.SUFFIX` beside them holds content, work in progress and locks.
+each replaced atomically; `ID.SUFFIX` beside them holds content, a batch's models, work in progress
+and locks.
 """
 
 import os

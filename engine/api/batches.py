@@ -12,7 +12,7 @@ from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
 from engine.api.batch_file import Answer
-from engine.api.batch_queue import BatchQueue
+from engine.api.batch_queue import BatchQueue, Served
 from engine.api.batch_store import BatchStore, Record
 from engine.api.errors import ApiError
 from engine.api.http import limited
@@ -38,10 +38,12 @@ class NewBatch(Fields):
     metadata: dict[_Key, _Value] | None = Field(None, max_length=16)
 
 
-def batches_router(folder: Path, answer: Answer, *, concurrency: int = 512) -> APIRouter:
+def batches_router(
+    folder: Path, answer: Answer, served: Served, concurrency: int = 512
+) -> APIRouter:
     """The routes, kept in `folder`. Unfinished batches resume when the application starts."""
     store = BatchStore(folder)
-    queue = BatchQueue(store, answer, concurrency)
+    queue = BatchQueue(store, answer, served, concurrency)
 
     @asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:

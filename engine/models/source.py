@@ -4,10 +4,19 @@ import json
 import os
 from pathlib import Path
 
+from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.progress import Download
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+
+
+def checkpoint_name(config: EngineConfig) -> str:
+    """Which weights these settings load, however a folder's path is spelled. Batches store it."""
+    path = os.path.expanduser(config.model)
+    place = os.path.realpath(path) if os.path.isdir(path) else config.model
+    revision = f" at {config.revision}" if config.revision else ""
+    return place + revision + (" with dummy weights" if config.load_format == "dummy" else "")
 
 
 def find_model(model: str, revision: str | None = None) -> Path:

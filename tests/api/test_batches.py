@@ -42,9 +42,9 @@ async def hanging(url, body):
 @pytest.fixture
 def serving(engine_thread, tmp_path):
     @contextmanager
-    def serve(answer):
+    def serve(answer, **models):
         app = bare_app()
-        app.include_router(batches_router(tmp_path, answer))
+        app.include_router(batches_router(tmp_path, answer, models.copy))
         with engine_thread.serve_app(app) as url:
             yield Server(url).openai
 
@@ -105,6 +105,20 @@ def test_a_batch_survives_a_restart_and_the_deletion_of_its_file(serving):
     assert asked == [b'{"prompt": "hang"}']
 
 
+@pytest.mark.parametrize("others", [{"small": "B"}, {"large": "A"}])
+def test_a_batch_waits_for_its_own_model_and_holds_up_no_other(serving, others):
+    with serving(hanging, small="A") as client:
+        batch = submit(client, [line("one"), line("two", "hang")])
+        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed == 1)
+    with serving(mirror, **others) as client:
+        reaching(client, submit(client, [line("three")]), "completed")
+        waiting = reaching(client, batch, "in_progress")
+        assert [error.code for error in waiting.errors.data] == ["model_unavailable"]
+    with serving(mirror, small="A", added="C") as client:
+        batch = reaching(client, batch, "completed")
+        assert (custom_ids(client, batch.output_file_id), batch.errors) == (["one", "two"], None)
+
+
 def test_a_cancel_keeps_the_results_so_far_whichever_server_gets_it(serving):
     with serving(hanging) as first:
         batch = submit(first, [line("one"), line("two", "hang")])
@@ -129,4 +143,4 @@ def test_the_queue_of_batches_is_bounded(serving, monkeypatch):
 def test_a_folder_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "format").write_text("2")
     with pytest.raises(StartupError, match="format 2"):
-        batches_router(tmp_path, mirror)
+        batches_router(tmp_path, mirror, dict)

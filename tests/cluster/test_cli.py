@@ -10,6 +10,7 @@ from dataclasses import fields
 import pytest
 
 from cluster.cli import main, parse
+from cluster.commands.run_batch import _identity
 from cluster.settings import ReplicaConfig, ServerConfig, load_settings
 from engine.config import EngineConfig
 from engine.errors import StartupError
@@ -190,6 +191,15 @@ def test_run_batch_resumes_no_other_checkpoint_under_the_same_name(checkpoints, 
     assert quire(*usual, checkpoints[0] + "/").returncode == 0
     for other in ([checkpoints[1]], [checkpoints[0], "--revision", "next"]):
         assert "something other than this input's results" in quire(*usual, *other).stderr
+
+
+def test_a_checkpoint_is_known_by_its_folder_and_not_by_how_it_is_typed(tmp_path, monkeypatch):
+    names = []
+    for run, typed in (("a", "last"), ("a", "./last/"), ("b", "last")):
+        (tmp_path / run / "last").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(tmp_path / run)
+        names.append(_identity(EngineConfig(model=typed)))
+    assert names[0] == names[1] != names[2]
 
 
 def test_a_blank_key_in_a_file_leaves_the_environments_key_on(tmp_path, monkeypatch):

@@ -1,7 +1,8 @@
 """Turns a request's bytes into a checked body, or into a refusal that names the field."""
 
+import re
 from codecs import BOM_UTF8
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,27 +14,53 @@ from engine.api.limits import (
     MAX_JSON_PARTS,
     MAX_JSON_STRINGS,
     MAX_JSON_VALUES,
+    MAX_PROMPTS,
 )
 from engine.errors import RequestError
 
 Body = TypeVar("Body", bound=BaseModel)
 
 _NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},:'})
+_LARGE_BODY = 2**19
+_NESTED = re.compile(rb"\[\s*\[")
 
 
 def parse(data: bytes, kind: type[Body]) -> Body:
     """Raises RequestError."""
     _check_shape(data)
     try:
-        fields = msgspec.json.decode(data.removeprefix(BOM_UTF8))
+        fields, prompts = _decode(data.removeprefix(BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
     except ValidationError as error:
         raise _refusal(error, kind) from None
+    return body.model_copy(update={"prompt": prompts}) if prompts else body
+
+
+def _decode(data: bytes) -> tuple[Any, list[list[int]]]:
+    """The body, and apart from it a large batch of id prompts, checked already.
+
+    The decoder and pydantic hold the GIL for a whole call, so those prompts are read one by one.
+    In the body, a stand-in that is as right or as wrong takes their place.
+    """
+    decode = msgspec.json.decode
+    if len(data) < _LARGE_BODY or not data[:64].lstrip().startswith(b"{"):
+        return decode(data), []
+    parts = decode(data, type=dict[str, msgspec.Raw])
+    batch = parts.pop("prompt") if _NESTED.match(parts.get("prompt", b"")) else None
+    fields = {name: decode(part) for name, part in parts.items()}
+    if batch is None:
+        return fields, []
+    listed = decode(batch, type=list[msgspec.Raw])
+    try:
+        prompts = [decode(ids, type=list[int]) for ids in listed[:MAX_PROMPTS]]
+    except msgspec.ValidationError:
+        return fields | {"prompt": [[None]] * len(listed)}, []
+    return fields | {"prompt": [[0]] * len(listed)}, prompts
 
 
 def _check_shape(data: bytes) -> None:

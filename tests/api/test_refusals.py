@@ -10,7 +10,7 @@ import pytest
 
 from engine.api import limits
 from engine.api.parsing import parse
-from engine.api.schemas import Completion
+from engine.api.schemas import Completion, Tokenize
 from engine.errors import RequestError
 from tests.servers import wait_until
 
@@ -188,6 +188,25 @@ def test_a_grammar_that_fails_midway_is_not_an_error_to_retry(server, hf_tokeniz
     body = {"prompt": "a", "guided_regex": "xyz", "stop_token_ids": hf_tokenizer("y").input_ids}
     assert error_of(server.post(**body), 400)["code"] == "grammar_failed"
     assert '"grammar_failed"' in server.post(**body, stream=True).text.split("data: ")[-1]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        *["[[1, 2], [3]]", "[ [], [1180591620717411303424] ]", "[1, 2]", '["a"]', '"[["', "null"],
+        *["[[1], 2]", '[[1], ["a"]]', "[[true]]", "[[1.0]]", "[[[1]]]", "[[1], [2]"],
+        pytest.param(json.dumps([[1]] * (limits.MAX_PROMPTS + 1)), id="too many"),
+    ],
+)
+@pytest.mark.parametrize("kind", [Completion, Tokenize])
+def test_a_large_body_is_read_as_a_small_one_is(prompt, kind):
+    def outcome(padding):
+        try:
+            return parse(f'{{"prompt": {prompt}, "n": 2{padding}}}'.encode(), kind)
+        except RequestError as error:
+            return str(error)[:34], error.param
+
+    assert outcome(" " * 2**20) == outcome("")
 
 
 def test_brackets_inside_strings_are_not_nesting():

@@ -1,6 +1,7 @@
 """A Serve replica: one engine, and its own HTTP ingress, so that tokens make no other hop."""
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import asdict
@@ -48,6 +49,7 @@ class Replica:
         self._python_requests = self._steps_seen = 0
         self._version = Version()
         self._updating = asyncio.Lock()
+        gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
         await self.catch_up()
 

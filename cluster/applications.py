@@ -57,7 +57,6 @@ def model_application(
         placement_group_strategy="PACK",
         request_router_config=RequestRouterConfig(**REPORTS),
         graceful_shutdown_timeout_s=replicas.drain_timeout_s,
-        max_constructor_retry_count=1,
         **scaling_options(replicas),
         **COMMON,
     )

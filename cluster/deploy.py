@@ -65,7 +65,7 @@ def deploy(settings: Settings) -> str:
         serve.run_many(targets, wait_for_applications_running=False)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
     url = f"http://[{host}]:{server.port}" if ":" in host else f"http://{host}:{server.port}"
-    _await_running(list(plan))
+    _await_running(list(plan), patient=server.address is not None)
     if server.address is None:  # On a cluster, the endpoint may be out of this machine's reach.
         _await_health(url)
     return url
@@ -105,7 +105,8 @@ def _plan(settings: Settings) -> Plan:
     return plan
 
 
-def _await_running(names: list[str]) -> None:
+def _await_running(names: list[str], *, patient: bool) -> None:
+    """Serve tries each replica three times, which is worth the wait where nodes come and go."""
     started, told = time.monotonic(), 0
     while True:
         found = serve.status().applications
@@ -114,9 +115,9 @@ def _await_running(names: list[str]) -> None:
             return
         reasons = [part.message for app in pending for part in app.deployments.values()]
         for app in pending:
-            if app.status == "DEPLOY_FAILED":
-                messages = [app.message, *(part.message for part in app.deployments.values())]
-                ours = re.findall(r"\bStartupError: (.+)", text := "\n".join(messages))
+            messages = [app.message, *(part.message for part in app.deployments.values())]
+            ours = re.findall(r"\bStartupError: (.+)", text := "\n".join(messages))
+            if app.status == "DEPLOY_FAILED" or (ours and not patient):
                 raise StartupError(ours[-1] if ours else text)
         minutes = math.floor((time.monotonic() - started) / 60)
         if minutes > told and any("to be scheduled" in reason for reason in reasons):

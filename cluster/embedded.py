@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
 import tempfile
@@ -21,6 +22,8 @@ from ray.job_config import JobConfig
 from cluster.environment import EMBEDDED
 from engine.errors import StartupError
 
+CLIENT_ATTEMPTS = 3
+
 
 def attach(address: str, **options: Any) -> None:
     """Make this process a Ray driver whose workers don't import from the working folder.
@@ -37,10 +40,23 @@ def attach(address: str, **options: Any) -> None:
         # Ray would put this machine's outer address in the place of a loopback one.
         is_open = ray_constants.ENABLE_RAY_CLUSTER and not loopback
         with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
-            ray.init(address, logging_level=logging.ERROR, **options)
+            _init(address, options)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        text = str(error).strip()
+        is_traceback = "Traceback (most recent call last)" in text  # From the cluster's head.
+        reason = text.splitlines()[-1] if is_traceback else re.split(r"\n|\. ", text)[0]
         raise StartupError(f"can't use a Ray cluster at {address!r}: {reason}") from None
+
+
+def _init(address: str, options: dict[str, Any]) -> None:
+    """The process that the head forks for each `ray://` client sometimes dies of a race in gRPC."""
+    for attempt in range(1, CLIENT_ATTEMPTS + 1):
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+            return
+        except ConnectionAbortedError:
+            if attempt == CLIENT_ATTEMPTS:
+                raise
 
 
 def _reach(address: str) -> bool:

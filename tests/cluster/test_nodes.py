@@ -16,6 +16,7 @@ import pytest
 import ray
 
 from cluster import connect
+from cluster.embedded import CLIENT_ATTEMPTS
 from engine import SamplingParams
 from tests.cluster.running import (
     Running,
@@ -196,6 +197,27 @@ def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):
     assert not old & set(metric(cluster, "quire_kv_pages"))
 
 
+def test_an_update_outlives_a_replica_that_dies_while_starting(cluster):
+    cluster.serve(1)
+    old = set(cluster.running.processes("QuireReplica"))
+    with ThreadPoolExecutor() as pool:
+        updating = pool.submit(cluster.serve, 1, "--max-num-seqs", 48)
+        eventually(lambda: set(cluster.running.processes("QuireReplica")) - old)
+        (starting,) = set(cluster.running.processes("QuireReplica")) - old
+        starting.kill()
+        updating.result()
+    eventually(lambda: not old & set(cluster.running.processes("QuireReplica")))
+    assert read_stream(cluster, {"prompt": PROMPT, "max_tokens": 5})[0] == "finished"
+
+
+def test_an_update_that_cannot_start_says_why_and_an_old_replica_serves_on(cluster, tmp_path):
+    cluster.serve(2, "--min-replicas", 2)
+    result = cluster.deploy("--min-replicas", 2, "--tokenizer", tmp_path)
+    assert result.returncode == 1
+    assert "quire: can't load a tokenizer" in result.stderr
+    assert read_stream(cluster, {"prompt": PROMPT, "max_tokens": 5})[0] == "finished"
+
+
 def test_ranks_on_two_nodes_serve_a_remote_client(cluster, checkpoints):
     cluster.serve(1, "--tensor-parallel-size", 2)
     eventually(lambda: len(cluster.running.processes("ray::Rank")) == 2)
@@ -241,3 +263,29 @@ assert "torch" not in sys.modules
         tokens += [token for piece in stream for token in piece.outputs[0].token_ids]
     assert (len(tokens), tokens[:40]) == (400, wanted)
     assert set(metric(cluster, "quire_worker_restarts_total").values()) == {1}
+
+
+@pytest.mark.parametrize("deaths", [1, CLIENT_ATTEMPTS])
+def test_a_remote_client_tries_again_when_its_server_dies_while_starting(cluster, deaths):
+    cluster.serve(1)
+    address = f"ray://127.0.0.1:{cluster.client_port}"
+    program = f"import cluster; print(len(cluster.connect({address!r}).status()))"
+    seen = set(cluster.running.processes("specific-server"))
+    with ThreadPoolExecutor() as pool:
+        command = [sys.executable, "-c", program]
+        client = pool.submit(
+            subprocess.run, command, env=environment(), capture_output=True, text=True
+        )
+        killed = 0
+        while killed < deaths and not client.done():
+            for process in set(cluster.running.processes("specific-server")) - seen:
+                seen.add(process)
+                killed += 1
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        result = client.result()
+    assert killed
+    if deaths < CLIENT_ATTEMPTS:
+        assert result.stdout == "1\n", result.stderr
+    else:
+        assert "ray_client_server" in result.stderr.splitlines()[-1]  # The log that says why.

@@ -4,9 +4,12 @@ import inspect
 import json
 import sys
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from jinja2 import TemplateError
 
 from engine.errors import RequestError
 
@@ -36,11 +39,15 @@ def render(
                 f"chat_template_kwargs can't set {', '.join(clashes)}", "chat_template_kwargs"
             )
     conversation = [_plain_message(message, template) for message in messages]
+    options |= {"chat_template": template, "tokenize": False, **variables}
     try:
         with _time_limit(MAX_TEMPLATE_SECONDS):
-            return tokenizer.apply_chat_template(
-                conversation, chat_template=template, tokenize=False, **options, **variables
-            )
+            try:
+                return tokenizer.apply_chat_template(conversation, **options)
+            except TemplateError:  # Llama 3's refuses the parallel calls that its model writes.
+                if all(len(message.get("tool_calls", ())) < 2 for message in conversation):
+                    raise
+                return tokenizer.apply_chat_template(_one_call_a_turn(conversation), **options)
     except Exception as error:  # A template can raise anything.
         raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
 
@@ -86,6 +93,24 @@ def _plain_call(call: Any) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _one_call_a_turn(conversation: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same conversation, with each call in a message of its own and its result after it."""
+    turns: list[list[dict[str, Any]]] = []
+    waiting: defaultdict[str, deque[list[dict[str, Any]]]] = defaultdict(deque)  # By call id.
+    for message in conversation:
+        if calls := message.get("tool_calls"):
+            waiting.clear()
+            for number, call in enumerate(calls):
+                rest = message if number == 0 else {"role": message["role"], "content": ""}
+                turns.append([rest | {"tool_calls": [call]}])
+                waiting[str(call.get("id"))].append(turns[-1])
+        elif message["role"] == "tool" and (callers := waiting[str(message.get("tool_call_id"))]):
+            callers.popleft().append(message)
+        else:
+            turns.append([message])
+    return [message for turn in turns for message in turn]
 
 
 @contextmanager

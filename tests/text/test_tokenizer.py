@@ -59,6 +59,31 @@ def test_past_calls_reach_the_template_as_objects(tokenizer):
     assert tokenizer.render_chat(messages, chat_template=template) == "1"
 
 
+@pytest.mark.parametrize("ids", ["ab", [None, None]], ids=["by id", "by order"])
+def test_a_template_of_single_calls_gets_each_call_with_its_result(tokenizer, ids):
+    calls = [{"id": id, "function": {"name": name}} for id, name in zip(ids, "fg", strict=True)]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": call["function"]["name"].upper()}
+        for call in calls
+    ]
+    turn = [{"role": "assistant", "content": "So", "tool_calls": calls}]
+    turn += results[::-1] if ids[0] else results
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{{ raise_exception('too many') if loop.index > most }}({{ call.function.name }})"
+        "{% endfor %} {% endfor %}"
+    )
+
+    def render(most):
+        options = {"chat_template": template, "chat_template_kwargs": {"most": most}}
+        return tokenizer.render_chat((HI + turn) * 2, **options)
+
+    assert render(1) == "Hi So(f) F (g) G " * 2
+    assert render(2).startswith("Hi So(f)(g) ")
+    with pytest.raises(RequestError, match="too many"):
+        render(0)
+
+
 @pytest.mark.parametrize(
     ("template", "words"),
     [

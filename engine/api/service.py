@@ -20,7 +20,7 @@ from engine.api.models import model_card
 from engine.api.parsing import parse
 from engine.api.replies import Reply
 from engine.api.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
-from engine.api.translator import Translator
+from engine.api.translator import Translator, blaming
 from engine.async_engine import AsyncEngine
 from engine.errors import EngineError, GrammarError, RequestError, StartupError
 
@@ -129,7 +129,8 @@ class Service:
             pool = pool or self._quick
         else:
             translate = self._translator.completion
-        reply = call.reply = await _run(pool, translate, body, body.request_id or call.id)
+        with blaming(body):
+            reply = call.reply = await _run(pool, translate, body, body.request_id or call.id)
         with self._holding(call, sequences=reply.sequences):
             result = await (self._stream(call, reply) if reply.stream else self._collect(reply))
         tokens = reply.completion_tokens / reply.sequences

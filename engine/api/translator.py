@@ -52,8 +52,7 @@ class Translator:
         grammar = None
         if constraint := body.constraint():
             self._tokenizer()
-            with _blaming(body):
-                grammar = self._intake.grammars.translate(constraint)
+            grammar = self._intake.grammars.translate(constraint)
         # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
         order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
         made = {i: self._request(body, prompts[i], params, grammar) for i in order}
@@ -76,16 +75,15 @@ class Translator:
         prompt = self._render(body)
         last = body.messages[-1]
         begun = content_text(last.content) if last.role == "assistant" else ""
-        with _blaming(body):
-            plan = self._intake.replies.plan(
-                prompt,
-                body.tools,
-                body.tool_choice,
-                body.parallel_tool_calls,
-                body.constraint(),
-                continued=begun if body.continue_final_message else "",
-                stop_ids=body.stop_token_ids or (),
-            )
+        plan = self._intake.replies.plan(
+            prompt,
+            body.tools,
+            body.tool_choice,
+            body.parallel_tool_calls,
+            body.constraint(),
+            continued=begun if body.continue_final_message else "",
+            stop_ids=body.stop_token_ids or (),
+        )
         params = self._params(
             body,
             logprobs=k,
@@ -162,23 +160,21 @@ class Translator:
         if body.logit_bias:
             given["logit_bias"] = {int(id): bias for id, bias in body.logit_bias.items()}
         length: dict[str, Any] = {"max_tokens": None} if isinstance(body, Chat) else {}
-        with _blaming(body):
-            return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
+        return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
 
     def _request(
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, grammar: str | None
     ) -> Request:
-        with _blaming(body):
-            return self._intake.request(
-                self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
-                params,
-                stream=body.stream,
-                priority=body.priority,
-                cache_salt=body.cache_salt,
-                add_special_tokens=bool(body.add_special_tokens),
-                grammar=grammar,
-                clip=body.max_tokens is None and body.max_completion_tokens is None,
-            )
+        return self._intake.request(
+            self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
+            params,
+            stream=body.stream,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+            add_special_tokens=bool(body.add_special_tokens),
+            grammar=grammar,
+            clip=body.max_tokens is None and body.max_completion_tokens is None,
+        )
 
     def _shortened(self, text: str, body: Generation) -> str:
         """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
@@ -197,7 +193,7 @@ class Translator:
                 raise RequestError(
                     f"the prompt is longer than the model's maximum context length of {context} "
                     "tokens; shorten it or set truncate_prompt_tokens",
-                    "messages" if isinstance(body, Chat) else "prompt",
+                    "prompt",
                 )
         return text
 
@@ -227,7 +223,7 @@ def _template_variables(body: Conversation, template: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming(body: Generation) -> Iterator[None]:
+def blaming(body: Generation) -> Iterator[None]:
     """Makes an error name the field that the client used."""
     try:
         yield

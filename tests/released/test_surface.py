@@ -1,0 +1,57 @@
+"""A program written against a release keeps working. Anything may be added, and nothing taken."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cluster.settings import load_settings
+from tests.released import surface
+from tests.servers import EngineThread
+from tests.tiny import save_tiny
+
+RELEASED = json.loads((Path(__file__).parent / "7f16b24" / "surface.json").read_text())
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_a_released_call_still_binds_as_it_did(name):
+    old, new = RELEASED["signatures"][name], surface.signatures()[name]
+    by_place = [parameter for parameter in old if parameter[1] in POSITIONAL]
+    assert new[: len(by_place)] == by_place
+    assert [parameter for parameter in old if parameter not in new] == []
+    required = [each for each in new if len(each) == 2 and each[1] not in VARIADIC]
+    assert [parameter for parameter in required if parameter not in old] == []
+
+
+def test_results_keep_their_attributes_and_errors_their_bases():
+    current = surface.attributes()
+    for name, released in RELEASED["attributes"].items():
+        assert set(released) <= set(current[name]), name
+
+
+def test_every_released_flag_is_still_taken():
+    current = surface.flags()
+    for command, released in RELEASED["flags"].items():
+        assert released.items() <= current[command].items(), command
+
+
+def test_a_file_that_sets_every_released_key_loads_with_its_values(tmp_path):
+    path = tmp_path / "quire.yaml"
+    path.write_text(yaml.safe_dump(RELEASED["yaml keys"] | {"models": [{"model": "m"}]}))
+    settings = load_settings({"config": str(path)})
+    (model,) = settings.models
+    loaded = vars(settings.server) | vars(model.engine) | vars(model.replicas)
+    assert RELEASED["yaml keys"].items() <= loaded.items()
+
+
+def test_a_server_keeps_its_routes_fields_and_metrics(tmp_path):
+    with (
+        EngineThread(save_tiny(tmp_path / "model")) as thread,
+        thread.serve(batch_dir=tmp_path / "batches") as server,
+    ):
+        current = surface.http(server.http)
+    for part, released in RELEASED["http"].items():
+        assert set(released) <= set(current[part]), part

@@ -13,7 +13,7 @@ import msgspec
 from cluster.logs import logger
 from engine.config import EngineConfig, option
 from engine.errors import StartupError
-from engine.vllm_names import NEEDLESS, advice
+from engine.frontend.vllm_names import NEEDLESS, advice
 
 NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")

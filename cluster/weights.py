@@ -13,7 +13,7 @@ import numpy as np
 import ray
 from ray.experimental import internal_kv
 
-from cluster.placement import HEAD
+from cluster.ranks.placement import HEAD
 from engine.errors import RequestError
 
 KEEPER, NAMESPACE = "quire-weights", "quire"
@@ -103,7 +103,9 @@ class Keeper:
     """Owns the tensors, and runs updates one at a time, also if their client goes away."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
-        from cluster.directory import Directory  # Ranks import this module, and need no Serve.
+        from cluster.routing.directory import (
+            Directory,  # Ranks import this module, and need no Serve.
+        )
 
         self._directory = Directory()
         self._lock = asyncio.Lock()

@@ -40,7 +40,7 @@ spec:
               env: &env
                 - name: QUIRE_API_KEY
                   valueFrom: {secretKeyRef: {name: quire, key: api-key}}
-                # What `quire serve` would set; cluster/environment.py gives the reasons.
+                # What `quire serve` would set; cluster/ray_support/environment.py gives the reasons.
                 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_SERVE_FREEZE_GC_ON_STARTUP, value: "1"}

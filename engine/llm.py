@@ -10,18 +10,18 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from engine.collect import Collector
 from engine.config import EngineConfig
-from engine.driver import Driver
+from engine.driver.loop import Driver
 from engine.errors import EngineError, RequestError, StartupError
-from engine.intake import Intake
-from engine.launch import find_launcher
-from engine.messages import Request, Stats
-from engine.model_info import ModelInfo
-from engine.new_weights import read_new_weights
+from engine.frontend.collect import Collector
+from engine.frontend.intake import Intake
+from engine.frontend.launch import find_launcher
+from engine.frontend.model_info import ModelInfo
+from engine.frontend.new_weights import read_new_weights
+from engine.frontend.vllm_names import NEEDLESS, advice
 from engine.outputs import RequestOutput
 from engine.params import Params
-from engine.vllm_names import NEEDLESS, advice
+from engine.protocol.messages import Request, Stats
 
 log = logging.getLogger("quire")
 

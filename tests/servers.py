@@ -13,8 +13,8 @@ import uvicorn
 from engine.api.app import build_app
 from engine.api.service import Service
 from engine.api.standalone import bind
-from engine.async_engine import AsyncEngine
 from engine.config import EngineConfig
+from engine.frontend.async_engine import AsyncEngine
 
 NAME = "tiny"
 

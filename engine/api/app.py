@@ -10,15 +10,15 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
-from engine.api.batches import batches_router
+from engine.api.batches.routes import batches_router
 from engine.api.errors import ApiError
-from engine.api.exchange import Exchange
-from engine.api.http import Gate, error_response, public_path, read_body
+from engine.api.http.exchange import Exchange
+from engine.api.http.gate import Gate, error_response, public_path, read_body
 from engine.api.metrics import CONTENT_TYPE, render_metrics
-from engine.api.models import models_router
+from engine.api.openai.models import models_router
 from engine.api.service import ROUTES, Service
 from engine.errors import RequestError, StartupError
-from engine.models.source import checkpoint_name
+from engine.models.checkpoint.source import checkpoint_name
 
 _SCHEMAS = "#/components/schemas/"
 _ERROR = {

@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 from engine.api.capacity import Capacity
 from engine.api.errors import RETRY_STATUSES, ApiError, internal_error, unknown_model
 from engine.api.metrics import Metrics
-from engine.api.models import model_card
-from engine.api.parsing import parse
-from engine.api.replies import Reply
-from engine.api.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
-from engine.api.translator import Translator, blaming
-from engine.async_engine import AsyncEngine
+from engine.api.openai.models import model_card
+from engine.api.openai.parsing import parse
+from engine.api.openai.replies import Reply
+from engine.api.openai.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
+from engine.api.openai.translator import Translator, blaming
 from engine.errors import EngineError, GrammarError, RequestError, StartupError
+from engine.frontend.async_engine import AsyncEngine
 
 T = TypeVar("T")
 log = logging.getLogger("quire.api")

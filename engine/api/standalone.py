@@ -14,9 +14,9 @@ import uvloop
 
 from engine.api.app import build_app
 from engine.api.service import Service
-from engine.async_engine import AsyncEngine
 from engine.config import EngineConfig
 from engine.errors import EngineError, StartupError
+from engine.frontend.async_engine import AsyncEngine
 
 _GRACE_SECONDS = 5  # How long requests may go on after a signal. A second signal ends them at once.
 _BACKLOG = 4096

@@ -10,7 +10,7 @@ from engine.kernels.ops import Ops
 from engine.models.parallel import Group
 from engine.models.rope import rope_table
 from engine.models.shard import Affine, Part, Shard
-from engine.models.spec import Mixture, ModelSpec
+from engine.protocol.spec import Mixture, ModelSpec
 
 # (layer, queries) -> what they read from the cache; both are [tokens, heads, head_dim].
 Attend = Callable[[int, Tensor], Tensor]

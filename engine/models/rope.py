@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from engine.models.spec import Rope
+from engine.protocol.spec import Rope
 
 
 def rope_table(rope: Rope, length: int, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from engine.errors import StartupError
 from engine.kernels.ops import Ops
 from engine.kernels.reference.fp8 import FP8
 from engine.models.parallel import Group
-from engine.models.spec import Mixture, ModelSpec
+from engine.protocol.spec import Mixture, ModelSpec
 
 ALL = slice(None)
 

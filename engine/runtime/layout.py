@@ -3,9 +3,9 @@
 import numpy as np
 
 from engine.kernels.attention import Layout
+from engine.protocol.steps import Step
 from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
-from engine.steps import Step
 
 SHORT_RUN = 9  # Up to this many tokens, the decode kernel does a run sooner than the prefill's.
 

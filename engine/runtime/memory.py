@@ -4,8 +4,8 @@ import psutil
 import torch
 
 from engine.errors import StartupError
+from engine.protocol.steps import WorkerSetup
 from engine.runtime.shapes import GRAPH_TOKENS
-from engine.steps import WorkerSetup
 
 GIB = 1 << 30
 CPU_POOL = 2 * GIB

@@ -12,13 +12,13 @@ from engine.kernels.choose import choose_attention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
+from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import lay_out
 from engine.runtime.sampler import Pending, Rows, Sampler
 from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
 from engine.runtime.slots import SlotWriter
-from engine.steps import Guidance, Step, StepResult, WorkerSetup
 
 STAGED_CHANGES = 1 << 19  # More than this many slot writes in a step take a copy of their own.
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
-from engine.messages import SCORE
 from engine.models.decoder import Decoder
+from engine.protocol.messages import SCORE
+from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import spread
-from engine.steps import Guidance, Step, StepResult, WorkerSetup
 
 SCORING_BYTES = {"cuda": 256 << 20, "cpu": 32 << 20}  # Logits alive at once, for any prompt.
 

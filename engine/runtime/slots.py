@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.kernels.slot_table import BIAS_IDS, BIAS_VALUES, PAGES, STOPS, Setting, SlotTable
-from engine.steps import Admission, Step
+from engine.protocol.steps import Admission, Step
 
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 LEAST_TOP_P = 1e-20  # Stays above 0 in float32.

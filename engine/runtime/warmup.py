@@ -4,8 +4,8 @@ import numpy as np
 
 from engine.kernels.attention import Layout, Shape
 from engine.progress import Progress
+from engine.protocol.steps import PromptScoring, Step, WorkerSetup
 from engine.runtime.runner import Runner
-from engine.steps import PromptScoring, Step, WorkerSetup
 
 
 def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:

@@ -9,13 +9,13 @@ import torch
 
 from engine.errors import StartupError
 from engine.kernels.choose import choose_ops
+from engine.models.checkpoint.weights import load_weights, update_weights
 from engine.models.decoder import Decoder
 from engine.models.parallel import Group
-from engine.models.weights import load_weights, update_weights
+from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.memory import GIB, Memory, count_pages
 from engine.runtime.runner import Runner
 from engine.runtime.warmup import record_graphs, run_largest_steps
-from engine.steps import Guidance, Step, StepResult, WorkerSetup
 
 log = logging.getLogger("quire")
 

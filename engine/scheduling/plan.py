@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.steps import Step
+from engine.protocol.steps import Step
 
 
 @dataclass(frozen=True, slots=True)

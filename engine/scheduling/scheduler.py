@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from engine.messages import SCORE, Request
+from engine.protocol.messages import SCORE, Request
+from engine.protocol.steps import Admission, PromptScoring, Step, StepResult
 from engine.scheduling.pages import PagePool
 from engine.scheduling.plan import Committed, Plan
 from engine.scheduling.prefixes import Prefixes
 from engine.scheduling.queue import Queue
 from engine.scheduling.sequence import Sequence, Slots
-from engine.steps import Admission, PromptScoring, Step, StepResult
 
 NEVER = 2**62
 

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from engine.messages import Request
+from engine.protocol.messages import Request
 
 
 @dataclass(eq=False, slots=True)

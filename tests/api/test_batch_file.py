@@ -10,14 +10,15 @@ import sys
 
 import pytest
 
-from engine.api import batch_file, batch_input
-from engine.api.batch_file import BatchError, BatchFile
+from engine.api.batches import file as batch_file
+from engine.api.batches import input as batch_input
+from engine.api.batches.file import BatchError, BatchFile
 from tests.servers import wait_until
 
 # Answers with the request's own body, out of order; with a third argument, never answers "hang".
 RUNNER = """
 import asyncio, random, sys
-from engine.api.batch_file import BatchFile
+from engine.api.batches.file import BatchFile
 
 async def answer(url, body):
     await asyncio.sleep(1000 if b"hang" in body and sys.argv[3:] else random.random() / 100)

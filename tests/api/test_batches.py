@@ -8,7 +8,7 @@ import pytest
 from openai.types import Batch, FileObject
 
 from engine.api.app import bare_app
-from engine.api.batches import batches_router
+from engine.api.batches.routes import batches_router
 from engine.errors import StartupError
 from tests.api.test_batch_file import line, mirror, rows_of
 from tests.servers import Server, wait_until
@@ -133,7 +133,7 @@ def test_a_cancel_keeps_the_results_so_far_whichever_server_gets_it(serving):
 
 
 def test_the_queue_of_batches_is_bounded(serving, monkeypatch):
-    monkeypatch.setattr("engine.api.batch_queue.MAX_UNFINISHED_BATCHES", 1)
+    monkeypatch.setattr("engine.api.batches.queue.MAX_UNFINISHED_BATCHES", 1)
     with serving(hanging) as client:
         submit(client, [line("one", "hang")])
         with pytest.raises(openai.RateLimitError, match="unfinished"):

@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from engine.api import limits
-from engine.api.parsing import parse
-from engine.api.schemas import Completion, Tokenize
+from engine.api.openai.parsing import parse
+from engine.api.openai.schemas import Completion, Tokenize
 from engine.errors import RequestError
 from tests.servers import wait_until
 

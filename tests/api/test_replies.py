@@ -14,11 +14,11 @@ import transformers
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from engine.api import schemas
-from engine.api.replies import CompletionReply
-from engine.api.scores import Echo
-from engine.messages import SCORE, Delta, Scores
+from engine.api.openai import schemas
+from engine.api.openai.replies import CompletionReply
+from engine.api.openai.scores import Echo
 from engine.params import SamplingParams
+from engine.protocol.messages import SCORE, Delta, Scores
 from tests.servers import NAME
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine.api.scores import ScoreWriter
-from engine.messages import SCORE, Scores
+from engine.api.openai.scores import ScoreWriter
+from engine.protocol.messages import SCORE, Scores
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cluster.channel import Listener, connect, encode
+from cluster.ranks.channel import Listener, connect, encode
 
 
 def give_up_after(looks):

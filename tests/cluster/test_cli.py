@@ -10,7 +10,7 @@ from dataclasses import fields
 import pytest
 
 from cluster.cli import main, parse
-from cluster.commands.run_batch import _identity
+from cluster.cli.run_batch import _identity
 from cluster.settings import ReplicaConfig, ServerConfig, load_settings
 from engine.config import EngineConfig
 from engine.errors import StartupError

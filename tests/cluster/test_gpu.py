@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster.embedded import embedded_ray
-from cluster.workers import launch_workers
+from cluster.ranks.workers import launch_workers
+from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, SamplingParams
 from engine.models.parallel import Group
 from engine.runtime.worker import Worker

@@ -16,7 +16,7 @@ import pytest
 import ray
 
 from cluster import connect
-from cluster.embedded import CLIENT_ATTEMPTS
+from cluster.ray_support.embedded import CLIENT_ATTEMPTS
 from engine import SamplingParams
 from tests.cluster.running import (
     Running,

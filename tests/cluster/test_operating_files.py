@@ -10,11 +10,11 @@ import yaml
 
 import serve_app
 from cluster.cli import parse
-from cluster.environment import HAPROXY, SERVE
+from cluster.ray_support.environment import HAPROXY, SERVE
 from cluster.settings import ReplicaConfig, ServerConfig, load_settings
 from engine.api.metrics import Metrics
 from engine.config import EngineConfig
-from engine.messages import Stats
+from engine.protocol.messages import Stats
 from tests.cluster.running import ROOT
 
 DOCS = "".join((ROOT / "docs" / name).read_text() for name in ("cluster.md", "configuration.md"))

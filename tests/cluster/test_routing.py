@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from cluster.autoscaling import engine_load
-from cluster.routing import Candidate, Glance, PrefixPicker, Report
+from cluster.replica.autoscaling import engine_load
+from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
 from engine.config import EngineConfig
-from engine.messages import Stats
+from engine.protocol.messages import Stats
 
 
 def replicas(*requests):

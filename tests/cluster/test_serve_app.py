@@ -8,7 +8,7 @@ import httpx
 import pytest
 import yaml
 
-from cluster.environment import private_places
+from cluster.ray_support.environment import private_places
 from tests.cluster.running import (
     ROOT,
     Running,
@@ -36,7 +36,7 @@ def serve_run(folder, port, *words, **variables):
     program = f"""
 from ray import serve
 from ray.serve.scripts import cli
-from cluster.embedded import embedded_ray
+from cluster.ray_support.embedded import embedded_ray
 with embedded_ray(2):
     serve.start("HeadOnly", dict(host="127.0.0.1", port={port}))
     cli()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import ray
 
-from cluster.embedded import embedded_ray
+from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
 from tests.tiny import save_tiny

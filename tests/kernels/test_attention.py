@@ -8,10 +8,10 @@ from engine.kernels.attention import AttentionSpec
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
+from engine.protocol.steps import Step
 from engine.runtime import sharing
 from engine.runtime.layout import lay_out
 from engine.runtime.shapes import Shapes
-from engine.steps import Step
 
 PAGE, SLOTS, LENGTH = 16, 16, 640
 # (start, count) for each row.

@@ -15,9 +15,9 @@ from engine import SamplingParams
 from engine.kernels.ops import Ops
 from engine.kernels.reference.sampling import gumbel_noise
 from engine.kernels.slot_table import SlotTable
-from engine.messages import SCORE
+from engine.protocol.messages import SCORE
+from engine.protocol.steps import NO_TOKEN, Admission, Step
 from engine.runtime.slots import SlotWriter
-from engine.steps import NO_TOKEN, Admission, Step
 
 HISTORY = np.array([5, 9, 9, 700, 5, 3, 3, 3], np.int32)  # The first four are the prompt.
 SETTINGS = [

@@ -9,10 +9,10 @@ import transformers
 
 from engine.config import EngineConfig
 from engine.kernels.ops import Ops
+from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.parallel import Group
-from engine.models.weights import load_weights
 
 TOLERANCE = 1e-4
 

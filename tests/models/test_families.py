@@ -14,9 +14,9 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from engine.errors import StartupError
 from engine.models import families
+from engine.models.checkpoint.source import find_model
 from engine.models.families import read_spec
 from engine.models.rope import rope_table
-from engine.models.source import find_model
 from tests.models.harness import TOLERANCE, distance_from_transformers, edit_config, long_rope
 from tests.tiny import FAMILIES, save_tiny
 
@@ -184,9 +184,9 @@ def test_a_split_that_cannot_work_lists_the_sizes_that_can(tmp_path):
 
 def test_the_front_end_reads_a_spec_without_torch_and_workers_need_no_transformers():
     script = """
-import sys, engine.models.families, engine.models.source
+import sys, engine.models.families, engine.models.checkpoint.source
 assert "torch" not in sys.modules
-import engine.models.weights
+import engine.models.checkpoint.weights
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,10 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from engine import LLM, SamplingParams
 from engine.errors import RequestError, StartupError
-from engine.models import weights
+from engine.models.checkpoint import weights
+from engine.models.checkpoint.weights import update_weights
 from engine.models.families import read_spec
 from engine.models.parallel import Group
-from engine.models.weights import update_weights
 from tests.models.harness import (
     TOKENS,
     decoder_logits,

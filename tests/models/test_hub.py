@@ -18,7 +18,7 @@ from tests.tiny import save_tiny
 
 NAME, COMMIT = "someone/sharded", "1" * 40
 FETCH = f"""
-from engine.models.source import find_model, find_weights
+from engine.models.checkpoint.source import find_model, find_weights
 find_weights({NAME!r})
 print(find_model({NAME!r}))
 """

@@ -9,8 +9,8 @@ import torch
 from torch import distributed
 
 from engine.errors import RequestError
+from engine.models.checkpoint.weights import update_weights
 from engine.models.parallel import Group
-from engine.models.weights import update_weights
 from tests.models.harness import TOLERANCE, decoder_logits, distance, load_decoder, long_rope
 from tests.tiny import FAMILIES, save_tiny
 

@@ -8,9 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.errors import RequestError, StartupError
-from engine.models import weights
+from engine.models.checkpoint import weights
+from engine.models.checkpoint.weights import update_weights
 from engine.models.parallel import Group
-from engine.models.weights import update_weights
 from tests.models.harness import (
     TOLERANCE,
     decoder_logits,

@@ -16,10 +16,10 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster import cli
-from cluster.routing import Report
+from cluster.routing.picker import Report
 from cluster.settings import ReplicaConfig, ServerConfig
 from engine import EngineConfig
-from engine.messages import Stats
+from engine.protocol.messages import Stats
 
 CONTEXT_METHODS = ("__enter__", "__exit__")
 SCORED = {"max_tokens": 2, "ignore_eos": True, "prompt_logprobs": 1, "return_token_ids": True}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.slot_table import BIAS_IDS, BIAS_VALUES, STOPS, Setting, SlotTable
-from engine.steps import NO_TOKEN
+from engine.protocol.steps import NO_TOKEN
 
 
 def adjust(

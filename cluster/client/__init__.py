@@ -1,0 +1,1 @@
+"""The Python client, and its actor in the cluster."""

@@ -1,0 +1,193 @@
+"""The Python client of a running cluster. It needs neither a GPU nor torch."""
+
+import os
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from tqdm.auto import tqdm
+
+from cluster.client.relay import Prompt, Relay
+from cluster.ray_support.embedded import attach
+from cluster.weights import pack
+from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.new_weights import read_new_weights
+from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
+from engine.outputs import RequestOutput
+from engine.params import Params, SamplingParams
+
+GONE = "this client is closed, or has lost its cluster"
+TEMPLATE_OPTIONS = {
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tools",
+    "chat_template_kwargs",
+}
+
+
+def connect(address: str = "auto", *, model: str | None = None) -> "Client":
+    """Reach the Ray at "auto", HOST:PORT or ray://HOST:PORT; one that is attached already is used.
+
+    `model` is needed where several are served.
+    """
+    if not ray.is_initialized():
+        attach(address, log_to_driver=False)
+    if not any(a["namespace"] == "serve" for a in ray.util.list_named_actors(all_namespaces=True)):
+        raise StartupError(f"the Ray at {address!r} serves nothing; run `quire serve`")
+    return Client(model)
+
+
+class Client:
+    """Made by `connect`. Parameters, results and errors are those of `LLM`."""
+
+    def __init__(self, model: str | None) -> None:
+        self._model = model
+        self._relay = Relay.options(max_concurrency=1_000_000).remote()  # type: ignore[attr-defined]
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete one prompt or several, spread over the replicas."""
+        return self._complete(_prompts(prompts, sampling_params, None), use_tqdm)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several. `options` are the template's, as in `LLM.chat`."""
+        return self._complete(_prompts(messages, sampling_params, options), use_tqdm)
+
+    def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs that hold what is new, for a prompt or a conversation. Closing it aborts."""
+        return self._results("stream", self._model, _one_prompt(prompt, sampling_params, options))
+
+    async def agenerate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
+        return await self._acomplete(_prompts(prompts, sampling_params, None))
+
+    async def achat(
+        self, messages: Any, sampling_params: Params = None, **options: Any
+    ) -> list[RequestOutput]:
+        return await self._acomplete(_prompts(messages, sampling_params, options))
+
+    def astream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        return self._aresults("stream", self._model, _one_prompt(prompt, sampling_params, options))
+
+    def update_weights(self, weights: Any) -> int:
+        """Give every replica a folder, a Hub name or named tensors; returns the new version."""
+        if isinstance(weights := read_new_weights(weights), dict):
+            weights = pack(weights)
+        elif os.path.isdir(weights):
+            weights = os.path.abspath(weights)
+        return self._result("update_weights", self._model, weights)
+
+    def reset_prefix_cache(self) -> None:
+        self._result("reset_prefix_cache", self._model)
+
+    def status(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """The load of each replica of each model."""
+        return self._result("status")
+
+    async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
+        """One request in OpenAI's format, at the priority of batches: its status and body."""
+        (result,) = [result async for result in self._aresults("answer", url, body)]
+        return result
+
+    def close(self) -> None:
+        """Abort this client's requests. The cluster keeps serving."""
+        if ray.is_initialized():
+            ray.kill(self._relay)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(self, prompts: list[Prompt], show: bool) -> list[RequestOutput]:
+        with closing(self._results("generate", self._model, prompts)) as results:
+            bar = tqdm(results, "Generating", len(prompts), unit="prompt", disable=not show)
+            outputs = dict(iter(bar))
+        return [outputs[index] for index in range(len(prompts))]
+
+    async def _acomplete(self, prompts: list[Prompt]) -> list[RequestOutput]:
+        async with aclosing(self._aresults("generate", self._model, prompts)) as results:
+            outputs = {index: output async for index, output in results}
+        return [outputs[index] for index in range(len(prompts))]
+
+    def _result(self, method: str, *arguments: Any) -> Any:
+        (result,) = self._results(method, *arguments)
+        return result
+
+    def _results(self, method: str, *arguments: Any) -> Generator[Any, None, None]:
+        with self._job(method, arguments) as job:
+            while True:
+                for result in ray.get(self._relay.take.remote(job)):
+                    if result is None:
+                        return
+                    yield _raised(result)
+
+    async def _aresults(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+        with self._job(method, arguments) as job:
+            while True:
+                for result in await self._relay.take.remote(job):
+                    if result is None:
+                        return
+                    yield _raised(result)
+
+    @contextmanager
+    def _job(self, method: str, arguments: tuple) -> Iterator[ray.ObjectRef]:
+        """The job's id is passed on as a reference, so no call can overtake `start`."""
+        if not ray.is_initialized():
+            raise EngineError(GONE)
+        job = self._relay.start.remote(method, *arguments)
+        try:
+            yield job
+        except RayTaskError as error:
+            raise RequestError(f"the cluster can't read this request: {error.cause}") from error
+        except (RayError, ConnectionError) as error:
+            raise EngineError(GONE) from error
+        finally:
+            if ray.is_initialized():
+                self._relay.end.remote(job)
+
+
+def _raised(result: Any) -> Any:
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _prompts(given: Any, params: Params, options: dict[str, Any] | None) -> list[Prompt]:
+    """Prompts, or with `options` conversations, each with its own parameters."""
+    if unknown := set(options or ()) - TEMPLATE_OPTIONS:
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    contents = list_prompts(given) if options is None else list_conversations(given)
+    each = per_prompt(params, len(contents))
+    if any(settings and settings.logits_processors for settings in each):
+        raise RequestError(
+            "logits_processors run only in an in-process LLM with tensor_parallel_size=1",
+            "logits_processors",
+        )
+    plain = [content.tolist() if hasattr(content, "tolist") else content for content in contents]
+    return [Prompt(*pair, options) for pair in zip(plain, each, strict=True)]
+
+
+def _one_prompt(given: Any, params: SamplingParams | None, options: dict[str, Any]) -> Prompt:
+    is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
+    if options and not is_chat:
+        raise RequestError(f"{', '.join(options)} can only go with a conversation", "prompt")
+    prompts = _prompts(given, params, options if is_chat else None)
+    if len(prompts) != 1:
+        raise RequestError("a stream takes one prompt or one conversation", "prompt")
+    return prompts[0]

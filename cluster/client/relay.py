@@ -1,0 +1,131 @@
+"""A Python client's actor in the cluster. Ray's client can't stream, so it fetches results here."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from cluster.ranks.placement import HEAD
+from cluster.weights import keeper
+from engine.errors import EngineError, RequestError
+from engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from cluster.routing.directory import Model
+
+Results = AsyncGenerator[Any, None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt, or with `template_options` one conversation."""
+
+    content: Any
+    params: SamplingParams | None
+    template_options: dict[str, Any] | None = None
+
+    @property
+    def text(self) -> bytes:
+        """What routing goes by."""
+        return repr(self.content).encode()
+
+
+@ray.remote(num_cpus=0, resources=HEAD)
+class Relay:
+    """The client owns it, so a client that dies leaves no request running."""
+
+    async def __init__(self) -> None:  # type: ignore[misc]
+        from cluster.routing.directory import (
+            Directory,  # The client imports this module, without Serve.
+        )
+
+        self._directory = Directory()
+        self._jobs: dict[str, tuple[asyncio.Task, asyncio.Queue]] = {}
+
+    async def start(self, method: str, *arguments: Any) -> str:
+        job, queue = uuid.uuid4().hex, asyncio.Queue[Any]()
+        self._jobs[job] = asyncio.create_task(self._run(method, arguments, queue)), queue
+        return job
+
+    async def take(self, job: str) -> list[Any]:
+        """The results that are waiting. The job's last is None, or an exception."""
+        if job not in self._jobs:
+            return [None]
+        queue = self._jobs[job][1]
+        return [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+
+    async def end(self, job: str) -> None:
+        if found := self._jobs.pop(job, None):
+            found[0].cancel()
+
+    async def _run(self, method: str, arguments: tuple, queue: asyncio.Queue) -> None:
+        from engine.api.errors import ApiError
+
+        try:
+            await self._directory.loaded()
+            async with aclosing(getattr(self, f"_{method}")(*arguments)) as results:
+                async for result in results:
+                    queue.put_nowait(result)
+        except Exception as error:
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+            if isinstance(cause, ApiError) and cause.status in (400, 404):
+                cause = RequestError(cause.message, cause.param)
+            queue.put_nowait(cause if isinstance(cause, RequestError) else EngineError(str(cause)))
+        finally:
+            queue.put_nowait(None)
+
+    async def _generate(self, name: str | None, prompts: list[Prompt]) -> Results:
+        """Prompts are handed out as there is room, so that new replicas get their share."""
+        model, running = self._directory.find(name), set[asyncio.Task]()
+        done: asyncio.Queue[asyncio.Task] = asyncio.Queue()
+        waiting = list(enumerate(prompts))[::-1]
+        try:
+            while waiting or running:
+                while waiting and len(running) < max(1, 2 * model.slots):
+                    running.add(task := asyncio.create_task(_complete(model, *waiting.pop())))
+                    task.add_done_callback(done.put_nowait)
+                running.remove(task := await done.get())
+                yield task.result()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _stream(self, name: str | None, prompt: Prompt) -> Results:
+        member = await self._directory.find(name).acquire(prompt.text)
+        async with aclosing(member.stream("stream", prompt)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def _answer(self, url: str, body: bytes) -> Results:
+        yield await self._directory.answer(url, body)
+
+    async def _update_weights(self, name: str | None, weights: Any) -> Results:
+        model = self._directory.find(name)
+        actor = await asyncio.to_thread(keeper, create=True)
+        version = await actor.update.remote(model.name, weights)
+        # Once this relay has heard of the version, it sends nothing to a replica without it.
+        for _ in range(100):
+            if all(member.report.weights_version >= version for member in model.ready):
+                break
+            await asyncio.sleep(0.05)
+        yield version
+
+    async def _reset_prefix_cache(self, name: str | None) -> Results:
+        members = self._directory.find(name).members.values()
+        yield await asyncio.gather(*(member.call("reset_prefix_cache") for member in members))
+
+    async def _status(self) -> Results:
+        yield {
+            name: {member.name: asdict(member.report) for member in model.members.values()}
+            for name, model in self._directory.models.items()
+        }
+
+
+async def _complete(model: "Model", index: int, prompt: Prompt) -> tuple[int, Any]:
+    member = await model.acquire(prompt.text)
+    return index, await member.call("generate", prompt)

@@ -1,0 +1,1 @@
+"""Turns settings into Ray Serve applications, and starts them."""

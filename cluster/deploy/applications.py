@@ -1,0 +1,79 @@
+"""Quire's parts as Ray Serve applications: one for each model, the gateway and the router."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from cluster.ranks.placement import HEAD, rank_bundles
+from cluster.replica.autoscaling import scaling_options
+from cluster.replica.replica import Replica
+from cluster.routing.directory import DEPLOYMENT
+from cluster.routing.gateway import GATEWAY, Gateway
+from cluster.routing.router import Router
+from cluster.settings import ModelConfig, ServerConfig
+from engine.config import EngineConfig
+from engine.models.checkpoint.source import checkpoint_name
+
+REPORTS: dict[str, Any] = {"request_routing_stats_period_s": 0.25}
+COMMON: dict[str, Any] = {
+    "max_ongoing_requests": 1_000_000,  # We bound the queues ourselves, in OpenAI's words.
+    "health_check_period_s": 1,
+    "health_check_timeout_s": 60,
+    "graceful_shutdown_wait_loop_s": 0.5,
+    "logging_config": {"enable_access_log": False},
+}
+ON_HEAD = {"num_cpus": 0, "resources": HEAD}
+
+
+def choose_device(config: EngineConfig) -> str:
+    if config.device != "auto":
+        return config.device
+    if ray.is_initialized():
+        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    cards = ray._private.accelerators.NvidiaGPUAcceleratorManager
+    hidden = cards.get_current_process_visible_accelerator_ids() == []
+    return "cuda" if cards.get_current_node_num_accelerators() and not hidden else "cpu"
+
+
+def model_application(
+    model: ModelConfig, api_key: str | None, batch_dir: Path | None = None
+) -> serve.Application:
+    config, replicas = model.engine, model.replicas
+    device = choose_device(config)
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name=DEPLOYMENT,
+        user_config={
+            "name": config.name,
+            "checkpoint": checkpoint_name(config),
+            "max_held": config.max_num_seqs + replicas.max_queued_requests,
+        },
+        ray_actor_options={"num_cpus": 0},
+        placement_group_bundles=rank_bundles(config, device, replicas.cpus_per_rank or 1),
+        placement_group_strategy="PACK",
+        request_router_config=RequestRouterConfig(**REPORTS),
+        graceful_shutdown_timeout_s=replicas.drain_timeout_s,
+        **scaling_options(replicas),
+        **COMMON,
+    )
+    return deployment.bind(model, device, uuid.uuid4().hex, api_key, batch_dir)
+
+
+def gateway_application(server: ServerConfig) -> serve.Application:
+    deployment = serve.deployment(
+        serve.ingress()(Gateway),
+        name=GATEWAY,
+        ray_actor_options=ON_HEAD,
+        graceful_shutdown_timeout_s=600,
+        **COMMON,
+    )
+    return deployment.bind(server.api_key, server.batch_folder)
+
+
+def router_application(server: ServerConfig) -> serve.Application:
+    deployment = serve.deployment(Router, name="QuireRouter", ray_actor_options=ON_HEAD, **COMMON)
+    return deployment.bind(server.api_key)

@@ -1,0 +1,1 @@
+"""A model's workers as Ray actors, and the links to them."""

@@ -1,0 +1,124 @@
+"""A private Ray on this machine, which contacts no other host and leaves no process behind."""
+
+import logging
+import os
+import re
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray._private import node, ray_constants, services, utils
+from ray.job_config import JobConfig
+
+from cluster.ray_support.environment import EMBEDDED
+from engine.errors import StartupError
+
+CLIENT_ATTEMPTS = 3
+
+
+def attach(address: str, **options: Any) -> None:
+    """Make this process a Ray driver whose workers don't import from the working folder.
+
+    A user's own `engine.py` there would hide our package. Ray leaves the folder out for the jobs
+    of remote clients.
+    """
+    try:
+        if address == "auto":
+            address = services.get_ray_address_from_environment(address, None)
+        loopback = address == "local" or _reach(address.removeprefix("ray://"))
+        if not address.startswith("ray://"):
+            options["job_config"] = JobConfig(_client_job=True)
+        # Ray would put this machine's outer address in the place of a loopback one.
+        is_open = ray_constants.ENABLE_RAY_CLUSTER and not loopback
+        with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
+            _init(address, options)
+    except (OSError, ValueError) as error:
+        text = str(error).strip()
+        is_traceback = "Traceback (most recent call last)" in text  # From the cluster's head.
+        reason = text.splitlines()[-1] if is_traceback else re.split(r"\n|\. ", text)[0]
+        raise StartupError(f"can't use a Ray cluster at {address!r}: {reason}") from None
+
+
+def _init(address: str, options: dict[str, Any]) -> None:
+    """The process that the head forks for each `ray://` client sometimes dies of a race in gRPC."""
+    for attempt in range(1, CLIENT_ATTEMPTS + 1):
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+            return
+        except ConnectionAbortedError:
+            if attempt == CLIENT_ATTEMPTS:
+                raise
+
+
+def _reach(address: str) -> bool:
+    """Fail at once where Ray would try for minutes. Returns whether the address is loopback."""
+    url = urlsplit(f"//{address}")
+    if url.port is None:
+        raise ValueError("give 'auto', HOST:PORT or ray://HOST:PORT")
+    with socket.create_connection((url.hostname, url.port), timeout=10) as probe:
+        return ip_address(probe.getpeername()[0]).is_loopback
+
+
+@contextmanager
+def embedded_ray(cpus: int) -> Iterator[None]:
+    """Start Ray on free ports with at least `cpus` to hand out, and stop it on the way out."""
+    _make_token()
+    before = set(psutil.Process().children())
+    with (
+        patch.dict(os.environ, EMBEDDED),
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Even with the dashboard and usage statistics off, this process would ask the clouds'
+        # metadata addresses where it is. Nothing that we use needs it.
+        patch.object(node.Node, "start_api_server"),
+        # This makes the node's agent a minimal one. The full one only reports to the dashboard,
+        # and on a busy machine it misses a deadline that brings the node down.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        try:
+            attach("local", num_cpus=max(cpus, local_cores()), include_dashboard=False)
+        except BaseException:
+            _stop(set(psutil.Process().children()) - before)
+            raise
+    roots = set(psutil.Process().children()) - before
+    try:
+        yield
+    finally:
+        _stop(roots)
+
+
+def local_cores() -> int:
+    return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def _make_token() -> None:
+    """Ray would make the same file, and say so in the format of its C++ log."""
+    path = Path.home() / ".ray" / "auth_token"
+    if path.exists() or os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return
+    with suppress(OSError):  # Another server was quicker, or Ray will say what is wrong.
+        path.parent.mkdir(0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(secrets.token_hex(32), end="", file=draft, flush=True)
+            os.link(draft.name, path)
+
+
+def _stop(roots: set[psutil.Process]) -> None:
+    processes = list(roots)
+    for root in roots:
+        with suppress(psutil.NoSuchProcess):
+            processes += root.children(recursive=True)
+    ray.shutdown()
+    # Ray ends its daemons, but not always what its workers started, such as HAProxy.
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)

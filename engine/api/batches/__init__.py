@@ -1,0 +1,1 @@
+"""Files of requests: `run-batch`, /v1/files and /v1/batches."""

@@ -1,0 +1,144 @@
+"""OpenAI's /v1/files and /v1/batches."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from pydantic import ConfigDict, Field
+from starlette.datastructures import UploadFile
+from starlette.responses import FileResponse
+
+from engine.api.batches.file import Answer
+from engine.api.batches.queue import BatchQueue, Served
+from engine.api.batches.store import BatchStore, Record
+from engine.api.errors import ApiError
+from engine.api.http.gate import limited
+from engine.api.limits import MAX_UPLOAD_BYTES
+from engine.api.openai.parsing import parse
+from engine.api.openai.schemas import Fields
+
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
+_UPLOAD = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"const": "batch"}},
+}
+
+
+class NewBatch(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    completion_window: _Key = "24h"  # Kept and shown; a batch never expires.
+    metadata: dict[_Key, _Value] | None = Field(None, max_length=16)
+
+
+def batches_router(
+    folder: Path, answer: Answer, served: Served, concurrency: int = 512
+) -> APIRouter:
+    """The routes, kept in `folder`. Unfinished batches resume when the application starts."""
+    store = BatchStore(folder)
+    queue = BatchQueue(store, answer, served, concurrency)
+
+    @asynccontextmanager
+    async def lifespan(_: Any) -> AsyncIterator[None]:
+        queue.resume()
+        yield
+        await queue.close()
+
+    router = APIRouter(prefix="/v1", lifespan=lifespan)
+
+    @router.post("/files", openapi_extra=_takes("multipart/form-data", _UPLOAD))
+    async def upload_file(request: Request) -> Record:
+        async with limited(request, MAX_UPLOAD_BYTES).form(max_files=1, max_fields=8) as form:
+            file = form.get("file")
+            if not isinstance(file, UploadFile):
+                raise ApiError(400, "send a multipart form with a file named 'file'", "file")
+            if form.get("purpose") != "batch":
+                raise ApiError(400, "purpose must be 'batch'", "purpose")
+            if others := sorted(form.keys() - {"file", "purpose"}):
+                raise ApiError(400, f"{others[0]:.64} is not supported; leave it out")
+            content = iter(lambda: file.file.read(2**20), b"")
+            id, name = store.files.new_id(), file.filename or ""
+            return await asyncio.to_thread(store.add_file, id, name, "batch", content)
+
+    # Plain functions run in FastAPI's threads, where the disk delays no stream.
+    @router.get("/files")
+    def list_files(
+        after: str = "",
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        order: Literal["asc", "desc"] = "desc",
+        purpose: str = "",
+    ) -> Record:
+        return _page(store.files.ids(), store.files.read, after, limit, order, purpose)
+
+    @router.get("/files/{id}")
+    def retrieve_file(id: str) -> Record:
+        return store.files.read(id)
+
+    @router.get("/files/{id}/content", response_class=FileResponse)
+    def download_file(id: str) -> FileResponse:
+        store.files.read(id)
+        return FileResponse(store.files.path(id, "content"), media_type="application/octet-stream")
+
+    @router.delete("/files/{id}")
+    def delete_file(id: str) -> Record:
+        store.delete_file(id)
+        return {"id": id, "object": "file", "deleted": True}
+
+    @router.post("/batches", openapi_extra=_takes("application/json", NewBatch.model_json_schema()))
+    async def create_batch(request: Request) -> Record:
+        return queue.create(parse(await limited(request, 2**20).body(), NewBatch).model_dump())
+
+    @router.get("/batches")
+    def list_batches(after: str = "", limit: Annotated[int, Query(ge=1, le=100)] = 20) -> Record:
+        return _page(store.batches.ids(), queue.read, after, limit)
+
+    @router.get("/batches/{id}")
+    def retrieve_batch(id: str) -> Record:
+        return queue.read(id)
+
+    @router.post("/batches/{id}/cancel")
+    def cancel_batch(id: str) -> Record:
+        return queue.cancel(id)
+
+    return router
+
+
+def _takes(media_type: str, schema: Record) -> Record:
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
+
+
+def _page(
+    ids: list[str],
+    read: Callable[[str], Record],
+    after: str,
+    limit: int,
+    order: str = "desc",
+    purpose: str = "",
+) -> Record:
+    if order == "desc":
+        ids = [id for id in reversed(ids) if not after or id < after]
+    else:
+        ids = [id for id in ids if id > after]
+    found: list[Record] = []
+    for id in ids:
+        with suppress(ApiError):  # Deleted since it was listed.
+            record = read(id)
+            if not purpose or record["purpose"] == purpose:
+                found.append(record)
+        if len(found) > limit:
+            break
+    data = found[:limit]
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else None,
+        "last_id": data[-1]["id"] if data else None,
+        "has_more": len(found) > limit,
+    }

@@ -1,0 +1,1 @@
+"""What every route needs from HTTP, whatever its protocol."""

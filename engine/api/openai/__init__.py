@@ -1,0 +1,1 @@
+"""OpenAI's protocol: its bodies, their translation into requests, and its replies."""

@@ -1,0 +1,245 @@
+"""Translates checked bodies into engine requests. It blocks: it tokenizes and compiles grammars."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from engine.api import limits
+from engine.api.limits import check_limit
+from engine.api.openai.replies import ChatReply, CompletionReply
+from engine.api.openai.schemas import (
+    Chat,
+    Completion,
+    Conversation,
+    Detokenize,
+    Generation,
+    Tokenize,
+)
+from engine.api.openai.scores import Echo
+from engine.config import EngineConfig
+from engine.errors import RequestError
+from engine.frontend.intake import Intake
+from engine.params import SamplingParams
+from engine.protocol.messages import Request
+from engine.text.chat import content_text
+from engine.text.tokenizer import Tokenizer
+
+# The sampling fields that a body carries under the same name and in the same form.
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generation.model_fields} - {
+    "logit_bias",
+    "structured_outputs",
+}
+_LONG_TOKEN = 6  # Characters. A text that fits its context seldom has more for each token.
+_PIECE = 32768  # Characters that are tokenized at once, where only their count is wanted.
+_CUT = 128  # Tokens next to a cut, which it may have changed.
+
+
+class Translator:
+    """Thread-safe. Every method raises RequestError for a body that can never work."""
+
+    def __init__(self, config: EngineConfig, intake: Intake) -> None:
+        self._config = config
+        self._intake = intake
+        if intake.tokenizer:  # Built now, so that no request waits for them.
+            _ = intake.replies, intake.tokenizer.token_texts
+
+    def completion(self, body: Completion, id: str) -> CompletionReply:
+        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+        prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
+        self._check_logprobs("logprobs", body.logprobs)
+        # An echo repeats the prompt with as many candidates as the output has.
+        wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
+        prompt_k = max((k for k in wanted if k is not None), default=None)
+        params = self._params(body, logprobs=body.logprobs, prompt_logprobs=prompt_k)
+        check_limit("n", "choices in all", len(prompts) * body.n, limits.MAX_SEQUENCES)
+        grammar = None
+        if constraint := body.constraint():
+            self._tokenizer()
+            grammar = self._intake.grammars.translate(constraint)
+        # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
+        order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
+        made = {i: self._request(body, prompts[i], params, grammar) for i in order}
+        requests = [made[i] for i in range(len(prompts))]
+        if body.echo or body.return_token_ids or prompt_k is not None:
+            entries = sum(len(r.prompt) for r in requests) * body.n * (1 + (prompt_k or 0))
+            check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
+        echoes = list(map(partial(self._echo, body), prompts, requests)) if body.echo else None
+        return CompletionReply(
+            body, requests, self._intake.tokenizer, id, self._config.name, echoes
+        )
+
+    def chat(self, body: Chat, id: str) -> ChatReply:
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._check_logprobs("top_logprobs", body.top_logprobs)
+        k = body.top_logprobs if body.logprobs else None
+        if body.truncate_prompt_tokens is None:
+            self._check_ending(body)
+        prompt = self._render(body)
+        last = body.messages[-1]
+        begun = content_text(last.content) if last.role == "assistant" else ""
+        plan = self._intake.replies.plan(
+            prompt,
+            body.tools,
+            body.tool_choice,
+            body.parallel_tool_calls,
+            body.constraint(),
+            continued=begun if body.continue_final_message else "",
+            stop_ids=body.stop_token_ids or (),
+        )
+        params = self._params(
+            body,
+            logprobs=k,
+            prompt_logprobs=k
+            if body.echo and body.prompt_logprobs is None
+            else body.prompt_logprobs,
+            skip_special_tokens=body.skip_special_tokens and not plan.keep_special_tokens,
+        )
+        request = self._request(body, prompt, params, plan.grammar)
+        echo = begun if body.echo else ""
+        return ChatReply(body, request, self._tokenizer(), id, self._config.name, plan, echo)
+
+    def tokenize(self, body: Tokenize) -> bytes:
+        if (body.prompt is None) == (not body.messages):
+            raise RequestError("send either prompt or messages", "prompt")
+        text = self._render(body) if body.prompt is None else body.prompt
+        check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
+        tokenizer, special = self._tokenizer(), body.add_special_tokens
+        tokens = tokenizer.encode(text, not body.messages if special is None else special)
+        names = [tokenizer.token_texts[id] for id in tokens] if body.return_token_strs else None
+        reply = {"count": len(tokens), "max_model_len": self._intake.max_model_len}
+        return msgspec.json.encode(reply | {"tokens": tokens, "token_strs": names})
+
+    def detokenize(self, body: Detokenize) -> bytes:
+        tokenizer = self._tokenizer()
+        size = max(tokenizer.size, self._intake.info.setup.spec.vocab_size)
+        if (largest := max(body.tokens, default=0)) >= size:
+            raise RequestError(f"token id {largest} is outside the vocabulary of {size}", "tokens")
+        text = tokenizer.decode(body.tokens, body.skip_special_tokens)
+        return msgspec.json.encode({"prompt": text})
+
+    def _echo(self, body: Completion, prompt: Any, request: Request) -> Echo:
+        if (tokenizer := self._intake.tokenizer) is None:
+            return Echo("")
+        if not isinstance(prompt, str) or body.truncate_prompt_tokens is not None:
+            return Echo(tokenizer.decode(request.prompt))
+        if body.logprobs is None:
+            return Echo(prompt)
+        return Echo(prompt, tokenizer.token_starts(prompt, body.add_special_tokens))
+
+    def _render(self, body: Conversation) -> str:
+        tokenizer = self._tokenizer()
+        messages = [
+            message.model_dump(exclude_none=True) | {"content": content_text(message.content)}
+            for message in body.messages
+        ]
+        is_open = body.add_generation_prompt
+        return tokenizer.render_chat(
+            self._intake.replies.prepare(messages, body.tools, body.tool_choice),
+            tools=body.tools,
+            add_generation_prompt=not body.continue_final_message if is_open is None else is_open,
+            continue_final_message=body.continue_final_message,
+            chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
+        )
+
+    def _check_ending(self, body: Chat) -> None:
+        """Spares the template the rest of a conversation whose last turns alone are too long."""
+        room, messages = 2 * max(_LONG_TOKEN * self._intake.max_model_len, _PIECE), body.messages
+        for start in range(len(messages) - 1, 1, -1):
+            room -= len(content_text(messages[start].content))
+            if room < 0 and messages[start].role == "user":
+                system = messages[:1] if messages[0].role in ("system", "developer") else []
+                ending = body.model_copy(update={"messages": system + messages[start:]})
+                self._shortened(self._render(ending), body)
+                return
+
+    def _params(self, body: Generation, **settings: Any) -> SamplingParams:
+        """The model's defaults, then what the body gives, then `settings`."""
+        if body.best_of not in (None, body.n):
+            raise RequestError("best_of is supported only when it equals n", "best_of")
+        given = {name: getattr(body, name) for name in _SAMPLING_FIELDS & body.model_fields_set}
+        if body.max_completion_tokens is not None:
+            given["max_tokens"] = body.max_completion_tokens
+        if body.logit_bias:
+            given["logit_bias"] = {int(id): bias for id, bias in body.logit_bias.items()}
+        length: dict[str, Any] = {"max_tokens": None} if isinstance(body, Chat) else {}
+        return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
+
+    def _request(
+        self, body: Completion | Chat, prompt: Any, params: SamplingParams, grammar: str | None
+    ) -> Request:
+        return self._intake.request(
+            self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
+            params,
+            stream=body.stream,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+            add_special_tokens=bool(body.add_special_tokens),
+            grammar=grammar,
+            clip=body.max_tokens is None and body.max_completion_tokens is None,
+        )
+
+    def _shortened(self, text: str, body: Generation) -> str:
+        """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
+
+        Tokenizing takes about a second and 100 MB for each million characters.
+        """
+        context = self._intake.max_model_len
+        if len(text) < _LONG_TOKEN * context:
+            return text
+        tokens = 0
+        for start in range(len(text) - _PIECE, 0, -_PIECE):
+            tokens += len(self._tokenizer().encode(text[start : start + _PIECE], False)) - _CUT
+            if tokens > context:
+                if body.truncate_prompt_tokens is not None:
+                    return text[start:]
+                raise RequestError(
+                    f"the prompt is longer than the model's maximum context length of {context} "
+                    "tokens; shorten it or set truncate_prompt_tokens",
+                    "prompt",
+                )
+        return text
+
+    def _check_logprobs(self, name: str, k: int | None) -> None:
+        if k is not None and k > (most := self._config.max_logprobs):
+            raise RequestError(f"{name} is {k}; this server allows {most} (max_logprobs)", name)
+
+    def _tokenizer(self) -> Tokenizer:
+        if self._intake.tokenizer is None:
+            raise RequestError("this needs a tokenizer, and skip_tokenizer_init is set")
+        return self._intake.tokenizer
+
+
+def _template_variables(body: Conversation, template: str) -> dict[str, Any]:
+    """Fields that only a template can honour are refused if it doesn't read them."""
+    variables: dict[str, Any] = {}
+    for name in ("documents", "reasoning_effort"):
+        if not (value := getattr(body, name)):
+            continue
+        if name in template:
+            variables[name] = value
+        elif name == "reasoning_effort" and "enable_thinking" in template:
+            variables["enable_thinking"] = value != "none"
+        elif value != "none" or "<think>" in template:
+            raise RequestError(f"this model's chat template has no use for {name}", name)
+    return variables | (body.chat_template_kwargs or {})
+
+
+@contextmanager
+def blaming(body: Generation) -> Iterator[None]:
+    """Makes an error name the field that the client used."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param == "structured_outputs" and body.constraint_fields:
+            error.param = body.constraint_fields[0]
+        elif error.param == "prompt" and isinstance(body, Chat):
+            error.param = "messages"
+        elif error.param == "max_tokens":
+            lengths = ("max_completion_tokens", "max_tokens", "min_tokens")
+            error.param = next((n for n in lengths if n in body.model_fields_set), error.param)
+        raise

@@ -1,0 +1,202 @@
+"""A chat reply's shape (thinking, then an answer or tool calls): its grammar and its parser."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import jinja2
+
+from engine.chat.frame import Frame
+from engine.chat.tools import read_tools
+from engine.errors import RequestError, StartupError
+from engine.grammar.compiler import GrammarCompiler
+from engine.grammar.constraint import read_constraint
+from engine.grammar.vocabulary import control_tokens
+from engine.text.reasoning import END_THINK, THINK, ReasoningReader, Thinking
+from engine.text.tokenizer import Tokenizer
+from engine.text.tool_calls import (
+    FORMATS,
+    MARKERS,
+    CallFormat,
+    CallReader,
+    describe_tools,
+    recognise_format,
+)
+
+
+class ReplyParser:
+    """Turns one choice's text into OpenAI deltas. However the text is cut, they join the same."""
+
+    def __init__(self, thinking: Thinking, calls: CallReader | None) -> None:
+        self._reasoning, self._calls = ReasoningReader(thinking), calls
+        self._deltas: list[dict[str, Any]] = []
+
+    def push(self, text: str, last: bool = False) -> dict[str, Any]:
+        """A delta with the keys that have news, maybe none. `last` releases what is held back."""
+        thought, content = self._reasoning.push(text, last)
+        calls: list[dict[str, Any]] = []
+        if self._calls:
+            content, calls = self._calls.push(content, last)
+        news = {"reasoning_content": thought, "content": content, "tool_calls": calls}
+        self._deltas.append({key: value for key, value in news.items() if value})
+        return dict(self._deltas[-1])
+
+    def message(self) -> dict[str, Any]:
+        """The deltas so far, joined into a message without its role."""
+        calls: list[dict[str, Any]] = []
+        for delta in self._deltas:
+            for call in delta.get("tool_calls", ()):
+                if "id" in call:
+                    function = dict(call["function"])
+                    calls.append({"id": call["id"], "type": "function", "function": function})
+                else:
+                    function["arguments"] += call["function"]["arguments"]
+        content, thought = (
+            "".join(delta.get(key, "") for delta in self._deltas)
+            for key in ("content", "reasoning_content")
+        )
+        extras = {"reasoning_content": thought, "tool_calls": calls}
+        message = {"content": content or (None if calls or thought else "")}
+        return message | {key: value for key, value in extras.items() if value}
+
+    def finish_reason(self, reason: str) -> str:
+        """The engine's reason, or "tool_calls" for a clean stop after whole calls."""
+        called = self._calls is not None and self._calls.has_whole_calls
+        return "tool_calls" if reason == "stop" and called else reason
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    """How to run one chat request, and how to read each of its choices."""
+
+    grammar: str | None
+    keep_special_tokens: bool  # The parser needs markers that decoding would drop.
+    thinking: Thinking
+    form: CallFormat | None = None
+    names: tuple[str, ...] = ()  # The tools that may be called.
+    free_text: bool = True  # Any text may come before the calls.
+
+    def parser(self) -> ReplyParser:
+        """A parser for one choice."""
+        if self.form is None or not self.names:
+            return ReplyParser(self.thinking, None)
+        calls = CallReader(self.form, self.names, after_text=self.free_text)
+        return ReplyParser(self.thinking, calls)
+
+
+class ReplyPlanner:
+    """Plans the chat replies of one model. Thread-safe."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, grammars: GrammarCompiler, tool_call_parser: str | None = None
+    ) -> None:
+        if tool_call_parser is not None and tool_call_parser not in FORMATS:
+            raise StartupError(
+                f"tool_call_parser must be one of {', '.join(FORMATS)}; got {tool_call_parser!r}"
+            )
+        self._tokenizer, self._grammars, self._parser = tokenizer, grammars, tool_call_parser
+        controls = control_tokens(json.loads(tokenizer.json))
+        self._markers = {m: controls[m] for m in MARKERS if m in controls}
+
+    def prepare(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        chat_template: str | None = None,
+    ) -> list[Any]:
+        """The messages to render. If the template has no tools, they are written in as text."""
+        template = chat_template or self._tokenizer.chat_template or ""
+        if _takes_tools(template):
+            return list(messages)
+        callable_tools, _ = read_tools(tools, tool_choice)
+        shown = [tool for tool in tools or () if tool["function"]["name"] in callable_tools]
+        form = recognise_format(template, self._parser) or FORMATS["hermes"]
+        try:
+            return describe_tools(messages, shown, form)
+        except (AttributeError, KeyError, TypeError):
+            raise RequestError(
+                "each message needs a role and content, and each tool call a function with a name",
+                "messages",
+            ) from None
+
+    def plan(
+        self,
+        prompt: str,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool | None = None,
+        structured_outputs: Any = None,
+        *,
+        continued: str = "",
+        stop_ids: Sequence[int] = (),
+    ) -> ReplyPlan:
+        """The plan for a rendered `prompt`, which may end with a reply to be `continued`.
+
+        Blocks if there are tools or a constraint.
+        """
+        template = self._tokenizer.chat_template or ""
+        arguments, choice = read_tools(tools, tool_choice)
+        form = recognise_format(template, self._parser) if tools else None
+        if arguments and form is None:
+            if choice == "auto" and _takes_tools(template):
+                raise RequestError(
+                    "this chat template's format of tool calls isn't known; start the model with "
+                    "tool_call_parser, or set tool_choice to 'required' or a name",
+                    "tool_choice",
+                )
+            form = FORMATS["hermes"]
+        must_call = choice in ("required", "named")
+        parts = {f"tool{index}": part for index, part in enumerate(arguments.values())}
+        if structured_outputs is not None:
+            parts["output"] = read_constraint(structured_outputs)
+        free_text = not must_call and "output" not in parts
+        thinking = _thinking(prompt, continued, END_THINK in template or free_text)
+
+        frame = Frame(self._markers)
+        if parallel_tool_calls is None:
+            # A model that was never taught to call tools repeats its call until it is cut off.
+            parallel_tool_calls = _takes_tools(template)
+        names, several = tuple(arguments), parallel_tool_calls and choice != "named"
+        answers = ["@output"] if "output" in parts and not must_call else []
+        if form and free_text:
+            answers.append(frame.text_or_calls(form, names, several))
+        elif form and names:
+            answers.append(frame.calls(form, names, several))
+        grammar = None
+        if answers == ["@output"] and thinking is Thinking.NEVER:
+            grammar = self._grammars.combine(parts)
+        elif answers:
+            grammar = self._grammars.combine(parts, frame.reply(thinking, answers))
+        for marker in frame.used:
+            if self._markers[marker] in stop_ids:
+                raise RequestError(
+                    f"stop_token_ids holds {marker}, which this reply's format needs; leave it "
+                    "out, or give it in stop",
+                    "stop_token_ids",
+                )
+        used = frame.used | ({THINK, END_THINK} if thinking is not Thinking.NEVER else set())
+        special = self._tokenizer.special_ids
+        keep = any(self._markers.get(marker) in special for marker in used)
+        return ReplyPlan(grammar, keep, thinking, form, names, free_text)
+
+
+def _thinking(prompt: str, continued: str, may_think: bool) -> Thinking:
+    """A constraint leaves room for thinking only if the model is made for it."""
+    end = prompt[-64:].rstrip()
+    if end.endswith(THINK) or (continued.lstrip().startswith(THINK) and END_THINK not in continued):
+        return Thinking.OPENED
+    return Thinking.MAYBE if may_think and not end.endswith(END_THINK) else Thinking.NEVER
+
+
+@functools.lru_cache(maxsize=8)
+def _takes_tools(template: str) -> bool:
+    """Whether it reads the variable. Phi-4-mini's has only a message's key of that name."""
+    try:
+        words = [(kind, text) for _, kind, text in jinja2.Environment().lex(template)]
+    except jinja2.TemplateSyntaxError:
+        return False  # Rendering reports it.
+    return any(word == ("name", "tools") and before != "." for (_, before), word in pairwise(words))

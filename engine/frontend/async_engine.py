@@ -1,0 +1,201 @@
+"""The front end's handle on a driver process."""
+
+import asyncio
+import itertools
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from engine.config import EngineConfig
+from engine.driver.process import Call, DriverHost, DriverJob, ProcessHost, Report
+from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.intake import Intake
+from engine.frontend.model_info import ModelInfo
+from engine.protocol.messages import Delta, Request, Stats
+
+WATCH_SECONDS = 0.25
+UNPACED_SECONDS = 0.0005
+LONGEST_PAUSE_SECONDS = 0.025
+GONE = "the engine has stopped"
+
+
+@dataclass(eq=False)
+class _Inbox:
+    deltas: list[Delta] = field(default_factory=list)
+    filled: asyncio.Event = field(default_factory=asyncio.Event)
+    is_flowing: bool = False  # It has had its first delta.
+
+
+class AsyncEngine:
+    """Make one with `await AsyncEngine.start(config)`, and use it from that event loop."""
+
+    intake: Intake
+
+    def __init__(self, config: EngineConfig, host: DriverHost) -> None:
+        self.config = config
+        self.stats = Stats()
+        self.healthy = True  # False for good once the driver is gone.
+        self._host = host
+        self._folder = tempfile.TemporaryDirectory(prefix="quire-")
+        self._context = zmq.Context()
+        self._commands = self._context.socket(zmq.PUSH)
+        self._commands.sndhwm = 0
+        self._reports = zmq.asyncio.Socket(self._context, zmq.PULL)
+        self._inboxes: dict[str, _Inbox] = {}
+        self._unhurried: set[_Inbox] = set()  # Those that `_pace` will wake.
+        self._has_unhurried = asyncio.Event()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._call_numbers = itertools.count(1)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @classmethod
+    async def start(
+        cls, config: EngineConfig, host: DriverHost | None = None, *, device: str | None = None
+    ) -> Self:
+        info = await asyncio.to_thread(ModelInfo.load, config, device)
+        engine = cls(config, host or ProcessHost())
+        try:
+            engine.intake = Intake(info, await engine._launch(info))
+        except BaseException:
+            await engine.close()
+            raise
+        return engine
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
+        """Yields all deltas that are waiting. Closing it early aborts the requests."""
+        inbox, ids = _Inbox(), {request.id for request in requests}
+        if len(ids) < len(requests) or not ids.isdisjoint(self._inboxes):
+            raise RequestError("a request can be submitted only once")
+        unfinished = sum(request.params.n for request in requests)
+        self._send(list(requests))
+        self._inboxes.update(dict.fromkeys(ids, inbox))
+        try:
+            while unfinished:
+                await inbox.filled.wait()
+                inbox.filled.clear()
+                deltas, inbox.deltas = inbox.deltas, []
+                for delta in deltas:
+                    delta.raise_error()
+                    unfinished -= delta.finish_reason is not None
+                if deltas:
+                    yield deltas
+        finally:
+            for request_id in ids:
+                del self._inboxes[request_id]
+            if unfinished and self.healthy:
+                self._send(ids)
+
+    async def update_weights(self, weights: Any, version: int | None = None) -> int:
+        """Waits for running requests; those that arrive meanwhile get the new weights."""
+        return await self._call("update_weights", weights, version)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call("reset_prefix_cache")
+
+    async def close(self) -> None:
+        if self._context.closed:
+            return
+        if self.healthy and hasattr(self, "intake"):
+            self._send(None)
+        self._fail_all()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.to_thread(self._host.stop)
+        self._reports.close(linger=0)
+        self._context.destroy(linger=0)
+        self._folder.cleanup()
+
+    async def _launch(self, info: ModelInfo) -> int:
+        address = f"ipc://{self._folder.name}/"
+        job = DriverJob(info.driver_setup, address + "commands", address + "reports", os.getpid())
+        self._commands.bind(job.commands)
+        self._reports.bind(job.reports)
+        await asyncio.to_thread(self._host.start, job)
+        ready = self._answers[0] = asyncio.get_running_loop().create_future()
+        self._tasks = [
+            asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
+        ]
+        self._tasks[0].add_done_callback(lambda _: self._fail_all())
+        try:
+            return await ready
+        except EngineError as error:
+            crashed = "the engine's process ended during start-up; its own error is above"
+            raise StartupError(crashed if str(error) == GONE else str(error)) from None
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        call = Call(next(self._call_numbers), method, arguments)
+        self._send(call)
+        self._answers[call.number] = asyncio.get_running_loop().create_future()
+        return await self._answers[call.number]
+
+    def _send(self, command: Any) -> None:
+        if not self.healthy:
+            raise EngineError(GONE)
+        try:
+            self._commands.send(pickle.dumps(command, pickle.HIGHEST_PROTOCOL), zmq.NOBLOCK)
+        except zmq.Again:  # Nothing is connected any more.
+            self._fail_all()
+            if isinstance(command, list | Call):
+                raise EngineError(GONE) from None
+
+    async def _read(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Report)
+        while True:
+            report = decoder.decode(await self._reports.recv())
+            self.stats = report.stats or self.stats
+            for delta in report.deltas:
+                if inbox := self._inboxes.get(delta.request_id):
+                    inbox.deltas.append(delta)
+                    if inbox.is_flowing and not (delta.finish_reason or delta.error):
+                        self._unhurried.add(inbox)
+                    else:
+                        inbox.is_flowing = True
+                        inbox.filled.set()
+            if self._unhurried:
+                self._has_unhurried.set()
+            answer = report.answer
+            if answer and (future := self._answers.pop(answer.number, None)) and not future.done():
+                if answer.error is None:
+                    future.set_result(answer.value)
+                else:
+                    kind = RequestError if answer.refused else EngineError
+                    future.set_exception(kind(answer.error))
+
+    async def _pace(self) -> None:
+        """Bunch the deltas of flowing streams, so that they take a third of the loop's time.
+
+        A loop that does nothing but write accepts one connection for each round of all streams.
+        """
+        while await self._has_unhurried.wait():
+            self._has_unhurried.clear()
+            start, inboxes, self._unhurried = time.monotonic(), self._unhurried, set()
+            for inbox in inboxes:
+                inbox.filled.set()
+            await asyncio.sleep(0)  # Their readers run,
+            await asyncio.sleep(0)  # and what they wrote is sent.
+            if (spent := time.monotonic() - start) > UNPACED_SECONDS:
+                await asyncio.sleep(min(2 * spent, LONGEST_PAUSE_SECONDS))
+
+    async def _watch(self) -> None:
+        while self._host.alive():
+            await asyncio.sleep(WATCH_SECONDS)
+        await asyncio.sleep(WATCH_SECONDS)  # Its last words may still be on their way.
+        self._fail_all()
+
+    def _fail_all(self) -> None:
+        self.healthy = False
+        for request_id, inbox in self._inboxes.items():
+            inbox.deltas.append(Delta(request_id, 0, error=GONE))
+            inbox.filled.set()
+        while self._answers:
+            if not (future := self._answers.popitem()[1]).done():
+                future.set_exception(EngineError(GONE))

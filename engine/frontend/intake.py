@@ -1,0 +1,175 @@
+"""Where prompts become requests. Every check that depends on the model happens here, once."""
+
+import operator
+import random
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from engine.chat.reply import ReplyPlanner
+from engine.errors import RequestError
+from engine.frontend.model_info import ModelInfo
+from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
+from engine.grammar.compiler import GrammarCompiler
+from engine.params import Params, SamplingParams
+from engine.protocol.messages import Request
+from engine.text.tokenizer import Tokenizer, read_template
+
+
+class Intake:
+    """Thread-safe. Its calls block while they tokenize and compile."""
+
+    def __init__(self, info: ModelInfo, pool_tokens: int, *, in_process: bool = False) -> None:
+        self.info = info
+        self.tokenizer = info.tokenizer
+        self.max_model_len = min(info.setup.max_model_len, pool_tokens)
+        self._in_process = in_process
+        self._seeds = random.Random(info.config.seed)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        tokenizer = self.need_tokenizer("structured_outputs")
+        return GrammarCompiler(tokenizer.json, self.info.setup.sampled_vocab)
+
+    @cached_property
+    def replies(self) -> ReplyPlanner:
+        tokenizer = self.need_tokenizer("messages")
+        return ReplyPlanner(tokenizer, self.grammars, self.info.config.tool_call_parser)
+
+    def request(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        *,
+        stream: bool = False,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        add_special_tokens: bool = True,
+        grammar: str | None = None,
+        clip: bool = True,
+    ) -> Request:
+        """`grammar` replaces `params.structured_outputs`.
+
+        With `clip`, an output that would pass the model's context ends there with "length".
+        """
+        self._check_params(params)
+        tokens = self._tokens(prompt, add_special_tokens)
+        if keep := params.truncate_prompt_tokens:
+            room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
+            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
+        max_tokens = self._output_length(len(tokens), params, clip)
+        if params.structured_outputs is not None:
+            grammar = grammar or self.grammars.translate(params.structured_outputs)
+            params = replace(params, structured_outputs=None)
+        eos_ids = frozenset() if params.ignore_eos else self.info.eos_ids
+        return Request(
+            id=uuid.uuid4().hex,
+            prompt=tokens,
+            params=params,
+            max_tokens=max_tokens,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            stop_ids=eos_ids.union(params.stop_token_ids or ()),
+            grammar=grammar,
+            stream=stream,
+            priority=operator.index(priority),
+            cache_salt=cache_salt,
+        )
+
+    def requests(
+        self, prompts: Any, params: Params, **options: Any
+    ) -> list[tuple[str | None, Request]]:
+        """One prompt or several: each a string, token ids, or a dict under vLLM's keys."""
+        prompts = list_prompts(prompts)
+        grammars: dict[int, str | None] = {}  # So that a shared constraint is translated once.
+        made = []
+        for prompt, given in zip(prompts, per_prompt(params, len(prompts)), strict=True):
+            settings = given or SamplingParams(**self.info.sampling_defaults)
+            text, extra = prompt if isinstance(prompt, str) else None, {}
+            if isinstance(prompt, Mapping):
+                if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+                    raise RequestError(f"a prompt can't have {sorted(unknown)}", "prompt")
+                extra = {"cache_salt": prompt["cache_salt"]} if "cache_salt" in prompt else {}
+                text = prompt.get("prompt")
+                prompt = prompt.get("prompt_token_ids", text)
+            grammar = grammars.get(id(settings.structured_outputs))
+            request = self.request(prompt, settings, grammar=grammar, **options | extra)
+            grammars[id(settings.structured_outputs)] = request.grammar
+            made.append((text, request))
+        return made
+
+    def chat_requests(
+        self, messages: Any, params: Params, *, stream: bool = False, **template_options: Any
+    ) -> list[tuple[str | None, Request]]:
+        """One conversation or several."""
+        tokenizer = self.need_tokenizer("messages")
+        conversations = list_conversations(messages)
+        template = read_template(template_options.get("chat_template"))
+        template_options["chat_template"] = template
+        if tools := template_options.get("tools"):
+            conversations = [self.replies.prepare(c, tools, None, template) for c in conversations]
+        prompts = [tokenizer.render_chat(each, **template_options) for each in conversations]
+        return self.requests(prompts, params, stream=stream, add_special_tokens=False)
+
+    def need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer, and skip_tokenizer_init is set", param)
+        return self.tokenizer
+
+    def _tokens(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self.need_tokenizer("prompt").encode(prompt, add_special_tokens)
+        else:
+            try:
+                ids: Any = [prompt] if isinstance(prompt, bytes) else prompt  # Bytes are no ids.
+                tokens = list(map(operator.index, ids))
+            except TypeError:
+                raise RequestError(
+                    "a prompt is a string or a list of token ids", "prompt"
+                ) from None
+        if not tokens:
+            raise RequestError("the prompt is empty; give at least one token", "prompt")
+        self._check_ids("prompt", tokens, self.info.setup.spec.vocab_size)
+        return tokens
+
+    def _output_length(self, prompt_length: int, params: SamplingParams, clip: bool) -> int:
+        wanted, room = params.max_tokens, self.max_model_len - prompt_length
+        limited_by_pool = self.max_model_len < self.info.setup.max_model_len
+        if wanted is None or (clip and not limited_by_pool):
+            wanted = max(min(room, room if wanted is None else wanted), params.min_tokens)
+            wanted = max(wanted, int(params.max_tokens != 0))
+        if wanted > room:
+            limit = "the KV pool holds" if limited_by_pool else "the maximum context length is"
+            raise RequestError(
+                f"{limit} {self.max_model_len} tokens, and this request needs "
+                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for the "
+                "output; shorten the prompt or lower max_tokens",
+                "prompt" if room < 1 else "max_tokens",
+            )
+        return wanted
+
+    def _check_params(self, params: SamplingParams) -> None:
+        setup = self.info.setup
+        most = min(setup.config.max_logprobs, setup.spec.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (k := getattr(params, name)) is not None and k > most:
+                raise RequestError(
+                    f"{name} is {k}, and max_logprobs allows {most}; lower one or raise the other",
+                    name,
+                )
+        self._check_ids("logit_bias", list(params.logit_bias or ()), setup.sampled_vocab)
+        self._check_ids("stop_token_ids", params.stop_token_ids or (), setup.sampled_vocab)
+        if params.stop:
+            self.need_tokenizer("stop")
+        if params.logits_processors and not self._in_process:
+            raise RequestError(
+                "logits_processors run only in an in-process LLM with tensor_parallel_size=1",
+                "logits_processors",
+            )
+
+    @staticmethod
+    def _check_ids(name: str, ids: Sequence[int], size: int) -> None:
+        if len(ids) and not 0 <= min(ids) <= max(ids) < size:
+            wrong = next(i for i in ids if not 0 <= i < size)
+            raise RequestError(f"{name} holds token id {wrong}; ids run from 0 to {size - 1}", name)

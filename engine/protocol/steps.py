@@ -1,0 +1,125 @@
+"""What passes between the driver and its workers, and how the driver reaches them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from engine.config import EngineConfig
+from engine.params import SamplingParams
+from engine.protocol.spec import ModelSpec
+
+NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
+MAX_GUESSES = 64  # Samples in a step that checks draft tokens.
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSetup:
+    """Everything that a rank needs in order to load its shard."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    device: str  # "cuda" or "cpu".
+    dtype: str  # "bfloat16", "float16" or "float32".
+    max_model_len: int
+    token_budget: int
+    sampled_vocab: int  # Ids from here on have no text, and are never sampled.
+    build_kernels: bool = False  # Compile even those that take minutes.
+
+    @property
+    def max_samples(self) -> int:
+        """The most tokens that one step samples."""
+        return min(max(self.config.max_num_seqs, MAX_GUESSES), self.token_budget)
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """The whole state of a slot, so that preemption and recovery need no other message."""
+
+    slot: int
+    tokens: np.ndarray
+    computed: int  # Leading tokens whose KV is in `pages` already.
+    pages: list[int]
+    prompt_length: int
+    params: SamplingParams
+    key: int  # 64 bits, from the seed and the choice.
+    early_stop_ids: list[int]  # Banned until `min_tokens`.
+    long_rope: bool
+    guided: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScoring:
+    """Score the `count` tokens that follow positions `start` onwards of a step's row."""
+
+    row: int
+    start: int
+    count: int
+    k: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One forward pass: a row for each sequence, and what changed in the slots."""
+
+    slots: np.ndarray  # [rows]
+    starts: np.ndarray  # [rows] Position of the first token to compute.
+    counts: np.ndarray  # [rows] Tokens to compute.
+    samples: np.ndarray  # [rows] How many of the last positions sample a token.
+    guided: np.ndarray  # [rows] Whether the row's sample waits for a `Guidance`.
+    admissions: list[Admission] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
+    new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, position, token)
+    scorings: list[PromptScoring] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Guidance:
+    """The second half of a step that has guided rows. It lists them in the step's order."""
+
+    masks: np.ndarray  # [masks, ceil(sampled_vocab / 32)] int32; a set bit allows a token.
+    mask_rows: np.ndarray  # [guided rows] int32: its row of `masks`, or -1 for none.
+    processors: dict[int, Callable[[Any], Any]]  # By guided row; only for a worker in process.
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """Tables of `SCORE`. A sample that asked for no scores has only its token filled in."""
+
+    samples: np.ndarray  # [samples, 1 + k]
+    prompt_scores: list[np.ndarray]  # For each `PromptScoring`, [count, 1 + k].
+
+
+class WorkersLost(Exception):
+    """A rank died or failed. The driver closes these workers and launches new ones."""
+
+
+class Workers(Protocol):
+    """All ranks of one model, loaded and ready. Any method but `close` may raise `WorkersLost`."""
+
+    pages: int  # The pool's size, the same on every rank.
+
+    def send(self, message: Step | Guidance) -> None:
+        """Start the work on every rank, in order, and return without waiting for it.
+
+        The caller may then reuse the message's arrays.
+        """
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step whose result has not been collected."""
+
+    def check(self) -> None:
+        """Raise if a rank is gone. The driver calls this while idle."""
+
+    def update_weights(self, weights: Any) -> None:
+        """Copy new weights in place: a folder or Hub name, or a mapping of names to tensors.
+
+        `RequestError` means that they were refused and that nothing changed.
+        """
+
+    def close(self) -> None: ...
+
+
+# Raises `StartupError` when the workers can't start.
+Launcher = Callable[[WorkerSetup], Workers]

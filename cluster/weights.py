@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.experimental import internal_kv
 
-from cluster.ranks.placement import HEAD
+from cluster.ray_support.core import HEAD, NAMESPACE, read_record, write_record
 from engine.errors import RequestError
 
-KEEPER, NAMESPACE = "quire-weights", "quire"
+KEEPER = "quire-weights"
 
 Packed = tuple[str, tuple[int, ...], np.ndarray]  # A tensor without torch: dtype, shape, bytes.
 
@@ -72,12 +71,12 @@ class Version:
 
 def read_version(origin: str) -> Version:
     """`origin` names one deployment of a model, so a new one starts from its own checkpoint."""
-    record = internal_kv._internal_kv_get(origin, namespace=NAMESPACE)
+    record = read_record(origin)
     return pickle.loads(record) if record else Version()
 
 
 def write_version(origin: str, version: Version) -> None:
-    internal_kv._internal_kv_put(origin, pickle.dumps(version), namespace=NAMESPACE)
+    write_record(origin, pickle.dumps(version))
 
 
 def pack(tensors: Mapping[str, Any]) -> dict[str, Packed]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cluster.ranks.placement import HEAD
+from cluster.ray_support.core import HEAD
 from cluster.weights import keeper
 from engine.errors import EngineError, RequestError
 from engine.params import SamplingParams

@@ -8,7 +8,8 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from cluster.ranks.placement import HEAD, rank_bundles
+from cluster.ranks.placement import rank_bundles
+from cluster.ray_support.core import HEAD, machine_has_gpu
 from cluster.replica.autoscaling import scaling_options
 from cluster.replica.replica import Replica
 from cluster.routing.directory import DEPLOYMENT
@@ -34,9 +35,7 @@ def choose_device(config: EngineConfig) -> str:
         return config.device
     if ray.is_initialized():
         return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-    cards = ray._private.accelerators.NvidiaGPUAcceleratorManager
-    hidden = cards.get_current_process_visible_accelerator_ids() == []
-    return "cuda" if cards.get_current_node_num_accelerators() and not hidden else "cpu"
+    return "cuda" if machine_has_gpu() else "cpu"
 
 
 def model_application(

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from ray import serve
-from ray.experimental import internal_kv
 
 from cluster.deploy.applications import (
     choose_device,
@@ -22,10 +21,10 @@ from cluster.deploy.applications import (
 )
 from cluster.logs import logger
 from cluster.ranks.placement import check_capacity, rank_bundles
+from cluster.ray_support.core import read_record, write_record
 from cluster.ray_support.serve_internals import confine_proxies, haproxy_is_on, http_address
 from cluster.routing.router import SETTLED_PATH
 from cluster.settings import Settings, load_settings
-from cluster.weights import NAMESPACE
 from engine.errors import StartupError
 
 PREFIX = "quire-"  # Of the applications that `deploy` looks after.
@@ -57,10 +56,10 @@ def deploy(settings: Settings) -> str:
     targets = []
     for name, (route, inputs, build) in plan.items():
         digest = hashlib.sha256(repr((route, inputs)).encode()).digest()
-        same = internal_kv._internal_kv_get(name, namespace=NAMESPACE) == digest
+        same = read_record(name) == digest
         if not (same and name in running and running[name].status == "RUNNING"):
             targets.append(serve.RunTarget(build(), name, route))
-            internal_kv._internal_kv_put(name, digest, namespace=NAMESPACE)
+            write_record(name, digest)
     if targets:
         serve.run_many(targets, wait_for_applications_running=False)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)

@@ -7,11 +7,11 @@ import psutil
 import ray
 
 from cluster.logs import logger
+from cluster.ray_support.core import HEAD
 from engine.config import EngineConfig
 from engine.errors import StartupError
 
 Bundle = dict[str, float]
-HEAD = {"node:__internal_head__": 0.001}  # Asks for the one node that never scales away.
 
 
 def rank_bundles(config: EngineConfig, device: str, cpus: int) -> list[Bundle]:

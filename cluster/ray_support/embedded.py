@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import psutil
@@ -20,6 +19,7 @@ from ray._private import node, ray_constants, services, utils
 from ray.job_config import JobConfig
 
 from cluster.ray_support.environment import EMBEDDED
+from cluster.ray_support.overrides import environment, replaced
 from engine.errors import StartupError
 
 CLIENT_ATTEMPTS = 3
@@ -39,7 +39,7 @@ def attach(address: str, **options: Any) -> None:
             options["job_config"] = JobConfig(_client_job=True)
         # Ray would put this machine's outer address in the place of a loopback one.
         is_open = ray_constants.ENABLE_RAY_CLUSTER and not loopback
-        with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
+        with replaced(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
             _init(address, options)
     except (OSError, ValueError) as error:
         text = str(error).strip()
@@ -74,14 +74,14 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     _make_token()
     before = set(psutil.Process().children())
     with (
-        patch.dict(os.environ, EMBEDDED),
-        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        environment(EMBEDDED),
+        replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", value=False),
         # Even with the dashboard and usage statistics off, this process would ask the clouds'
         # metadata addresses where it is. Nothing that we use needs it.
-        patch.object(node.Node, "start_api_server"),
+        replaced(node.Node, "start_api_server", lambda *_, **__: None),
         # This makes the node's agent a minimal one. The full one only reports to the dashboard,
         # and on a busy machine it misses a deadline that brings the node down.
-        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        replaced(utils, "get_dashboard_dependency_error", ImportError),
     ):
         try:
             attach("local", num_cpus=max(cpus, local_cores()), include_dashboard=False)

@@ -1,4 +1,4 @@
-"""Everything that we take from Ray Serve's private API, which is why Ray's release is pinned."""
+"""Everything that we take from Ray Serve's private API."""
 
 import asyncio
 import os
@@ -15,6 +15,7 @@ from ray import serve
 from ray.serve._private import constants, replica
 from ray.serve._private.common import RequestMetadata
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # HAProxy asks an application of this kind where each request should go.
@@ -57,6 +58,20 @@ def confine_proxies(*, close_exporter: bool) -> None:
 
     proxies = ray.get(_controller().get_proxies.remote()).values()
     ray.get([proxy.__ray_call__.remote(confine) for proxy in proxies])
+
+
+def deployment_handle(deployment: str, application: str) -> Any:
+    """Made without asking the controller, which would block the event loop."""
+    return serve.get_deployment_handle(deployment, application, _check_exists=False)
+
+
+class OwnApp:
+    """A base for a deployment whose constructor builds its HTTP application, as `_app`."""
+
+    _app: Starlette
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return self._app
 
 
 class OneRequestId:

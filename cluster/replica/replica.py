@@ -8,11 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI
-
 from cluster.client.relay import Prompt
 from cluster.logs import logger, show_logs
-from cluster.ray_support.serve_internals import OneRequestId, bind_to_node_address
+from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
 from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
 from cluster.routing.picker import Report
@@ -28,7 +26,7 @@ from engine.outputs import RequestOutput
 GATHER_S = 0.02  # An item of a Ray stream costs about a millisecond, so tokens travel in bunches.
 
 
-class Replica:
+class Replica(OwnApp):
     async def __init__(  # type: ignore[misc]
         self,
         model: ModelConfig,
@@ -52,9 +50,6 @@ class Replica:
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
         await self.catch_up()
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
 
     async def __del__(self) -> None:
         if hasattr(self, "_engine"):

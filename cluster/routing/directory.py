@@ -5,10 +5,14 @@ from collections.abc import AsyncGenerator, Container, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
-from cluster.ray_support.serve_internals import ReplicaLink, follow_deployment, follow_deployments
+from cluster.ray_support.serve_internals import (
+    ReplicaLink,
+    deployment_handle,
+    follow_deployment,
+    follow_deployments,
+)
 from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
 from engine.api.errors import ApiError, unknown_model
 from engine.errors import EngineError, RequestError
@@ -98,8 +102,7 @@ class Model:
 
     async def _ask_for_replica(self) -> None:
         """Serve's autoscaler counts calls that wait at a handle. A leaving replica may take one."""
-        handle = serve.get_deployment_handle(DEPLOYMENT, self._application, _check_exists=False)
-        demand = handle.ping.remote()
+        demand = deployment_handle(DEPLOYMENT, self._application).ping.remote()
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(ASK_AGAIN_S):

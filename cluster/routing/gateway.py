@@ -8,11 +8,11 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any, cast
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from cluster.logs import show_logs
-from cluster.ray_support.serve_internals import OneRequestId, bind_to_node_address
+from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
 from cluster.routing.directory import Directory
 from engine.api.app import bare_app, build_app
 from engine.api.batches.routes import batches_router
@@ -28,7 +28,7 @@ METRICS_TIMEOUT_S = 5
 SCOPE_KEYS = ("type", "asgi", "http_version", "method", "scheme", "headers", "query_string")
 
 
-class Gateway:
+class Gateway(OwnApp):
     async def __init__(self, api_key: str | None, batch_dir: Path) -> None:  # type: ignore[misc]
         show_logs()
         bind_to_node_address()
@@ -46,9 +46,6 @@ class Gateway:
         described = build_app(cast(Service, None))
         described.include_router(batches)
         app.openapi = described.openapi  # type: ignore[method-assign]
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
 
     def _cards(self) -> list[dict]:
         return [model_card(m.name, m.max_model_len) for m in self._directory.models.values()]

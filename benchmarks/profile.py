@@ -5,8 +5,8 @@ from collections import Counter
 
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.offline import Subject, setting
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPE_HELP, Shape
+from benchmarks.subjects import Quire, Subject, setting
 from benchmarks.workloads import NAMES, Batch
 
 
@@ -40,14 +40,14 @@ def describe(subject: Subject, batch: Batch, kernels_shown: int = 14) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("workloads", nargs="+", choices=[*NAMES, "mixed_short"])
+    parser.add_argument("shape", type=Shape.find, help=SHAPE_HELP)
+    parser.add_argument("workloads", nargs="+", choices=NAMES)
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_args()
-    subject = Subject("engine", options.shape, **dict(options.set))
+    subject = Quire(options.shape, **dict(options.set))
     describe(subject, subject.workloads.single())  # The profiler's own start is slow.
     for name in options.workloads:
-        print(f"{name}: {describe(subject, getattr(subject.workloads, name)())}", flush=True)
+        print(f"{name}: {describe(subject, subject.workloads.batch(name))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The sizes of real models, as configs for `load_format="dummy"`."""
 
+import argparse
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 TINY_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEAST_VOCABULARY = 32000
 
 
 def _sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, dim: int) -> dict:
@@ -59,6 +62,16 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma2-9b": _GEMMA,
     "gemma2-9b-uncapped": _GEMMA
     | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    "gemma3-27b": _sizes(5376, 21504, 62, 32, 16, 128)
+    | {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "query_pre_attn_scalar": 168,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "phi3.5-mini": _sizes(3072, 8192, 32, 32, 32, 96)
     | {
         "model_type": "phi3",
@@ -83,7 +96,46 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
+SHAPE_HELP = f"a config.json, a folder that holds one, or one of {', '.join(SHAPES)}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    config: dict[str, Any]
+
+    @classmethod
+    def find(cls, given: str) -> "Shape":
+        """A file is named after its stem, or after its folder if that stem is "config"."""
+        if given in SHAPES:
+            return cls(given, SHAPES[given])
+        path = Path(given).absolute()
+        if path.is_dir():
+            path /= "config.json"
+        try:
+            config = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"{error}; give {SHAPE_HELP}") from None
+        return cls(path.parent.name if path.stem == "config" else path.stem, config)
+
+    @property
+    def vocab_size(self) -> int:
+        """Where a config leaves it to its family's default, prompts keep to ids that all have."""
+        return self._text_config.get("vocab_size", LEAST_VOCABULARY)
+
+    @property
+    def has_experts(self) -> bool:
+        return any("experts" in key and value for key, value in self._text_config.items())
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config", self.config)
+
+    def save(self, folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config))
+        return folder
+
+
 def save_shape(name: str, folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
-    return folder
+    return Shape.find(name).save(folder)

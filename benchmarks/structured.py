@@ -9,8 +9,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.offline import Subject
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPE_HELP, Shape
+from benchmarks.subjects import ENGINES, Subject
 from benchmarks.workloads import SAMPLED, Workloads
 
 SEQUENCES, SCHEMAS, PROMPT, OUTPUT = 256, 32, 512, 256
@@ -60,22 +60,21 @@ def compare(subject: Subject, constraints: list[Any]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", type=Shape.find, help=SHAPE_HELP)
     parser.add_argument("schemas", type=Path, help='JSON lines, each with a "schema"')
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--engine", choices=["quire", "vllm"], default="quire")
+    parser.add_argument("--engine", choices=ENGINES, default="quire")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    package = "engine" if options.engine == "quire" else "vllm"
-    subject = Subject(
-        package, options.shape, skip_tokenizer_init=False, tokenizer=options.tokenizer
-    )
+    engine = ENGINES[options.engine]
+    subject = engine(options.shape, skip_tokenizer_init=False, tokenizer=options.tokenizer)
     subject.workloads = Workloads(32000)
     constraints = usable_constraints(subject, options.engine, options.schemas)
     runs = [compare(subject, constraints) for _ in range(1 + options.runs)][1:]
     medians = {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
     ratios = [round(run["seconds"] / run["free_seconds"], 3) for run in runs]
-    print(json.dumps({"engine": options.engine, "shape": options.shape, "runs": ratios} | medians))
+    label = {"engine": options.engine, "shape": options.shape.name, "runs": ratios}
+    print(json.dumps(label | medians))
 
 
 if __name__ == "__main__":

@@ -17,10 +17,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from engine.arithmetic import ceil_div
 from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.cursor import Grammar, fill_masks
 from engine.params import SamplingParams, StructuredOutputsParams
+from engine.protocol.steps import MASK_BITS
 
 SHORT_SCHEMA = 800  # Characters, so that reading the prompts is not most of the time.
 
@@ -28,7 +30,7 @@ SHORT_SCHEMA = 800  # Characters, so that reading the prompts is not most of the
 def follow(grammar: Grammar, tokens: list[int], vocab_size: int) -> tuple[bool, int]:
     """Whether the masks let `tokens` through as a whole output, and how many of them they force."""
     cursor, forced = grammar.cursor(), 0
-    mask = np.empty((1, -(-vocab_size // 32)), np.int32)
+    mask = np.empty((1, ceil_div(vocab_size, MASK_BITS)), np.int32)
     for token in tokens:
         fill_masks([cursor], [False], mask)
         if cursor.is_finished or cursor.error or not mask[0, token >> 5] >> (token & 31) & 1:

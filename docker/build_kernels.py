@@ -23,6 +23,6 @@ VARIANTS = [
 if __name__ == "__main__":
     has_hopper = "9.0" in os.environ["FLASHINFER_CUDA_ARCH_LIST"]
     for head_dim, cap, window in VARIANTS:
-        spec = SimpleNamespace(dtype=torch.bfloat16, head_dim=head_dim, cap=cap)
+        setup = SimpleNamespace(dtype=torch.bfloat16, head_dim=head_dim, cap=cap, window=window)
         for kernel in ("fa2", "fa3") if has_hopper else ("fa2",):
-            _module(kernel, spec, window).build()
+            _module(kernel, setup).build()

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 from engine.errors import StartupError
 
 MAX_LOGPROBS = 255
+# From about this many sequences on, a GPU's step waits on arithmetic, so each one more slows all.
+FULL_BATCH = 256
 
 
 def option(default: Any, text: str, *, at_least: int | None = None) -> Any:
@@ -45,13 +47,19 @@ class EngineConfig:
     max_model_len: int | None = option(
         None, "Most tokens in a sequence (default: the model's limit, or what fits).", at_least=2
     )
-    max_num_seqs: int = option(256, "Most sequences running at once.", at_least=1)
+    max_num_seqs: int | None = option(
+        None,
+        "Most sequences running at once (default: 256, or up to 1024 where a GPU has room).",
+        at_least=1,
+    )
     max_num_batched_tokens: int | None = option(
         None, "The token budget of a step (default: 8192 on a GPU, 512 on a CPU).", at_least=1
     )
     block_size: int = option(16, "Tokens in a KV page.", at_least=1)
     num_gpu_blocks_override: int | None = option(
-        None, "Pages in the KV pool (default: from free memory).", at_least=1
+        None,
+        "The KV pool's size, in block_size tokens of all layers (default: what fits).",
+        at_least=1,
     )
     gpu_memory_utilization: float = option(
         0.92, "Share of the device's memory to use. On a CPU the pool also stops at 2 GiB."

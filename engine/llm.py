@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -21,6 +21,7 @@ from engine.frontend.new_weights import read_new_weights
 from engine.frontend.vllm_names import NEEDLESS, advice
 from engine.outputs import RequestOutput
 from engine.params import Params
+from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
 from engine.protocol.messages import Request, Stats
 
 log = logging.getLogger("quire")
@@ -30,12 +31,14 @@ class LLM:
     """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
-        self.config = EngineConfig(model=model, **_known(settings))
-        info = ModelInfo.load(self.config)
-        self._in_process = self.config.tensor_parallel_size == 1
+        config = EngineConfig(model=model, **_known(settings))
+        info = ModelInfo.load(config)
+        self._in_process = config.tensor_parallel_size == 1
         self._lock = threading.Lock()
-        self._driver: Driver | None = Driver(info.driver_setup, find_launcher(self.config))
-        self._intake = Intake(info, self._driver.pool_tokens, in_process=self._in_process)
+        self._driver: Driver | None = Driver(info.driver_setup, find_launcher(config))
+        limits = self._driver.limits
+        self.config = replace(config, max_num_seqs=limits.max_num_seqs)
+        self._intake = Intake(info, limits.longest_sequence, in_process=self._in_process)
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
@@ -73,12 +76,10 @@ class LLM:
         if isinstance(weights, dict) and not self._in_process:
             # A replacement rank must get these values, whatever a trainer does to its tensors.
             weights = {name: t.detach().to("cpu", copy=True) for name, t in weights.items()}
-        with self._driving() as driver:
-            return driver.update_weights(weights, None, keep=not self._in_process)
+        return self._control(UpdateWeights(weights, keep=not self._in_process))
 
     def reset_prefix_cache(self) -> None:
-        with self._driving() as driver:
-            driver.reset_prefix_cache()
+        self._control(ResetPrefixCache())
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers gives it. Changing it changes nothing here."""
@@ -99,6 +100,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _control(self, command: Command) -> Any:
+        with self._driving() as driver:  # It is idle between calls.
+            return driver.control(command)
 
     def _run(self, requests: list[tuple[str | None, Request]], show: bool) -> list[RequestOutput]:
         collectors = {r.id: Collector(r, text, self._intake.tokenizer) for text, r in requests}

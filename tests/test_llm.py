@@ -156,6 +156,10 @@ def test_a_request_that_can_never_fit_the_pool_is_refused(folder):
             run(llm, max_tokens=13)
 
 
+def test_the_config_says_how_many_sequences_may_run(llm):
+    assert (EngineConfig(model="m").max_num_seqs, llm.config.max_num_seqs) == (None, 256)
+
+
 def test_too_little_memory_says_what_would_fit(folder):
     with pytest.raises(StartupError, match=r"max_model_len 512 needs|no memory is left"):
         LLM(folder, device="cpu", max_model_len=512, gpu_memory_utilization=1e-6)

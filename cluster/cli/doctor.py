@@ -101,17 +101,18 @@ def _model_findings(config: EngineConfig) -> Iterator[Finding]:
     import torch
 
     from engine.frontend.model_info import ModelInfo
-    from engine.kernels.choose import choose_ops
     from engine.models.decoder import Decoder
     from engine.models.parallel import Group
+    from engine.runtime.cache import block_bytes
+    from engine.runtime.worker import checked_ops
 
     setup, ranks = ModelInfo.load(config).setup, config.tensor_parallel_size
     spec, dtype, length = setup.spec, getattr(torch, setup.dtype), setup.max_model_len
-    yield OK, "model", f"{spec.layers} layers, {length:,} positions, {setup.dtype}"
+    yield OK, "model", f"{len(spec.layers)} layers, {length:,} positions, {setup.dtype}"
     if setup.device == "cuda" and ranks > torch.cuda.device_count() * config.ranks_per_gpu:
         yield FAIL, "GPUs", f"too few for {ranks} ranks; lower --tensor-parallel-size, or add nodes"
         return
-    ops = choose_ops(config, torch.device("cpu"))
+    ops = checked_ops(setup)
     decoder = Decoder(spec, ops, Group(0, ranks), torch.device("meta"), dtype, length)
     weights = sum(tensor.nbytes for tensor in decoder.shard.tensors)
     if setup.device == "cuda":
@@ -119,8 +120,8 @@ def _model_findings(config: EngineConfig) -> Iterator[Finding]:
         room = min(free, total * config.gpu_memory_utilization) / config.ranks_per_gpu
     else:
         room = psutil.virtual_memory().available * config.gpu_memory_utilization / ranks
-    token_bytes = 2 * spec.layers * spec.local_heads(ranks)[1] * spec.head_dim * dtype.itemsize
-    tokens = math.floor((room - weights) / token_bytes)
+    blocks = math.floor((room - weights) / block_bytes(setup))
+    tokens = setup.cache_layout.longest_sequence(blocks, length)
     sizes = f"a rank's weights take {weights / GIB:.1f} of {room / GIB:.1f} GiB"
     if tokens < 2:
         yield FAIL, "memory", f"{sizes}; free memory, or raise --tensor-parallel-size"

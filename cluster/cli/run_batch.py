@@ -48,7 +48,7 @@ async def _run_here(batch: BatchFile, config: EngineConfig, host: Any) -> None:
 
     engine = await AsyncEngine.start(config, host)
     try:
-        await batch.run(Service(engine).answer, concurrency=2 * config.max_num_seqs)
+        await batch.run(Service(engine).answer, concurrency=2 * engine.limits.max_num_seqs)
     finally:
         await engine.close()
 

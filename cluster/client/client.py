@@ -17,6 +17,7 @@ from engine.frontend.new_weights import read_new_weights
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
 from engine.outputs import RequestOutput
 from engine.params import Params, SamplingParams
+from engine.protocol.commands import ResetPrefixCache, UpdateWeights
 
 GONE = "this client is closed, or has lost its cluster"
 TEMPLATE_OPTIONS = {
@@ -89,10 +90,10 @@ class Client:
             weights = pack(weights)
         elif os.path.isdir(weights):
             weights = os.path.abspath(weights)
-        return self._result("update_weights", self._model, weights)
+        return self._result("control", self._model, UpdateWeights(weights))
 
     def reset_prefix_cache(self) -> None:
-        self._result("reset_prefix_cache", self._model)
+        self._result("control", self._model, ResetPrefixCache())
 
     def status(self) -> dict[str, dict[str, dict[str, Any]]]:
         """The load of each replica of each model."""

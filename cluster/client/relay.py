@@ -13,6 +13,7 @@ from cluster.ray_support.core import HEAD
 from cluster.weights import keeper
 from engine.errors import EngineError, RequestError
 from engine.params import SamplingParams
+from engine.protocol.commands import Command, UpdateWeights
 
 if TYPE_CHECKING:
     from cluster.routing.directory import Model
@@ -104,26 +105,30 @@ class Relay:
     async def _answer(self, url: str, body: bytes) -> Results:
         yield await self._directory.answer(url, body)
 
-    async def _update_weights(self, name: str | None, weights: Any) -> Results:
+    async def _control(self, name: str | None, command: Command) -> Results:
         model = self._directory.find(name)
-        actor = await asyncio.to_thread(keeper, create=True)
-        version = await actor.update.remote(model.name, weights)
-        # Once this relay has heard of the version, it sends nothing to a replica without it.
-        for _ in range(100):
-            if all(member.report.weights_version >= version for member in model.ready):
-                break
-            await asyncio.sleep(0.05)
-        yield version
-
-    async def _reset_prefix_cache(self, name: str | None) -> Results:
-        members = self._directory.find(name).members.values()
-        yield await asyncio.gather(*(member.call("reset_prefix_cache") for member in members))
+        if isinstance(command, UpdateWeights):  # Replicas that start later must get them too.
+            yield await _update_weights(model, command.weights)
+        else:
+            calls = [member.call("control", command) for member in model.members.values()]
+            yield await asyncio.gather(*calls)
 
     async def _status(self) -> Results:
         yield {
             name: {member.name: asdict(member.report) for member in model.members.values()}
             for name, model in self._directory.models.items()
         }
+
+
+async def _update_weights(model: "Model", weights: Any) -> int:
+    actor = await asyncio.to_thread(keeper, create=True)
+    version = await actor.update.remote(model.name, weights)
+    # Once this relay has heard of the version, it sends nothing to a replica without it.
+    for _ in range(100):
+        if all(member.report.weights_version >= version for member in model.ready):
+            break
+        await asyncio.sleep(0.05)
+    return version
 
 
 async def _complete(model: "Model", index: int, prompt: Prompt) -> tuple[int, Any]:

@@ -16,7 +16,7 @@ from cluster.routing.directory import DEPLOYMENT
 from cluster.routing.gateway import GATEWAY, Gateway
 from cluster.routing.router import Router
 from cluster.settings import ModelConfig, ServerConfig
-from engine.config import EngineConfig
+from engine.config import FULL_BATCH, EngineConfig
 from engine.models.checkpoint.source import checkpoint_name
 
 REPORTS: dict[str, Any] = {"request_routing_stats_period_s": 0.25}
@@ -49,7 +49,7 @@ def model_application(
         user_config={
             "name": config.name,
             "checkpoint": checkpoint_name(config),
-            "max_held": config.max_num_seqs + replicas.max_queued_requests,
+            "max_held": (config.max_num_seqs or FULL_BATCH) + replicas.max_queued_requests,
         },
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=rank_bundles(config, device, replicas.cpus_per_rank or 1),

@@ -6,7 +6,6 @@ import os
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import psutil
 import ray
@@ -14,7 +13,8 @@ import ray
 from cluster.logs import show_logs
 from cluster.ranks.channel import Endpoint, Listener, encode
 from engine.errors import RequestError
-from engine.protocol.steps import Step, WorkerSetup
+from engine.protocol.commands import Command
+from engine.protocol.steps import Guidance, Step, WorkerSetup
 
 # Long enough for the slowest rank to download its weights. A dead rank is noticed by the driver.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -24,6 +24,11 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 class Place:
     node: str
     gpu: str | None
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Asks for the result of the oldest step."""
 
 
 @ray.remote
@@ -67,15 +72,15 @@ class Rank:
         )  # fmt: skip
         return self._ip, port
 
-    def load(self, store: tuple[str, int] | None) -> int:
-        """Join the other ranks and load this one's shard. Returns the pages in the pool."""
+    def load(self, store: tuple[str, int] | None) -> tuple[int, int]:
+        """Join the other ranks and load this one's shard. Returns its blocks and its slots."""
         from engine.models.parallel import Group
         from engine.runtime.worker import Worker
 
         if store:
             self._join(store)
         self._worker = Worker(self._setup, Group.current() if store else Group())
-        return self._worker.pages
+        return self._worker.blocks, self._worker.slots
 
     def run(self) -> None:
         """Obey the driver until it kills this actor. Ray ends it too if the driver dies."""
@@ -89,25 +94,26 @@ class Rank:
                 channel.send(encode(result), lambda: None)
 
         for expected in itertools.count():
-            number, method, arguments = channel.receive(lambda: None)
+            number, message = channel.receive(lambda: None)
             if number != expected:
                 raise RuntimeError(f"message {expected} was lost on the way to rank {self._rank}")
-            if method == "send":
-                # The driver asks for it next, and can commit it while this step is launched.
-                if isinstance(arguments[0], Step) and self._worker.has_result:
-                    collect()
-                    collected_early = True
-                self._worker.send(*arguments)
-            elif method == "collect":
-                if not collected_early:
-                    collect()
-                collected_early = False
-            else:
-                channel.send(encode(self._update_weights(*arguments)), lambda: None)
+            match message:
+                case Step() | Guidance():
+                    # The driver asks for it next, and can commit it while this step is launched.
+                    if isinstance(message, Step) and self._worker.has_result:
+                        collect()
+                        collected_early = True
+                    self._worker.send(message)
+                case Collect():
+                    if not collected_early:
+                        collect()
+                    collected_early = False
+                case Command():
+                    channel.send(encode(self._obey(message)), lambda: None)
 
-    def _update_weights(self, weights: Any) -> RequestError | None:
+    def _obey(self, command: Command) -> RequestError | None:
         try:
-            self._worker.update_weights(weights)
+            self._worker.control(command)
         except RequestError as refusal:
             return refusal
         return None

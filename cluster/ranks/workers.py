@@ -8,7 +8,6 @@ import tempfile
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -19,10 +18,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cluster.logs import logger
 from cluster.ranks.channel import connect, encode
 from cluster.ranks.placement import check_capacity, rank_bundles
-from cluster.ranks.rank import Place, Rank
+from cluster.ranks.rank import Collect, Place, Rank
 from cluster.ray_support.embedded import attach, embedded_ray, local_cores
 from cluster.weights import StoredTensors
 from engine.errors import StartupError
+from engine.protocol.commands import Command, UpdateWeights
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
 
 SHARERS = 64  # A private Ray hands out each core this often, so that no `LLM` waits for one.
@@ -75,7 +75,8 @@ class RayWorkers:
         shutil.rmtree(folder)  # Links need it no more, and a driver that is killed can't tidy up.
 
         store = ranks[0].open_store.remote() if len(ranks) > 1 else None
-        self.pages: int = min(_gather([rank.load.remote(store) for rank in ranks]))
+        sizes = _gather([rank.load.remote(store) for rank in ranks])
+        self.blocks, self.slots = sizes[0]  # The ranks have agreed on them.
 
         self._numbers = itertools.count()
         self._ended: list[Future] = []  # A rank's `run` ends only if it fails.
@@ -86,33 +87,34 @@ class RayWorkers:
         atexit.register(self.close)  # Runs before Ray's own, which was registered earlier.
 
     def send(self, message: Step | Guidance) -> None:
-        self._tell_all("send", message)
+        self._tell_all(message)
 
     def collect(self) -> StepResult:
-        self._tell_all("collect")
+        self._tell_all(Collect())
         return self._channels[0].receive(self.check)
 
     def check(self) -> None:
         if self._ended:
             raise WorkersLost(_describe(self._ended[0].exception()))
 
-    def update_weights(self, weights: Any) -> None:
-        if isinstance(weights, StoredTensors) and weights.superseded:
-            return  # The driver is replaying its updates for new ranks, and a later one follows.
-        self._tell_all("update_weights", weights)
+    def control(self, command: Command) -> None:
+        match command:
+            case UpdateWeights(StoredTensors(superseded=True)):
+                return  # The driver is replaying updates for new ranks, and a later one follows.
+        self._tell_all(command)
         refusals = [channel.receive(self.check) for channel in self._channels]
         if all(refusals):
             raise refusals[0]
         if any(refusals):
-            raise WorkersLost(f"only some ranks took the weights: {next(filter(None, refusals))}")
+            raise WorkersLost(f"only some ranks obeyed: {next(filter(None, refusals))}")
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._stack.close()
 
-    def _tell_all(self, method: str, *arguments: Any) -> None:
+    def _tell_all(self, message: Step | Guidance | Collect | Command) -> None:
         self.check()
-        pieces = encode((next(self._numbers), method, arguments))
+        pieces = encode((next(self._numbers), message))
         for channel in self._channels:
             channel.send(pieces, self.check)
 
@@ -160,13 +162,13 @@ def _start_ranks(setup: WorkerSetup, group: PlacementGroup) -> list[Any]:
     config = setup.config
     if setup.device == "cuda" and config.ranks_per_gpu > 1:
         share = config.gpu_memory_utilization / config.ranks_per_gpu
-        config = replace(config, enforce_eager=True, gpu_memory_utilization=share)
+        setup = setup.with_settings(enforce_eager=True, gpu_memory_utilization=share)
     return [
         Rank.options(  # type: ignore[attr-defined]
             num_cpus=bundle.get("CPU", 0),  # Ray gives torch as many threads.
             num_gpus=bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        ).remote(index, replace(setup, config=config))
+        ).remote(index, setup)
         for index, bundle in enumerate(group.bundle_specs[: config.tensor_parallel_size])
     ]
 

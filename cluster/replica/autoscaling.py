@@ -6,15 +6,19 @@ from typing import Any
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
 from cluster.settings import ReplicaConfig
-from engine.config import EngineConfig
+from engine.config import FULL_BATCH, EngineConfig
 from engine.protocol.messages import Stats
 
 LOOK_BACK_S = 5.0  # Load is averaged over this long. Serve samples it five times in that period.
 
 
 def engine_load(stats: Stats, config: EngineConfig) -> float:
-    """The engines that this work would fill, by slots or by KV pages, whichever is tighter."""
-    slots = (stats.running + stats.waiting) / config.max_num_seqs
+    """The engines that this work would fill, by slots or by KV pages, whichever is tighter.
+
+    Slots that an engine took for itself beyond a full batch are for bursts. Filling them slows
+    every stream, so they are no reason to go without another replica.
+    """
+    slots = (stats.running + stats.waiting) / (config.max_num_seqs or FULL_BATCH)
     pages = stats.pages - stats.free_pages + stats.waiting_tokens / config.block_size
     return max(slots, pages / max(stats.pages, 1))
 

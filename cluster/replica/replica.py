@@ -22,6 +22,7 @@ from engine.errors import EngineError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.collect import Collector
 from engine.outputs import RequestOutput
+from engine.protocol.commands import Command, UpdateWeights
 
 GATHER_S = 0.02  # An item of a Ray stream costs about a millisecond, so tokens travel in bunches.
 
@@ -69,14 +70,15 @@ class Replica(OwnApp):
             self._catching_up = asyncio.create_task(self.catch_up())
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        stats, config = self._engine.stats, self._engine.config
+        stats = self._engine.stats
+        slots = self._engine.limits.max_num_seqs
         requests = self._service.in_flight + self._python_requests
         report = Report(
             ready=self._engine.healthy and not self._stale,
             requests=requests,
-            slots=config.max_num_seqs,
-            room=config.max_num_seqs + self._model.replicas.max_queued_requests - requests,
-            load=engine_load(stats, config),
+            slots=slots,
+            room=slots + self._model.replicas.max_queued_requests - requests,
+            load=engine_load(stats, self._engine.config),
             running=stats.running,
             waiting=stats.waiting,
             kv_use=1 - stats.free_pages / max(stats.pages, 1),
@@ -104,8 +106,8 @@ class Replica(OwnApp):
     async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
         return await self._service.answer(url, body)
 
-    async def reset_prefix_cache(self) -> None:
-        await self._engine.reset_prefix_cache()
+    async def control(self, command: Command) -> int | None:
+        return await self._engine.control(command)
 
     async def http(self, scope: dict, body: bytes) -> AsyncGenerator[list[Any], None]:
         """Answer a request that the gateway has read, as lists of ASGI messages."""
@@ -171,7 +173,7 @@ class Replica(OwnApp):
 
     async def _load(self, version: Version) -> None:
         for weights, number in version.steps_from(self._version.number):
-            await self._engine.update_weights(weights, number)
+            await self._engine.control(UpdateWeights(weights, number))
         self._version = version
 
     def _request(self, prompt: Prompt, *, stream: bool) -> tuple[str | None, Any]:

@@ -9,10 +9,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from engine.config import FULL_BATCH
+
 BLOCK_BYTES = 128
 MAX_BLOCKS = 2**18
 POPULAR_BRANCHES = 4  # A prefix that goes on in so many ways is worth holding everywhere.
 REPORT_LAG_S = 1.0
+LEAST_SLACK = 4  # Requests that a replica may have beyond the idlest, for the sake of its cache.
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,8 @@ class PrefixPicker:
 
 
 def _overloaded(replica: Candidate, idlest: Candidate) -> bool:
-    slack = max(4, replica.report.slots // 8, idlest.requests // 4)
+    batch = min(replica.report.slots, FULL_BATCH)
+    slack = max(LEAST_SLACK, batch // 8, idlest.requests // 4)
     return replica.requests > idlest.requests + slack
 
 

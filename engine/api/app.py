@@ -57,7 +57,8 @@ def build_app(
     app.include_router(models_router(lambda: [service.card()]))
     if batch_dir is not None:
         config = service.engine.config
-        served, concurrency = {config.name: checkpoint_name(config)}, 2 * config.max_num_seqs
+        served = {config.name: checkpoint_name(config)}
+        concurrency = 2 * service.engine.limits.max_num_seqs
         app.include_router(batches_router(batch_dir, service.answer, served.copy, concurrency))
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)

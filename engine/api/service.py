@@ -61,7 +61,7 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(engine.config.name, lambda: engine.stats)
         self.in_flight = 0
-        self._capacity = Capacity(engine.config.max_num_seqs + max_queued_requests)
+        self._capacity = Capacity(engine.limits.max_num_seqs + max_queued_requests)
         self._translator = Translator(engine.config, engine.intake)
         self._card = model_card(engine.config.name, engine.intake.max_model_len)
         self._names_logged: set[str] = set()

@@ -1,6 +1,7 @@
 """The output of one sequence: its text, scores and grammar state, and the deltas that report it."""
 
 import copy
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -38,14 +39,18 @@ class Choice:
         )
         self.error: str | None = None
         self.finish_reason: str | None = None
-        self.generated = 0
+        self.generated = sequence.resumed
         self.first_token_time = 0.0
         self.score_bytes = bytearray()  # A row of `score_width` bytes for each unsent token.
         self.score_width = (1 + (params.logprobs or 0)) * SCORE.itemsize
         self._request = sequence.request
         self._tokenizer = tokenizer if params.detokenize else None
         # Text that nobody needs token by token is made all at once, at the end.
-        self._stream = self._new_stream() if self._request.stream or params.stop else None
+        is_read_early = self._request.stream or params.stop or sequence.resumed
+        self._stream = self._new_stream() if is_read_early else None
+        if self._stream is not None:  # The caller has this text, but for what a stream holds back.
+            for token in sequence.tokens[sequence.prompt_length :].tolist():
+                self._stream.push(token)
         self._stop_reason: str | int | None = None
         self._tokens: list[int] = []
         self._text: list[str] = []
@@ -70,6 +75,17 @@ class Choice:
             self._finish("stop", [])
         elif self.generated == request.max_tokens:
             self._finish("length", [])
+
+    def push_forced(self, tokens: list[int]) -> int:
+        """Take tokens that its cursor forces. Returns how many, since it may end among them."""
+        assert self.cursor is not None
+        self.first_token_time = self.first_token_time or time.monotonic()
+        for taken, token in enumerate(tokens, 1):
+            self.cursor.advance(token)
+            self.push(token)
+            if self.finish_reason:
+                return taken
+        return len(tokens)
 
     def end_with(self, tokens: list[int]) -> None:
         """Take the last tokens, of which only the final one can be a stop id."""
@@ -112,8 +128,9 @@ class Choice:
         self.score_bytes.clear()
         return delta
 
-    def bind_processors(self, output: list[int]) -> Callable[[Any], Any]:
+    def bind_processors(self, tokens: np.ndarray) -> Callable[[Any], Any]:
         """The user's logits processors for one sample. If one raises, only its request fails."""
+        output = tokens[self.sequence.prompt_length :].tolist()
 
         def process(logits: Any) -> Any:
             try:
@@ -128,10 +145,11 @@ class Choice:
         return process
 
     def _new_stream(self) -> TextStream | None:
-        request, held = self._request, self.cursor is not None
-        return self._tokenizer and TextStream(
-            self._tokenizer, request.prompt, request.params, verbatim=held
-        )
+        if self._tokenizer is None:
+            return None
+        request = self._request
+        verbatim = self.cursor is not None
+        return TextStream(self._tokenizer, request.prompt, request.params, verbatim=verbatim)
 
     def _finish(self, reason: str, more: list[int]) -> None:
         self.finish_reason = reason

@@ -1,26 +1,27 @@
 """The engine's loop: it plans steps, hands them to the workers and reports what comes back."""
 
 import logging
-from collections.abc import Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
 import tokenizers
 
+from engine.driver.cursors import CursorMaker
+from engine.driver.guidance import Guide
+from engine.driver.recovery import Recovery, find_suspects
 from engine.driver.reporter import Reporter
-from engine.errors import EngineError, RequestError, StartupError
-from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.cursor import Grammar
-from engine.protocol.messages import Delta, Request, Stats
+from engine.errors import EngineError
+from engine.grammar.cursor import Cursor
+from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
+from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
-from engine.scheduling.drafts import Drafter
+from engine.scheduling.cache import Cache
+from engine.scheduling.drafts import Drafts
 from engine.scheduling.plan import Plan
+from engine.scheduling.prompt_lookup import Drafter
 from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Slots
 
 log = logging.getLogger("quire")
-CRASHES_TO_FAIL = 2  # A request that was running at this many may be their cause.
 
 
 @dataclass(frozen=True)
@@ -35,64 +36,46 @@ class Driver:
 
     def __init__(self, setup: DriverSetup, launch: Launcher, *, warm: bool = False) -> None:
         """`warm` prepares for grammars while the workers load, so that the first stalls nobody."""
-        shape, config, text = setup.workers, setup.workers.config, setup.tokenizer_json
-        self._grammars = GrammarCompiler(text, shape.sampled_vocab) if text else None
-        self._compilers = ThreadPoolExecutor(2, "quire-grammar")
-        if warm and self._grammars:
-            self._compilers.submit(self._grammars.warm)
-        self._launch = launch
-        self._workers = launch(shape)
-        # Replacements get the same pool, since requests were admitted against it.
-        self._relaunch_setup = replace(
-            shape, config=replace(config, num_gpu_blocks_override=self._workers.pages)
+        self._cursors = CursorMaker(setup.tokenizer_json, setup.workers.sampled_vocab, warm=warm)
+        self._workers = workers = launch(setup.workers)
+        # Replacements get the same pool and slots, since requests were admitted against them.
+        settled = setup.workers.with_settings(
+            num_gpu_blocks_override=workers.blocks, max_num_seqs=workers.slots
         )
-        self.pool_tokens = self._workers.pages * config.block_size
+        config = settled.config
+        layout = settled.cache_layout
+        longest = layout.longest_sequence(workers.blocks, settled.max_model_len)
+        self.limits = Limits(max_num_seqs=workers.slots, longest_sequence=longest)
+        self._recovery = Recovery(launch, settled)
+
+        slots = Slots(workers.slots, longest)
         self.scheduler = Scheduler(
-            pages=self._workers.pages,
-            page_size=config.block_size,
-            slots=config.max_num_seqs,
-            max_length=min(shape.max_model_len, self.pool_tokens),
-            token_budget=shape.token_budget,
+            Cache(layout, workers.blocks, workers.slots),
+            slots,
+            token_budget=settled.token_budget,
             prefix_caching=config.enable_prefix_caching,
-            long_rope_after=shape.spec.long_rope_after,
+            long_rope_after=settled.spec.long_rope_after,
         )
-        self._drafter = None
-        if config.prompt_lookup:
-            self._drafter = Drafter(self.scheduler.slots, shape.max_samples)
+        self._drafter = Drafter(slots, settled.max_samples) if config.prompt_lookup else None
+        text = setup.tokenizer_json
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
-        self._reporter = Reporter(
-            self.scheduler, tokenizer, setup.eos_ids, shape.spec.vocab_size, shape.sampled_vocab
-        )
-        self._compiling: dict[str, tuple[Request, Future[Grammar]]] = {}
+        self._reporter = Reporter(self.scheduler, tokenizer, setup.eos_ids, settled.spec.vocab_size)
+        self._guide = Guide(self.scheduler, self._reporter, settled)
         self._flying: Plan | None = None  # Sent to the workers and not yet committed.
-        self._weight_updates: list[Any] = []  # What replacement workers must apply, in order.
 
     @property
     def busy(self) -> bool:
-        return bool(self._flying or self.scheduler.busy or self._compiling)
-
-    def add(self, request: Request) -> None:
-        if request.grammar is None or self._grammars is None:
-            return self._reporter.start(request, None)
-        future = self._compilers.submit(self._grammars.compile, request.grammar, request.stop_ids)
-        self._compiling[request.id] = request, future
-
-    def abort(self, request_id: str) -> None:
-        if compiling := self._compiling.pop(request_id, None):
-            compiling[1].cancel()
-        self._reporter.drop(request_id)
+        return self._is_stepping or len(self._cursors) > 0
 
     def turn(self) -> list[Delta]:
         """Launch one step and commit the one before it, so the host works while the device does."""
+        self._guide.begin_turn()
         try:
             self._start_compiled()
             plan = self.scheduler.plan(self._drafts())
-            if plan:
-                self._send(plan)
+            self._launch(plan)
             self._commit()
-            if plan and plan.step.guided.any():
-                self._workers.send(guidance := self._reporter.guidance(plan))
-                self._reporter.jump_forward(guidance.masks)
+            self._guide_samples(plan)
             self._flying = plan
             if not self.busy:
                 self._workers.check()
@@ -100,68 +83,75 @@ class Driver:
             self._recover(loss)
         return self._reporter.take_deltas()
 
-    def update_weights(self, weights: Any, version: int | None, *, keep: bool = True) -> int:
-        """Change the weights of an idle engine. With `keep`, replacement workers get them too."""
-        try:
-            self._workers.update_weights(weights)
-        except WorkersLost as loss:
-            self._recover(loss)
-            raise EngineError(f"the update failed, and the old weights are back: {loss}") from None
-        if keep:
-            earlier = self._weight_updates if isinstance(weights, Mapping) else []
-            if isinstance(weights, dict) and earlier and isinstance(earlier[-1], dict):
-                weights = earlier.pop() | weights
-            self._weight_updates = [*earlier, weights]
-        self.reset_prefix_cache()
-        reporter = self._reporter
-        reporter.weights_version = reporter.weights_version + 1 if version is None else version
-        return reporter.weights_version
+    def add(self, request: Request) -> None:
+        longest = self.limits.longest_sequence
+        if len(request.prompt) + request.max_tokens > longest:  # Another engine checked it.
+            self._reporter.fail(request.id, f"this engine holds {longest} tokens at most")
+        elif request.grammar is None:
+            self._start(request, cursors={})
+        else:
+            self._cursors.submit(request)
 
-    def reset_prefix_cache(self) -> None:
-        self.scheduler.pool.forget()
+    def abort(self, request_id: str) -> None:
+        self._cursors.cancel(request_id)
+        self._reporter.drop(request_id)
+
+    def control(self, command: Command) -> int | None:
+        """The caller waits until the driver is idle, if the command needs that."""
+        match command:
+            case UpdateWeights():
+                return self._update_weights(command)
+            case ResetPrefixCache():
+                self.scheduler.cache.pool.forget()
+                return None
+        raise TypeError(f"the driver can't obey {type(command).__name__}")
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
         return Stats(
             running=len(scheduler.slots.sequences),
-            waiting=len(scheduler.waiting) + len(self._compiling),
+            waiting=len(scheduler.waiting) + len(self._cursors),
             waiting_tokens=scheduler.waiting.tokens,
-            pages=scheduler.pool.size,
-            free_pages=scheduler.pool.free,
+            pages=scheduler.cache.blocks,
+            free_pages=scheduler.cache.free_blocks,
             preemptions=scheduler.preemptions,
             weights_version=self._reporter.weights_version,
             **self._reporter.counts,
         )
 
     def close(self) -> None:
-        self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._cursors.close()
         self._workers.close()
 
-    def _start_compiled(self) -> None:
-        if self._compiling and not (self._flying or self.scheduler.busy):
-            wait([future for _, future in self._compiling.values()], 0.02, FIRST_COMPLETED)
-        for request, future in list(self._compiling.values()):
-            if future.done():
-                del self._compiling[request.id]
-                if error := future.exception():
-                    reason = f"the grammar did not compile: {error}"
-                    self._reporter.fail(request.id, reason, by_grammar=True)
-                else:
-                    self._reporter.start(request, future.result())
+    @property
+    def _is_stepping(self) -> bool:
+        return self._flying is not None or self.scheduler.busy
 
-    def _drafts(self) -> dict[int, np.ndarray] | None:
+    def _start(self, request: Request, cursors: dict[int, Cursor]) -> None:
+        self._guide.open(self._reporter.start(request, cursors))
+
+    def _start_compiled(self) -> None:
+        for request, cursors in self._cursors.take_finished(may_wait=not self._is_stepping):
+            if error := cursors.exception():
+                reason = f"the grammar did not compile: {error}"
+                self._reporter.fail(request.id, reason, by_grammar=True)
+            else:
+                self._start(request, cursors.result())
+
+    def _drafts(self) -> Drafts:
         """A guess needs the sequence's latest token, so the step in flight is committed first."""
         if self._drafter is None:
-            return None
+            return {}
         waiting = bool(self.scheduler.waiting)
         if self._flying and (self._flying.drafts or (not waiting and self._drafter.promising())):
             self._commit()
-        return None if self._flying or waiting else self._drafter.guess()
+        return {} if self._flying or waiting else self._drafter.guess()
 
-    def _send(self, plan: Plan) -> None:
-        self._workers.send(plan.step)
-        self._reporter.counts["steps"] += 1
-        self._reporter.counts["computed_tokens"] += int(plan.step.counts.sum())
+    def _launch(self, plan: Plan | None) -> None:
+        if plan:
+            self._workers.send(plan.step)
+            self._reporter.counts["steps"] += 1
+            self._reporter.counts["computed_tokens"] += int(plan.step.counts.sum())
 
     def _commit(self) -> None:
         if plan := self._flying:
@@ -170,24 +160,32 @@ class Driver:
             if self._drafter is not None:
                 self._drafter.review(plan)
 
+    def _guide_samples(self, plan: Plan | None) -> None:
+        if plan and plan.step.guided.any():
+            guidance, masked = self._guide.guidance(plan)
+            self._workers.send(guidance)
+            self._guide.jump_forward(masked, guidance.masks)
+
+    def _update_weights(self, update: UpdateWeights) -> int:
+        try:
+            self._workers.control(update)
+        except WorkersLost as loss:
+            self._recover(loss)
+            raise EngineError(f"the update failed, and the old weights are back: {loss}") from None
+        self._recovery.remember(update)
+        self.scheduler.cache.pool.forget()
+        following = self._reporter.weights_version + 1
+        self._reporter.weights_version = following if update.version is None else update.version
+        return self._reporter.weights_version
+
     def _recover(self, loss: WorkersLost) -> None:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""
         log.warning("Lost a worker (%s); starting new ones", loss)
         self._flying = None
-        suspects = set()
-        for sequence in self.scheduler.slots.sequences.values():
-            sequence.crashes += 1
-            if sequence.crashes >= CRASHES_TO_FAIL:
-                suspects.add(sequence.request.id)
-        for request_id in suspects:
+        for request_id in find_suspects(self.scheduler.slots.sequences.values()):
             self._reporter.fail(request_id, "the workers crashed twice while running this request")
         self.scheduler.restart()
         self._workers.close()
-        self._workers = self._launch(self._relaunch_setup)
-        try:
-            for weights in self._weight_updates:
-                self._workers.update_weights(weights)
-        except RequestError as error:
-            # Serving other weights under the same version would be worse.
-            raise StartupError(f"new workers can't load the updated weights: {error}") from None
+        self._workers = self._recovery.launch()
+        self._recovery.restore(self._workers)
         self._reporter.counts["worker_restarts"] += 1

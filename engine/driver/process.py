@@ -1,6 +1,6 @@
 """The driver as a process of its own, so that HTTP work never stretches a step.
 
-The front end sends pickled commands over a socket in a private folder, and gets `Report`s back.
+The front end sends pickled `Order`s over a socket in a private folder, and gets reports back.
 """
 
 import gc
@@ -11,7 +11,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 import psutil
@@ -19,41 +19,21 @@ import zmq
 
 from engine.driver.loop import Driver, DriverSetup
 from engine.errors import EngineError, RequestError, StartupError
-from engine.protocol.messages import Delta, Request, Stats
+from engine.protocol.commands import STARTED, Abort, Answer, Close, Control, DriverReport, Submit
+from engine.protocol.messages import Request
 from engine.protocol.steps import Launcher
 
 STATS_SECONDS = 0.05
 IDLE_POLL_MS = 250
+LAST_WORDS_MS = 2000
 
 
 @dataclass(frozen=True)
 class DriverJob:
     setup: DriverSetup
-    commands: str  # Socket addresses, both bound by the front end.
+    orders: str  # Socket addresses, both bound by the front end.
     reports: str
     front_end: int  # Its process id.
-
-
-@dataclass(frozen=True)
-class Call:
-    """A command with an answer: "update_weights" or "reset_prefix_cache"."""
-
-    number: int
-    method: str
-    arguments: tuple[Any, ...] = ()
-
-
-class Answer(msgspec.Struct, array_like=True):
-    number: int  # 0 answers the start itself, with the pool's size in tokens.
-    value: int | None = None
-    error: str | None = None
-    refused: bool = False  # The error is the caller's.
-
-
-class Report(msgspec.Struct, array_like=True):
-    deltas: list[Delta] = []
-    stats: Stats | None = None
-    answer: Answer | None = None
 
 
 class DriverHost(Protocol):
@@ -100,88 +80,99 @@ def serve_driver(job: DriverJob, launch: Launcher) -> None:
     """Run until told to close, or until the front end's process is gone."""
     with (
         zmq.Context() as context,
-        context.socket(zmq.PULL) as commands,
+        context.socket(zmq.PULL) as orders,
         context.socket(zmq.PUSH) as reports,
     ):
-        commands.linger, reports.linger, reports.sndhwm = 0, 2000, 0
-        commands.connect(job.commands)
+        orders.linger = 0
+        reports.linger = LAST_WORDS_MS
+        reports.sndhwm = 0
+        orders.connect(job.orders)
         reports.connect(job.reports)
         try:
             driver = Driver(job.setup, launch, warm=True)
         except StartupError as error:
-            reports.send(msgspec.msgpack.encode(Report(answer=Answer(0, error=str(error)))))
+            refusal = DriverReport(answer=Answer(STARTED, error=str(error)))
+            reports.send(msgspec.msgpack.encode(refusal))
             return
         # What exists now lives for ever, and a full collection over it would stall a step.
         gc.freeze()
         try:
-            _Loop(driver, commands, reports, psutil.Process(job.front_end)).run()
+            _Loop(driver, orders, reports, psutil.Process(job.front_end)).run()
         finally:
             driver.close()
 
 
 class _Loop:
     def __init__(
-        self, driver: Driver, commands: zmq.Socket, reports: zmq.Socket, front_end: psutil.Process
+        self, driver: Driver, orders: zmq.Socket, reports: zmq.Socket, front_end: psutil.Process
     ) -> None:
         self._driver = driver
-        self._commands = commands
+        self._orders = orders
         self._reports = reports
         self._front_end = front_end
         self._encoder = msgspec.msgpack.Encoder()
-        # A weight update waits for the engine to drain, and what came after it waits too.
-        self._backlog: deque[Request | Call] = deque()
+        # A command may wait for the engine to drain, and what came after it waits too.
+        self._backlog: deque[Request | Control] = deque()
 
     def run(self) -> None:
-        driver, stats_due = self._driver, 0.0
-        self._report(Report([], driver.stats(), Answer(0, driver.pool_tokens)))
+        driver = self._driver
+        stats_due = 0.0
+        self._answer(Answer(STARTED, driver.limits))
         while True:
             if not (driver.busy or self._backlog):
-                self._commands.poll(IDLE_POLL_MS)
-            if not self._read_commands():
+                self._orders.poll(IDLE_POLL_MS)
+            if not self._read_orders():
                 return
             self._work_off_backlog()
-            report = Report(driver.turn())
+            report = DriverReport(driver.turn())
             if time.monotonic() > stats_due or not driver.busy:
                 stats_due = time.monotonic() + STATS_SECONDS
                 report.stats = driver.stats()
                 if not self._front_end.is_running():
                     return
             if report.deltas or report.stats:
-                self._report(report)
+                self._reports.send(self._encoder.encode(report))
 
-    def _read_commands(self) -> bool:
-        """Requests come as a list, aborts as a set of ids, and None means close."""
-        while self._commands.poll(0):
-            command = self._commands.recv_pyobj()
-            if command is None:
-                return False
-            if isinstance(command, set):
-                for request_id in command:
-                    self._driver.abort(request_id)
-                self._backlog = deque(
-                    item for item in self._backlog if getattr(item, "id", None) not in command
-                )
-            else:
-                self._backlog.extend(command if isinstance(command, list) else [command])
+    def _read_orders(self) -> bool:
+        """Returns whether to go on."""
+        while self._orders.poll(0):
+            match self._orders.recv_pyobj():
+                case Submit(requests):
+                    self._backlog.extend(requests)
+                case Control() as control:
+                    self._backlog.append(control)
+                case Abort(request_ids):
+                    self._abort(request_ids)
+                case Close():
+                    return False
         return True
+
+    def _abort(self, request_ids: set[str]) -> None:
+        for request_id in request_ids:
+            self._driver.abort(request_id)
+        self._backlog = deque(
+            item
+            for item in self._backlog
+            if isinstance(item, Control) or item.id not in request_ids
+        )
 
     def _work_off_backlog(self) -> None:
         while self._backlog:
             item = self._backlog[0]
             if isinstance(item, Request):
                 self._driver.add(item)
-            elif item.method == "update_weights" and self._driver.busy:
+            elif item.command.needs_idle and self._driver.busy:
                 return
             else:
-                answer = self._answer(item)
-                self._report(Report([], self._driver.stats(), answer))
+                self._answer(self._obey(item))
             self._backlog.popleft()
 
-    def _answer(self, call: Call) -> Answer:
+    def _obey(self, control: Control) -> Answer:
         try:
-            return Answer(call.number, getattr(self._driver, call.method)(*call.arguments))
+            return Answer(control.number, self._driver.control(control.command))
         except (RequestError, EngineError) as error:
-            return Answer(call.number, error=str(error), refused=isinstance(error, RequestError))
+            return Answer(control.number, error=str(error), refused=isinstance(error, RequestError))
 
-    def _report(self, report: Report) -> None:
+    def _answer(self, answer: Answer) -> None:
+        report = DriverReport(stats=self._driver.stats(), answer=answer)
         self._reports.send(self._encoder.encode(report))

@@ -1,24 +1,21 @@
-"""Turns committed tokens into deltas, and grammar state into the masks of the next sample."""
+"""Turns committed tokens into deltas."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from engine.driver.choice import Choice, NotANumberError
 from engine.errors import EngineError, GrammarError
-from engine.grammar.cursor import advance_all, fill_masks
+from engine.grammar.cursor import Cursor, advance_all
 from engine.protocol.messages import Delta, Request
-from engine.protocol.steps import NO_TOKEN, Guidance, StepResult
-from engine.scheduling.plan import Plan
+from engine.protocol.steps import NO_TOKEN, StepResult
+from engine.scheduling.plan import Committed, Plan
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-
-if TYPE_CHECKING:
-    from engine.grammar.cursor import Grammar
 
 
 class Reporter:
@@ -30,34 +27,32 @@ class Reporter:
         tokenizer: tokenizers.Tokenizer | None,
         eos_ids: frozenset[int],
         vocab_size: int,
-        sampled_vocab: int,
     ) -> None:
         self.counts: Counter[str] = Counter()  # By field of `Stats`.
         self.weights_version = 0
         self._scheduler = scheduler
+        self._slots = scheduler.slots
         self._tokenizer = tokenizer
         self._choices: dict[Sequence, Choice] = {}
         self._requests: dict[str, dict[int, Sequence]] = {}  # Unfinished sequences, by choice.
         self._deltas: list[Delta] = []
-        self._masked: list[Choice] = []  # The owners of the latest masks.
         # Its last entry stands for NO_TOKEN.
         self._may_end = np.zeros(vocab_size + 1, bool)
         self._may_end[[*eos_ids, NO_TOKEN]] = True
-        # Kept from step to step, since fresh memory would cost a fault for each page.
-        self._masks = np.empty((len(scheduler.slots.known), -(-sampled_vocab // 32)), np.int32)
 
-    def start(self, request: Request, grammar: "Grammar | None") -> None:
-        sequences = self._scheduler.add(request)
-        self._requests[request.id] = dict(enumerate(sequences))
+    def start(self, request: Request, cursors: dict[int, Cursor]) -> list[Choice]:
+        sequences = self._scheduler.add(request, self.weights_version)
+        self._requests[request.id] = {sequence.choice: sequence for sequence in sequences}
         try:
-            for sequence in sequences:
-                choice = Choice(sequence, self._tokenizer, grammar.cursor() if grammar else None)
-                self._choices[sequence] = choice
-                if choice.jumps and self._jump(choice) and choice.finish_reason:
-                    self._report(choice)
+            choices = [Choice(s, self._tokenizer, cursors.get(s.choice)) for s in sequences]
         except Exception as error:  # Copying the user's logits processors can raise anything.
-            by_grammar = isinstance(error, GrammarError)
-            self.fail(request.id, f"the request could not start: {error}", by_grammar=by_grammar)
+            self.fail(request.id, f"the request could not start: {error}")
+            return []
+        self._choices.update(zip(sequences, choices, strict=True))
+        return choices
+
+    def choice_in(self, slot: int) -> Choice:
+        return self._choices[self._slots.sequences[slot]]
 
     def drop(self, request_id: str) -> None:
         for sequence in self._requests.pop(request_id, {}).values():
@@ -73,81 +68,43 @@ class Reporter:
         return deltas
 
     def commit(self, plan: Plan, result: StepResult) -> None:
-        slots = self._scheduler.slots
         for new in self._scheduler.commit(plan, result):
             self.counts["generated_tokens"] += len(new.slots)
-            if (scored := slots.wants_scores[new.slots]).any():
-                self._keep_scores(new.slots[scored], result.samples, new.samples[scored])
-            known = slots.known[new.slots]
-            for slot in new.slots[known == slots.prompt_length[new.slots] + 1].tolist():
-                self._choices[slots.sequences[slot]].first_token_time = time.monotonic()
-            full = known >= slots.limit[new.slots]
-            watched = slots.watched[new.slots]
-            for slot in new.slots[~watched & (full | self._may_end[new.tokens])].tolist():
-                # A failed request takes its other choices with it.
-                if sequence := slots.sequences.get(slot):
-                    self._attempt(self._end_if_over, self._choices[sequence])
+            self._keep_scores(new, result.samples)
+            known = self._slots.known[new.slots]
+            for slot in new.slots[known == self._slots.given_length[new.slots] + 1].tolist():
+                self.choice_in(slot).first_token_time = time.monotonic()
+            may_end = (known >= self._slots.limit[new.slots]) | self._may_end[new.tokens]
+            watched = self._slots.watched[new.slots]
+            for choice in list(map(self.choice_in, new.slots[may_end & ~watched].tolist())):
+                self._attempt(self._end_if_over, choice)
             if watched.any():
                 self._follow(new.slots[watched].tolist(), new.tokens[watched].tolist())
 
-    def guidance(self, plan: Plan) -> Guidance:
-        """Masks and processors for a step whose predecessor is committed."""
-        slots, step = self._scheduler.slots, plan.step
-        guided = step.slots[step.guided]
-        position = (step.starts + step.counts)[step.guided]
-        wanted = (slots.epoch[guided] == plan.epochs[step.guided]) & (
-            slots.known[guided] == position
-        )
-        rows, cursors, may_stop, processors = [], [], [], {}
-        self._masked = []
-        for row, slot in zip(np.flatnonzero(wanted).tolist(), guided[wanted].tolist(), strict=True):
-            choice = self._choices[slots.sequences[slot]]
-            if choice.cursor is not None:
-                self._masked.append(choice)
-                rows.append(row)
-                cursors.append(choice.cursor)
-                may_stop.append(choice.may_stop)
-            if choice.processors:
-                output = slots.tokens_of(choice.sequence)[choice.sequence.prompt_length :]
-                processors[row] = choice.bind_processors(output.tolist())
-        mask_rows = np.full(len(guided), -1, np.int32)
-        mask_rows[rows] = np.arange(len(rows))
-        masks = self._masks[: len(rows)]
-        if cursors:
-            fill_masks(cursors, may_stop, masks)
-        return Guidance(masks, mask_rows, processors)
+    def force(self, choice: Choice, tokens: list[int]) -> None:
+        """Give a choice tokens that its grammar leaves no way around."""
+        self._attempt(self._take_forced, choice, tokens)
 
-    def jump_forward(self, masks: np.ndarray) -> None:
-        """Append forced tokens, which only a mask with a single token can begin."""
-        sparse = np.flatnonzero(np.count_nonzero(masks[:, :32], axis=1) <= 1)  # A quick sieve.
-        for row in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
-            choice = self._masked[row]
-            if choice.jumps and choice.sequence.slot is not None:
-                self._attempt(self._jump_ahead, choice)
-
-    def _keep_scores(self, slots: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
-        data, sequences = table.tobytes(), self._scheduler.slots.sequences
-        starts = rows * (table.shape[1] * table.itemsize)
-        for slot, start in zip(slots.tolist(), starts.tolist(), strict=True):
-            choice = self._choices[sequences[slot]]
+    def _keep_scores(self, new: Committed, table: np.ndarray) -> None:
+        if not (scored := self._slots.wants_scores[new.slots]).any():
+            return
+        data = table.tobytes()
+        starts = new.samples[scored] * (table.shape[1] * table.itemsize)
+        for slot, start in zip(new.slots[scored].tolist(), starts.tolist(), strict=True):
+            choice = self.choice_in(slot)
             choice.score_bytes += data[start : start + choice.score_width]
 
     def _end_if_over(self, choice: Choice) -> None:
         sequence = choice.sequence
-        tokens = self._scheduler.slots.tokens_of(sequence)
+        tokens = self._slots.tokens_of(sequence)
         last = int(tokens[-1])
-        if len(tokens) >= sequence.limit or last == NO_TOKEN or last in sequence.request.stop_ids:
-            choice.end_with(tokens[sequence.prompt_length :].tolist())
+        if len(tokens) >= sequence.limit or last == NO_TOKEN or last in choice.stop_ids:
+            choice.end_with(tokens[sequence.given_length :].tolist())
             self._report(choice)
 
     def _follow(self, slots: list[int], tokens: list[int]) -> None:
         """Give watched sequences their tokens. Their cursors move first, on several threads."""
-        sequences, choices = self._scheduler.slots.sequences, self._choices
-        news = [
-            (choices[sequences[slot]], token)
-            for slot, token in zip(slots, tokens, strict=True)
-            if slot in sequences
-        ]
+        news = list(zip(map(self.choice_in, slots), tokens, strict=True))
         advance_all(
             [
                 (choice.cursor, token)
@@ -156,8 +113,7 @@ class Reporter:
             ]
         )
         for choice, token in news:
-            if choice.sequence.slot is not None:
-                self._attempt(self._take, choice, token)
+            self._attempt(self._take, choice, token)
 
     def _take(self, choice: Choice, token: int) -> None:
         if choice.error:
@@ -168,13 +124,21 @@ class Reporter:
         if choice.finish_reason or choice.sequence.request.stream:
             self._report(choice)
 
-    def _jump_ahead(self, choice: Choice) -> None:
-        if self._jump(choice):
-            self.counts["jumped_tokens"] -= 1  # The step under way samples the first one anyway.
-            if choice.finish_reason or choice.sequence.request.stream:
-                self._report(choice)
+    def _take_forced(self, choice: Choice, tokens: list[int]) -> None:
+        sequence = choice.sequence
+        is_running = sequence.slot is not None
+        taken = choice.push_forced(tokens)
+        self._scheduler.append(sequence, tokens[:taken])
+        self.counts["generated_tokens"] += taken
+        self.counts["forced_tokens"] += taken
+        # The step under way samples a running sequence's first one anyway.
+        self.counts["jumped_tokens"] += taken - 1 if is_running else taken
+        if choice.finish_reason or (is_running and sequence.request.stream):
+            self._report(choice)
 
-    def _attempt(self, action: Callable[..., None], choice: Choice, *arguments: int) -> None:
+    def _attempt(self, action: Callable[..., None], choice: Choice, *arguments: Any) -> None:
+        if choice.sequence not in self._choices:  # A failed request takes its other choices along.
+            return
         try:
             action(choice, *arguments)
         except EngineError as error:
@@ -182,25 +146,7 @@ class Reporter:
             self.fail(choice.sequence.request.id, str(error), by_grammar=by_grammar)
             if isinstance(error, NotANumberError):
                 # It may have spread to earlier tokens of its step, whose pages others could find.
-                self._scheduler.pool.forget()
-
-    def _jump(self, choice: Choice) -> bool:
-        """Append the tokens that the grammar forces, if there are any."""
-        cursor = choice.cursor
-        if cursor is None or choice.finish_reason or not (forced := cursor.forced_tokens()):
-            return False
-        choice.first_token_time = choice.first_token_time or time.monotonic()
-        taken = []
-        for token in forced:
-            cursor.advance(token)
-            choice.push(token)
-            taken.append(token)
-            if choice.finish_reason:
-                break
-        self._scheduler.append(choice.sequence, taken)
-        for name in ("generated_tokens", "forced_tokens", "jumped_tokens"):
-            self.counts[name] += len(taken)
-        return True
+                self._scheduler.cache.pool.forget()
 
     def _report(self, choice: Choice) -> None:
         sequence = choice.sequence

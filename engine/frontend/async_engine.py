@@ -15,11 +15,21 @@ import zmq
 import zmq.asyncio
 
 from engine.config import EngineConfig
-from engine.driver.process import Call, DriverHost, DriverJob, ProcessHost, Report
+from engine.driver.process import DriverHost, DriverJob, ProcessHost
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
-from engine.protocol.messages import Delta, Request, Stats
+from engine.protocol.commands import (
+    STARTED,
+    Abort,
+    Close,
+    Command,
+    Control,
+    DriverReport,
+    Order,
+    Submit,
+)
+from engine.protocol.messages import Delta, Limits, Request, Stats
 
 WATCH_SECONDS = 0.25
 UNPACED_SECONDS = 0.0005
@@ -38,6 +48,7 @@ class AsyncEngine:
     """Make one with `await AsyncEngine.start(config)`, and use it from that event loop."""
 
     intake: Intake
+    limits: Limits
 
     def __init__(self, config: EngineConfig, host: DriverHost) -> None:
         self.config = config
@@ -46,14 +57,14 @@ class AsyncEngine:
         self._host = host
         self._folder = tempfile.TemporaryDirectory(prefix="quire-")
         self._context = zmq.Context()
-        self._commands = self._context.socket(zmq.PUSH)
-        self._commands.sndhwm = 0
+        self._orders = self._context.socket(zmq.PUSH)
+        self._orders.sndhwm = 0
         self._reports = zmq.asyncio.Socket(self._context, zmq.PULL)
         self._inboxes: dict[str, _Inbox] = {}
         self._unhurried: set[_Inbox] = set()  # Those that `_pace` will wake.
         self._has_unhurried = asyncio.Event()
         self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._call_numbers = itertools.count(1)
+        self._control_numbers = itertools.count(STARTED + 1)
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
@@ -63,7 +74,8 @@ class AsyncEngine:
         info = await asyncio.to_thread(ModelInfo.load, config, device)
         engine = cls(config, host or ProcessHost())
         try:
-            engine.intake = Intake(info, await engine._launch(info))
+            engine.limits = await engine._launch(info)
+            engine.intake = Intake(info, engine.limits.longest_sequence)
         except BaseException:
             await engine.close()
             raise
@@ -74,8 +86,8 @@ class AsyncEngine:
         inbox, ids = _Inbox(), {request.id for request in requests}
         if len(ids) < len(requests) or not ids.isdisjoint(self._inboxes):
             raise RequestError("a request can be submitted only once")
-        unfinished = sum(request.params.n for request in requests)
-        self._send(list(requests))
+        unfinished = sum(len(request.choices) for request in requests)
+        self._send(Submit(list(requests)))
         self._inboxes.update(dict.fromkeys(ids, inbox))
         try:
             while unfinished:
@@ -91,20 +103,20 @@ class AsyncEngine:
             for request_id in ids:
                 del self._inboxes[request_id]
             if unfinished and self.healthy:
-                self._send(ids)
+                self._send(Abort(ids))
 
-    async def update_weights(self, weights: Any, version: int | None = None) -> int:
-        """Waits for running requests; those that arrive meanwhile get the new weights."""
-        return await self._call("update_weights", weights, version)
-
-    async def reset_prefix_cache(self) -> None:
-        await self._call("reset_prefix_cache")
+    async def control(self, command: Command) -> int | None:
+        """Requests that are submitted after a command are started after it."""
+        number = next(self._control_numbers)
+        self._send(Control(number, command))
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        return await self._answers[number]
 
     async def close(self) -> None:
         if self._context.closed:
             return
         if self.healthy and hasattr(self, "intake"):
-            self._send(None)
+            self._send(Close())
         self._fail_all()
         for task in self._tasks:
             task.cancel()
@@ -114,13 +126,13 @@ class AsyncEngine:
         self._context.destroy(linger=0)
         self._folder.cleanup()
 
-    async def _launch(self, info: ModelInfo) -> int:
+    async def _launch(self, info: ModelInfo) -> Limits:
         address = f"ipc://{self._folder.name}/"
-        job = DriverJob(info.driver_setup, address + "commands", address + "reports", os.getpid())
-        self._commands.bind(job.commands)
+        job = DriverJob(info.driver_setup, address + "orders", address + "reports", os.getpid())
+        self._orders.bind(job.orders)
         self._reports.bind(job.reports)
         await asyncio.to_thread(self._host.start, job)
-        ready = self._answers[0] = asyncio.get_running_loop().create_future()
+        ready = self._answers[STARTED] = asyncio.get_running_loop().create_future()
         self._tasks = [
             asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
         ]
@@ -131,24 +143,18 @@ class AsyncEngine:
             crashed = "the engine's process ended during start-up; its own error is above"
             raise StartupError(crashed if str(error) == GONE else str(error)) from None
 
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        call = Call(next(self._call_numbers), method, arguments)
-        self._send(call)
-        self._answers[call.number] = asyncio.get_running_loop().create_future()
-        return await self._answers[call.number]
-
-    def _send(self, command: Any) -> None:
+    def _send(self, order: Order) -> None:
         if not self.healthy:
             raise EngineError(GONE)
         try:
-            self._commands.send(pickle.dumps(command, pickle.HIGHEST_PROTOCOL), zmq.NOBLOCK)
+            self._orders.send(pickle.dumps(order, pickle.HIGHEST_PROTOCOL), zmq.NOBLOCK)
         except zmq.Again:  # Nothing is connected any more.
             self._fail_all()
-            if isinstance(command, list | Call):
+            if isinstance(order, Submit | Control):
                 raise EngineError(GONE) from None
 
     async def _read(self) -> None:
-        decoder = msgspec.msgpack.Decoder(Report)
+        decoder = msgspec.msgpack.Decoder(DriverReport)
         while True:
             report = decoder.decode(await self._reports.recv())
             self.stats = report.stats or self.stats

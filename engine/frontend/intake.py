@@ -21,10 +21,10 @@ from engine.text.tokenizer import Tokenizer, read_template
 class Intake:
     """Thread-safe. Its calls block while they tokenize and compile."""
 
-    def __init__(self, info: ModelInfo, pool_tokens: int, *, in_process: bool = False) -> None:
+    def __init__(self, info: ModelInfo, longest_sequence: int, *, in_process: bool = False) -> None:
         self.info = info
         self.tokenizer = info.tokenizer
-        self.max_model_len = min(info.setup.max_model_len, pool_tokens)
+        self.max_model_len = longest_sequence
         self._in_process = in_process
         self._seeds = random.Random(info.config.seed)
 

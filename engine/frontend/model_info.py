@@ -45,7 +45,7 @@ class ModelInfo:
     def load(cls, config: EngineConfig, device: str | None = None) -> "ModelInfo":
         """`device` is the workers', where that differs from what this process can see."""
         folder = find_model(config.model, config.revision)
-        spec = read_spec(folder)
+        spec = read_spec(folder, config.quantization)
         spec.check_split(config.tensor_parallel_size)
         if (config.max_model_len or 0) > spec.max_positions:
             raise StartupError(

@@ -32,7 +32,7 @@ class Children:
         weakref.finalize(self, _end, self._idle)
 
     def translate(self, job: str, param: str) -> str:
-        """`Translator.translate` of the arguments in `job`, one line of JSON."""
+        """`ConstraintTranslator.translate` of the arguments in `job`, one line of JSON."""
         with self._places:
             child = self._take()
             assert child.stdin
@@ -87,9 +87,9 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
 def serve() -> None:
     """What a child runs: a line in, a line out."""
     from engine.grammar.constraint import Constraint
-    from engine.grammar.translate import Translator
+    from engine.grammar.translate import ConstraintTranslator
 
-    translator = Translator()
+    translator = ConstraintTranslator()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS has no such limit, and a host may have set a lower one.
         resource.setrlimit(resource.RLIMIT_AS, (COMPILE_BYTES, COMPILE_BYTES))

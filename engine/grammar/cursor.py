@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher
@@ -21,20 +22,27 @@ class Grammar:
         self.stop_ids = stop_ids
         # Ids that the grammar itself may allow, and that would cut an output short.
         self.early_stops: frozenset[int] = stop_ids - vocabulary.unused
+        self._opening = Cursor(self, start.deep_copy(), forced=[]).forced_tokens()
 
     def cursor(self) -> Cursor:
         """A new cursor, before the first token."""
-        return Cursor(self, self._start.deep_copy())
+        return Cursor(self, self._start.deep_copy(), forced=self._opening)
 
 
 class Cursor:
-    """One sequence's place in a grammar."""
+    """One sequence's place in a grammar.
 
-    __slots__ = ("_grammar", "_matcher", "error", "is_finished")
+    It remembers a run of forced tokens, since llguidance would work out all the rest of the run
+    again for each mask.
+    """
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
+    __slots__ = ("_forced", "_grammar", "_matcher", "_taken", "error", "is_finished")
+
+    def __init__(self, grammar: Grammar, matcher: LLMatcher, forced: list[int]) -> None:
         self._grammar = grammar
         self._matcher = matcher
+        self._forced = forced  # Never changed, so cursors may share it.
+        self._taken = 0  # Of those.
         self.error: str | None = None  # Once set, the sequence must end with this error.
         self.is_finished = matcher.is_stopped()  # The output matches, and nothing may follow.
 
@@ -46,18 +54,27 @@ class Cursor:
     def advance(self, token: int) -> None:
         """Move past a committed token, which is not a stop id."""
         if self.error is None and not self.is_finished:
-            self._settle(self._matcher.consume_token(token))
+            self._settle(token, consumed=self._matcher.consume_token(token))
         if self.error is not None:
             raise GrammarError(self.error)
 
-    def forced_tokens(self) -> list[int]:
-        """The tokens that the next masks would leave no choice about. The cursor stays put."""
-        tokens = self._matcher.compute_ff_tokens()
-        if tokens and (stops := self._grammar.early_stops):
-            return tokens[: next((i for i, token in enumerate(tokens) if token in stops), None)]
-        return tokens
+    @property
+    def next_forced(self) -> int | None:
+        """The next token, if it is known to be forced."""
+        return self._forced[self._taken] if self._taken < len(self._forced) else None
 
-    def _settle(self, consumed: bool) -> None:
+    def forced_tokens(self, most: int | None = None) -> list[int]:
+        """The tokens that the next masks would leave no choice about. The cursor stays put."""
+        if self.next_forced is None:
+            stops = self._grammar.early_stops
+            run = self._matcher.compute_ff_tokens()
+            self._forced = list(takewhile(lambda token: token not in stops, run)) if stops else run
+            self._taken = 0
+        return self._forced[self._taken : None if most is None else self._taken + most]
+
+    def _settle(self, token: int, *, consumed: bool) -> None:
+        is_on_run = consumed and token == self.next_forced
+        self._taken = self._taken + 1 if is_on_run else len(self._forced)
         if not consumed:
             return self._fail()
         self.is_finished = self._matcher.is_stopped() or (
@@ -85,16 +102,16 @@ class Cursor:
             self._fail()
             return
         complete = matcher.is_accepting()
-        _set_bits(mask, (end, *grammar.early_stops), False)
+        _set_bits(mask, (end, *grammar.early_stops), allowed=False)
         if complete and may_stop:
-            _set_bits(mask, grammar.stop_ids, True)
+            _set_bits(mask, grammar.stop_ids, allowed=True)
         if mask.any() or (not complete and self._respell(mask)):
             return
         if complete:
             self.is_finished = True
         else:
             self._fail("only a stop token could continue it")
-        _set_bits(mask, grammar.stop_ids or (end,), True)  # A sampler needs one token at least.
+        _set_bits(mask, grammar.stop_ids or (end,), allowed=True)  # A sampler needs one at least.
 
     def _respell(self, mask: np.ndarray) -> bool:
         """Allow other spellings of forced text whose usual first token is a stop id."""
@@ -104,7 +121,7 @@ class Cursor:
             for token in grammar.vocabulary.starting_with.get(forced[:1], ())
             if token not in grammar.stop_ids and self._matcher.validate_tokens([token])
         ]
-        _set_bits(mask, tokens, True)
+        _set_bits(mask, tokens, allowed=True)
         return bool(tokens)
 
 
@@ -114,8 +131,8 @@ def advance_all(moves: Sequence[tuple[Cursor, int]]) -> None:
     if moves:
         executor = moves[0][0]._grammar.vocabulary.executor
         consumed = executor.consume_token_par([(cursor._matcher, token) for cursor, token in moves])
-        for (cursor, _), fits in zip(moves, consumed, strict=True):
-            cursor._settle(fits)
+        for (cursor, token), fits in zip(moves, consumed, strict=True):
+            cursor._settle(token, consumed=fits)
 
 
 def fill_masks(cursors: Sequence[Cursor], may_stop: Sequence[bool], out: np.ndarray) -> None:
@@ -128,19 +145,26 @@ def fill_masks(cursors: Sequence[Cursor], may_stop: Sequence[bool], out: np.ndar
         return
     vocabulary = cursors[0]._grammar.vocabulary
     masks = out if out.flags.c_contiguous else np.empty(out.shape, np.int32)
-    rows = [(cursor._matcher, row) for row, cursor in enumerate(cursors)]
-    fill_next_token_bitmask_par(vocabulary.executor, rows, masks)
     words = masks.view(np.uint32)
+    unknown = []
+    for row, cursor in enumerate(cursors):
+        if (token := cursor.next_forced) is None:
+            unknown.append((cursor._matcher, row))
+        else:
+            words[row] = 0
+            _set_bits(words[row], [token], allowed=True)
+    if unknown:
+        fill_next_token_bitmask_par(vocabulary.executor, unknown, masks)
     # The end token is also all that a failed matcher allows.
     may_end = (words[:, vocabulary.end >> 5] >> (vocabulary.end & 31) & 1).tolist()
-    for row, cursor in enumerate(cursors):
-        if may_end[row] or cursor._grammar.early_stops:
-            cursor._settle_stops(words[row], may_stop[row])
+    for _, row in unknown:
+        if may_end[row] or cursors[row]._grammar.early_stops:
+            cursors[row]._settle_stops(words[row], may_stop[row])
     if masks is not out:
         out[:] = masks
 
 
-def _set_bits(mask: np.ndarray, tokens: Iterable[int], allowed: bool) -> None:
+def _set_bits(mask: np.ndarray, tokens: Iterable[int], *, allowed: bool) -> None:
     words = mask.data
     for token in tokens:
         bit = 1 << (token & 31)

@@ -20,7 +20,7 @@ _EMPTY = "no output matches it"
 _ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-class Translator:
+class ConstraintTranslator:
     """Tries each grammar on a tokenizer of single bytes, so it needs nothing of the model."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """The interface of an attention back end: plan once a step, run once a layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,22 +10,32 @@ from torch import Tensor
 
 from engine.kernels.staging import Staging
 
+LEAST_SHARERS = 4  # Of a `SharedPrefix`.
+
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    """One rank's attention, and the largest batch that it will see."""
+class AttentionSetup:
+    """One kind of layer on one rank, and the largest batch that it will see."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     cap: float | None
-    windows: tuple[int | None, ...]  # By layer: tokens visible, counting the token itself.
+    window: int | None  # Tokens visible, counting the token itself.
     dtype: torch.dtype
     fp8_cache: bool = False
     max_tokens: int
     max_decodes: int
     max_prefills: int
+
+
+class LayerCache(NamedTuple):
+    """What a layer's mixer has of the cache during one step."""
+
+    pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]: keys, then values.
+    locations: Tensor  # [tokens] int32: where the step's own go, as page * page_size + offset.
+    attend: Callable[[Tensor], Tensor]  # From queries to what they read, once those are written.
 
 
 class Shape(NamedTuple):
@@ -33,7 +44,7 @@ class Shape(NamedTuple):
     tokens: int
     decodes: int
     prefills: int
-    shares: bool = False
+    shares: bool = False  # It reads shared prefixes once (cascade attention).
 
 
 class SharedPrefix(NamedTuple):
@@ -53,16 +64,18 @@ class Layout:
     shared: list[SharedPrefix]
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
+    """A tile may reach past the window, so the pages behind it must hold no NaN."""
+
     name: str
-    capturable: bool  # Whether `prepare` and `run` can be part of a CUDA graph.
+    capturable: bool  # Whether `run` can be part of a CUDA graph.
     shares_prefixes: bool  # Whether it gains from `Layout.shared`.
 
     def plan(self, layout: Layout, staging: Staging) -> None:
         """The host's work, which is all that happens before a graph replays."""
 
     def prepare(self) -> None:
-        """The device's work before the first layer."""
+        """Called before the first layer of each forward pass."""
 
-    def run(self, layer: int, queries: Tensor, cache: Tensor) -> Tensor:
-        """`queries` and the result are [tokens, heads, head_dim]; `cache` is the layer's."""
+    def run(self, group: int, cache: Tensor, queries: Tensor) -> Tensor:
+        """One layer, of cache `group`. Queries and result are [tokens, heads, head_dim]."""

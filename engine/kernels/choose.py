@@ -7,7 +7,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
-from engine.kernels.attention import Attention, AttentionSpec
+from engine.kernels.attention import AttentionBackend, AttentionSetup
 from engine.kernels.ops import Ops
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.slot_table import SlotTable
@@ -16,56 +16,56 @@ log = logging.getLogger("quire")
 FP8_CAPABILITY = (8, 9)
 
 
-def choose_ops(config: EngineConfig, device: torch.device, fp8_weights: bool = False) -> Ops:
-    _check_features(config, device, fp8_weights)
+def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
+    _check_features(config, device)
     if device.type == "cpu":
         return Ops()
     if find_spec("triton") is None:
         raise StartupError("a GPU needs Triton; install quire with its 'cuda' extra")
     from engine.kernels.gpu.ops import gpu_ops
 
-    return gpu_ops(config.deterministic)
+    return gpu_ops(deterministic=config.deterministic)
 
 
 def choose_attention(
-    config: EngineConfig, spec: AttentionSpec, table: SlotTable, build: bool = False
-) -> Attention:
+    config: EngineConfig, setup: AttentionSetup, table: SlotTable, *, build: bool = False
+) -> AttentionBackend:
     wanted = config.attention_backend
     if not table.rows.is_cuda and wanted not in ("auto", "torch"):
         raise StartupError(f"attention_backend {wanted!r} needs a GPU; use 'auto' or 'torch'")
     if wanted == "torch" or not table.rows.is_cuda:
-        return TorchAttention(spec, table)
+        return TorchAttention(setup, table)
     from engine.kernels.gpu import flashinfer_modules
     from engine.kernels.gpu.flashinfer_attention import FlashInferAttention
     from engine.kernels.gpu.triton_attention import TritonAttention
 
-    triton = TritonAttention(spec, table, config.deterministic)
+    triton = TritonAttention(setup, table, config.deterministic)
     if wanted == "triton":
         return triton
-    obstacle = flashinfer_modules.obstacle(config, spec, build or wanted == "flashinfer")
+    may_compile = build or wanted == "flashinfer"
+    obstacle = flashinfer_modules.obstacle(config, setup, may_compile=may_compile)
     if obstacle is None:
         if build:
-            flashinfer_modules.build_all(spec)
+            flashinfer_modules.build_all(setup)
         # On an H100, Triton's decode is the quicker and FlashInfer's prefill by far.
-        return FlashInferAttention(spec, table, triton, decodes=wanted == "flashinfer")
+        return FlashInferAttention(setup, table, triton, decodes=wanted == "flashinfer")
     if wanted == "flashinfer":
         raise StartupError(f"attention_backend 'flashinfer' can't run: {obstacle}; use 'triton'")
     log.warning("Attention runs on Triton rather than FlashInfer: %s", obstacle)
     return triton
 
 
-def _check_features(config: EngineConfig, device: torch.device, fp8_weights: bool) -> None:
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+
+
+def _check_features(config: EngineConfig, device: torch.device) -> None:
     if config.deterministic:
-        if fp8_weights:
-            raise StartupError("deterministic is not supported with FP8 weights")
         if device.type != "cuda" or config.attention_backend == "torch":
             raise StartupError("deterministic needs a GPU and the Triton attention back end")
         if config.tensor_parallel_size > 2:
             raise StartupError(
                 "deterministic allows 2 ranks at most, since NCCL's order of sums follows the batch"
             )
-    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
-    if fp8_weights and device.type == "cuda" and not has_fp8:
-        raise StartupError("FP8 weights need a GPU of compute capability 8.9 or more")
-    if config.kv_cache_dtype == "fp8" and not has_fp8:
+    if config.kv_cache_dtype == "fp8" and not has_fp8(device):
         raise StartupError("kv_cache_dtype 'fp8' needs a GPU of compute capability 8.9 or more")

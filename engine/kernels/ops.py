@@ -1,28 +1,146 @@
 """The kernels that a worker calls, chosen once for the device. `reference` defines each one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from engine.kernels.reference import cap, experts, fp8, layers, sampling, slots
+from engine.kernels.slot_table import Inputs, SlotTable
+
+
+class LinearOp(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[tokens, in] by a weight of [out, in]."""
+
+
+class Fp8LinearOp(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+        """The same for an FP8 weight, whose rows have `scales`."""
+
+
+class HeadOp(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """The same product into `out`, [tokens, vocab] float32."""
+
+
+class NormOp(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        kind: str,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Normalise `x`; or add it to `residual` in place, and normalise the sum."""
+
+
+class ActivateOp(Protocol):
+    def __call__(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+        """A gated `x` is [tokens, gate then up]."""
+
+
+class RotateAndStoreOp(Protocol):
+    def __call__(
+        self,
+        qkv: Tensor,
+        table: Tensor | None,
+        table_rows: Tensor,
+        cache: Tensor,
+        locations: Tensor,
+        head_norms: tuple[Tensor, Tensor] | None = None,
+        eps: float = 0.0,
+        norm_kind: str = "rms",
+    ) -> Tensor:
+        """Norm and rotate the heads, write keys and values to `cache`, and return the queries."""
+
+
+class SoftCapOp(Protocol):
+    def __call__(self, logits: Tensor, cap: float) -> None:
+        """Squash into (-cap, cap), in place."""
+
+
+class RouteOp(Protocol):
+    def __call__(
+        self, scores: Tensor, top_k: int, kind: str, jitter: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """The weights and the ids of each token's experts."""
+
+
+class ExpertsOp(Protocol):
+    def __call__(
+        self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, kind: str
+    ) -> Tensor:
+        """The weighted sum of each token's experts."""
+
+
+class WriteOp(Protocol):
+    def __call__(self, table: SlotTable, changes: Tensor) -> None:
+        """Apply [3, count] changes: slots, columns and values."""
+
+
+class GatherOp(Protocol):
+    def __call__(self, table: SlotTable, slots: Tensor, positions: Tensor) -> Inputs:
+        """Read a batch's inputs from the slot table."""
+
+
+class AdjustOp(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        table: SlotTable,
+        slots: Tensor,
+        positions: Tensor,
+        mask_rows: Tensor,
+        masks: Tensor,
+        vocab: int,
+    ) -> None:
+        """Apply penalties, biases and bans, into the second plane of `logits`."""
+
+
+class DrawOp(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        table: SlotTable,
+        slots: Tensor,
+        positions: Tensor,
+        results: Tensor,
+        vocab: int,
+    ) -> None:
+        """Sample each row's token, into `results` and its slot."""
+
+
+class ScoreOp(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        table: SlotTable,
+        slots: Tensor,
+        positions: Tensor,
+        ks: Tensor,
+        results: Tensor,
+    ) -> None:
+        """Score the slot's token and the k best, into `results`."""
 
 
 @dataclass(frozen=True)
 class Ops:
-    """The defaults are the torch twins."""
+    """The defaults are the torch twins, which give each argument's shape."""
 
-    linear: Callable[..., Tensor] = layers.linear
-    fp8_linear: Callable[..., Tensor] = fp8.fp8_linear
-    head: Callable[..., None] = layers.head
-    norm: Callable[..., Tensor] = layers.norm
-    activate: Callable[..., Tensor] = layers.activate
-    rotate_and_store: Callable[..., Tensor] = layers.rotate_and_store
-    soft_cap: Callable[..., None] = cap.soft_cap
-    route: Callable[..., tuple[Tensor, Tensor]] = experts.route
-    experts: Callable[..., Tensor] = experts.experts
-    write: Callable[..., None] = slots.write
-    gather: Callable[..., tuple[Tensor, Tensor, Tensor]] = slots.gather
-    adjust: Callable[..., None] = sampling.adjust
-    draw: Callable[..., None] = sampling.draw
-    score: Callable[..., None] = sampling.score
+    linear: LinearOp = layers.linear
+    fp8_linear: Fp8LinearOp = fp8.fp8_linear
+    head: HeadOp = layers.head
+    norm: NormOp = layers.norm
+    activate: ActivateOp = layers.activate
+    rotate_and_store: RotateAndStoreOp = layers.rotate_and_store
+    soft_cap: SoftCapOp = cap.soft_cap
+    route: RouteOp = experts.route
+    experts: ExpertsOp = experts.experts
+    write: WriteOp = slots.write
+    gather: GatherOp = slots.gather
+    adjust: AdjustOp = sampling.adjust
+    draw: DrawOp = sampling.draw
+    score: ScoreOp = sampling.score

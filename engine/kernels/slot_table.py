@@ -1,9 +1,12 @@
 """What a device keeps for each running sequence: one int32 row, so one kernel writes any change."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from engine.arithmetic import round_up
 from engine.params import MAX_LOGIT_BIAS, MAX_STOP_IDS
 
 
@@ -34,20 +37,32 @@ STOPS = 32
 BIAS_IDS = STOPS + 2 * MAX_STOP_IDS  # The user's ids, and room for the model's.
 BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIAS
 PAGES = BIAS_VALUES + MAX_LOGIT_BIAS
+ALIGNMENT = 16  # Columns. Triton compiles a kernel again for a pointer that is less aligned.
+
+
+class Inputs(NamedTuple):
+    """What the decoder needs of a batch's tokens. All are int32."""
+
+    tokens: Tensor  # [tokens]
+    rope_rows: Tensor  # [tokens] Rows of the RoPE table.
+    locations: Tensor  # [cache groups, tokens] Where keys and values go: page * page_size + offset.
 
 
 class SlotTable:
-    """Rows of settings, stop ids, biases, pages and tokens. The last row pads batches."""
+    """Rows of settings, stop ids, biases, each cache group's pages, and tokens.
 
-    def __init__(self, slots: int, max_length: int, page_size: int, device: torch.device) -> None:
+    The last row pads batches. It stays all zeros, so its keys and values go to page 0.
+    """
+
+    def __init__(
+        self, slots: int, max_length: int, page_size: int, device: torch.device, groups: int = 1
+    ) -> None:
         self.page_size = page_size
         self.padding_slot = slots
-        self.first_token = PAGES + _aligned(max_length // page_size + 1)
-        self.width = self.first_token + _aligned(max_length + 1)
+        self.most_pages = round_up(max_length // page_size + 1, ALIGNMENT)  # Of one group.
+        self.first_token = PAGES + groups * self.most_pages
+        self.width = self.first_token + round_up(max_length + 1, ALIGNMENT)
         self.rows = torch.zeros(slots + 1, self.width, dtype=torch.int32, device=device)
-        self.pages = self.rows[:, PAGES : self.first_token]
+        # For each group, [slots + 1, most_pages].
+        self.pages = self.rows[:, PAGES : self.first_token].split(self.most_pages, dim=1)
         self.tokens = self.rows[:, self.first_token :]
-
-
-def _aligned(count: int) -> int:
-    return -(-count // 16) * 16

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.arithmetic import round_up
+
 ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not on 16 bytes.
 
 
@@ -36,7 +38,7 @@ class Staging:
         host = self._arrays[self.turn][start:end]
         host[: values.size] = values.reshape(-1)
         host[values.size :] = fill
-        self._used = -(-end // ALIGNMENT) * ALIGNMENT
+        self._used = round_up(end, ALIGNMENT)
         return self._device[start:end]
 
     def upload(self) -> None:

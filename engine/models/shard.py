@@ -7,33 +7,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.arithmetic import ceil_div, round_up
 from engine.errors import StartupError
 from engine.kernels.ops import Ops
-from engine.kernels.reference.fp8 import FP8
+from engine.models.formats import FORMATS
+from engine.models.formats.base import Format, Piece, Stored
+from engine.models.formats.plain import Plain
 from engine.models.parallel import Group
-from engine.protocol.spec import Mixture, ModelSpec
+from engine.models.rope import rope_table
+from engine.protocol.spec import ModelSpec, Rope
 
 ALL = slice(None)
+VOCAB_ALIGNMENT = 16  # Of a rank's slice, for the head's product.
 
 
-class Affine(NamedTuple):
-    """The weight and bias of a norm, or of the head."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Linear:
     """One of a layer's matrix products."""
 
-    weight: Tensor  # [out, in]
+    ops: Ops
+    matrix: Format
     bias: Tensor | None
-    scales: Tensor | None  # [out] float32, if the weight is FP8.
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        if self.scales is None:
-            return ops.linear(x, self.weight, self.bias)
-        return ops.fp8_linear(x, self.weight, self.bias, self.scales)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.matrix.multiply(self.ops, x, self.bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    ops: Ops
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    kind: str
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Given a residual, add `x` to it in place and normalise the sum."""
+        return self.ops.norm(x, self.weight, self.bias, self.eps, self.kind, residual)
 
 
 class Part(NamedTuple):
@@ -42,125 +52,165 @@ class Part(NamedTuple):
     size: int  # Its rows in the checkpoint.
     kept: slice  # This rank's.
 
+    @property
+    def kept_size(self) -> int:
+        return self.kept.stop - self.kept.start
+
 
 class Copy(NamedTuple):
-    """A piece of a checkpoint's tensor, and the view that it fills."""
+    """A piece of a checkpoint's weight, and the view that it fills."""
 
-    piece: tuple[slice, ...]
-    target: Tensor
-    scales: Tensor | None = None  # Filled too, if the target is FP8.
+    piece: Piece
+    target: Format
 
 
 @dataclass
 class Destination:
-    """Where one tensor of the checkpoint goes."""
+    """Where one weight of the checkpoint goes."""
 
-    shape: tuple[int, ...]
-    transposed: bool = False  # Pieces are then cut from its transpose.
+    stored: Stored
+    format: type[Format]
     copies: list[Copy] = field(default_factory=list)
-
-    @property
-    def fp8(self) -> bool:
-        return any(copy.scales is not None for copy in self.copies)
 
 
 class Shard:
     """One rank's weights. Their addresses never change, so CUDA graphs outlive an update."""
 
-    def __init__(self, spec: ModelSpec, group: Group, device: torch.device, dtype: torch.dtype):
-        if spec.fp8 and spec.mixture:
-            raise StartupError("FP8 weights are not supported for mixtures of experts")
-        if spec.fp8 and device.type == "cuda" and dtype != torch.bfloat16:
-            raise StartupError(f"FP8 weights need dtype 'bfloat16' on a GPU, not {dtype}")
-        self.spec, self.group, self.device, self.dtype = spec, group, device, dtype
-        self.tensors: list[Tensor] = []  # All but the FP8 matrices, which have their own list.
-        self.fp8_matrices: list[tuple[Tensor, Tensor]] = []  # (weight, scales)
+    def __init__(
+        self,
+        spec: ModelSpec,
+        ops: Ops,
+        group: Group,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_length: int,
+    ) -> None:
+        self.spec = spec
+        self.ops = ops
+        self.group = group
+        self.device = device
+        self.dtype = dtype
+        self.weights: list[Format] = []
         self.destinations: dict[str, Destination] = {}  # By name in the checkpoint.
-        # Padding keeps the ranks' slices of the vocabulary equal, and aligned for the product.
-        padded = -(-spec.vocab_size // (16 * group.size)) * 16
-        self.vocab_rows = padded if group.size > 1 else spec.vocab_size
+        self.vocab_rows = spec.vocab_size
+        if group.size > 1:  # Padding keeps the ranks' slices equal.
+            self.vocab_rows = round_up(ceil_div(spec.vocab_size, group.size), VOCAB_ALIGNMENT)
         self.vocab_start = group.rank * self.vocab_rows
+        self._max_length = max_length
+        self._rope_tables: dict[Rope, Tensor] = {}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for weight in self.weights for tensor in weight.tensors]
+
+    def rope_table(self, rope: Rope) -> Tensor:
+        """Layers that rotate alike share one."""
+        if rope not in self._rope_tables:
+            self._rope_tables[rope] = rope_table(rope, self._max_length, self.device)
+        return self._rope_tables[rope]
 
     def whole(self, name: str, *shape: int) -> Tensor:
         """A tensor that every rank holds in full."""
-        tensor = self._allocate(*shape)
-        self._expect(name, shape, ALL, tensor)
-        return tensor
+        target = self._allocate(Plain, name, shape)
+        self._expect(Stored(name, shape), ALL, target)
+        return target.weight
 
-    def norm(self, name: str) -> Affine:
-        size, has_bias = self.spec.hidden_size, self.spec.norm == "layer"
-        weight = self.whole(f"{name}.weight", size)
-        return Affine(weight, self.whole(f"{name}.bias", size) if has_bias else None)
+    def norm(self, name: str) -> Norm:
+        spec = self.spec
+        weight = self.whole(f"{name}.weight", spec.hidden_size)
+        bias = self.whole(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
+        return Norm(self.ops, weight, bias, spec.norm_eps, spec.norm)
 
     def by_vocabulary(self, name: str, *width: int) -> Tensor:
         """This rank's rows of a tensor that has one for each token, and then padding."""
-        tensor, total = self._allocate(self.vocab_rows, *width), self.spec.vocab_size
-        start, stop = min(self.vocab_start, total), min(self.vocab_start + self.vocab_rows, total)
-        self._expect(name, (total, *width), slice(start, stop), tensor[: stop - start])
-        return tensor
+        total = self.spec.vocab_size
+        start = min(self.vocab_start, total)
+        stop = min(self.vocab_start + self.vocab_rows, total)
+        target = self._allocate(Plain, name, (self.vocab_rows, *width))
+        self._expect(Stored(name, (total, *width)), slice(start, stop), target[: stop - start])
+        return target.weight
 
-    def by_outputs(self, names: Sequence[str], parts: Sequence[Part], has_bias: bool) -> Product:
-        """A fused product from the hidden state, of which each rank computes some outputs."""
-        rows, hidden = sum(kept.stop - kept.start for _, kept in parts), self.spec.hidden_size
-        weight, scales = self._allocate_matrix(names[0], rows, hidden)
-        bias = self._allocate(rows) if has_bias else None
-        fused = len(names) < len(parts)
-        skipped = filled = 0
-        for number, (size, kept) in enumerate(parts):
-            name = names[0 if fused else number]
-            total = sum(part.size for part in parts) if fused else size
-            source = slice(skipped + kept.start, skipped + kept.stop)
-            target = slice(filled, filled + kept.stop - kept.start)
-            copy = Copy((source, ALL), weight[target], None if scales is None else scales[target])
-            self._expect_matrix(name, (total, hidden), copy)
-            if bias is not None:
-                self._expect(f"{name}.bias", (total,), source, bias[target])
-            skipped, filled = skipped + size * fused, target.stop
-        return Product(weight, bias, scales)
-
-    def by_inputs(self, name: str, inputs: int, has_bias: bool) -> Product:
-        """A product back to the hidden state, whose results the ranks add up."""
+    def by_outputs(self, modules: Sequence[str], parts: Sequence[Part], *, bias: bool) -> Linear:
+        """A fused product from the hidden state, split by its outputs (column-parallel)."""
         hidden = self.spec.hidden_size
-        weight, scales = self._allocate_matrix(name, hidden, inputs // self.group.size)
-        copy = Copy((ALL, self.group.share(inputs)), weight, scales)
-        self._expect_matrix(name, (hidden, inputs), copy)
-        if has_bias and self.group.rank > 0:  # The sum must hold the bias once.
-            self.destinations[f"{name}.bias"], has_bias = Destination((hidden,)), False
-        return Product(weight, self.whole(f"{name}.bias", hidden) if has_bias else None, scales)
+        rows = sum(part.kept_size for part in parts)
+        matrix = self._allocate(self._format_of(modules), modules[0], (rows, hidden))
+        biases = self._allocate(Plain, modules[0], (rows,)) if bias else None
+        filled = 0
+        for module, part in _in_checkpoint(modules, parts):
+            target = slice(filled, filled + part.kept_size)
+            self._expect_matrix(module, (part.size, hidden), part.kept, matrix[target])
+            if biases is not None:
+                self._expect(Stored(f"{module}.bias", (part.size,)), part.kept, biases[target])
+            filled += part.kept_size
+        return Linear(self.ops, matrix, None if biases is None else biases.weight)
 
-    def experts(self, prefix: str, mixture: Mixture) -> tuple[Tensor, Tensor]:
-        """A slice of every expert, so that the ranks have equal work whatever the routing."""
-        inner, hidden = mixture.inner_size, self.spec.hidden_size
-        kept, width = self.group.share(inner), inner // self.group.size
-        gate_up = self._allocate(mixture.experts, 2 * width, hidden)
-        down = self._allocate(mixture.experts, hidden, width)
-        for expert in range(mixture.experts):
-            names = [f"{prefix}.{expert}.{name}" for name in self.spec.names.expert]
-            for name, target in zip(names[:2], gate_up[expert].chunk(2), strict=True):
-                self._expect_matrix(name, (inner, hidden), Copy((kept, ALL), target))
-            self._expect_matrix(names[2], (hidden, inner), Copy((ALL, kept), down[expert]))
-        return gate_up, down
+    def by_inputs(self, module: str, inputs: int, *, bias: bool) -> Linear:
+        """A product back to the hidden state, whose results the ranks add up (row-parallel)."""
+        hidden = self.spec.hidden_size
+        shape = hidden, inputs // self.group.size
+        matrix = self._allocate(self._format_of([module]), module, shape)
+        self._expect_matrix(module, (hidden, inputs), (ALL, self.group.share(inputs)), matrix)
+        name = f"{module}.bias"
+        if bias and self.group.rank == 0:  # The sum must hold the bias once.
+            return Linear(self.ops, matrix, self.whole(name, hidden))
+        if bias:
+            self.destinations[name] = Destination(Stored(name, (hidden,)), Plain)
+        return Linear(self.ops, matrix, None)
 
-    def _allocate(self, *shape: int) -> Tensor:
-        self.tensors.append(torch.empty(shape, device=self.device, dtype=self.dtype))
-        return self.tensors[-1]
+    def experts(self, modules: Sequence[Sequence[str]], inner: int) -> tuple[Format, Format]:
+        """Gate and up stacked, and down, from the three modules of each expert.
 
-    def _allocate_matrix(self, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
-        if not self.spec.fp8:
-            return self._allocate(rows, columns), None
-        if rows % 16 or columns % 16:
+        A rank has a slice of every expert, so the ranks have equal work whatever the routing.
+        """
+        hidden = self.spec.hidden_size
+        kept = self.group.share(inner)
+        width = inner // self.group.size
+        kind = self._format_of([module for expert in modules for module in expert])
+        gate_ups = self._allocate(kind, modules[0][0], (len(modules), 2 * width, hidden))
+        downs = self._allocate(kind, modules[0][2], (len(modules), hidden, width))
+        for expert, (gate, up, down) in enumerate(modules):
+            self._expect_matrix(gate, (inner, hidden), kept, gate_ups[expert, :width])
+            self._expect_matrix(up, (inner, hidden), kept, gate_ups[expert, width:])
+            self._expect_matrix(down, (hidden, inner), (ALL, kept), downs[expert, :])
+        return gate_ups, downs
+
+    def _format_of(self, modules: Sequence[str]) -> type[Format]:
+        """Modules that are multiplied together must share one."""
+        examples = {self.spec.quantization.format_of(module): module for module in modules}
+        if len(examples) > 1:
+            described = " and ".join(f"{module} is {name}" for name, module in examples.items())
             raise StartupError(
-                f"FP8 weights need sizes that are multiples of 16, and with tensor_parallel_size "
-                f"{self.group.size} the product of {name} is {rows} by {columns}"
+                f"{described}, but they run as one product; "
+                f"quantization {self.spec.quantization.format!r} converts both"
             )
-        weight = torch.empty(rows, columns, device=self.device, dtype=FP8)
-        self.fp8_matrices.append((weight, weight.new_empty(rows, dtype=torch.float32)))
-        return self.fp8_matrices[-1]
+        (name,) = examples
+        return FORMATS[name]
 
-    def _expect(self, name: str, shape: tuple[int, ...], rows: slice, target: Tensor) -> None:
-        self.destinations.setdefault(name, Destination(shape)).copies.append(Copy((rows,), target))
+    def _allocate(self, kind: type[Format], name: str, shape: tuple[int, ...]) -> Format:
+        self.weights.append(kind.allocate(name, shape, self.device, self.dtype))
+        return self.weights[-1]
 
-    def _expect_matrix(self, name: str, shape: tuple[int, int], copy: Copy) -> None:
+    def _expect(self, stored: Stored, piece: Piece, target: Format) -> None:
+        destination = self.destinations.setdefault(stored.name, Destination(stored, type(target)))
+        destination.copies.append(Copy(piece, target))
+
+    def _expect_matrix(
+        self, module: str, shape: tuple[int, int], piece: Piece, target: Format
+    ) -> None:
         transposed = self.spec.names.transposed
-        destination = Destination(shape[::-1] if transposed else shape, transposed)
-        self.destinations.setdefault(f"{name}.weight", destination).copies.append(copy)
+        stored = Stored(f"{module}.weight", shape[::-1] if transposed else shape, transposed)
+        self._expect(stored, piece, target)
+
+
+def _in_checkpoint(modules: Sequence[str], parts: Sequence[Part]) -> list[tuple[str, Part]]:
+    """The module that holds each part. If there is one for all, they follow each other in it."""
+    if len(modules) == len(parts):
+        return list(zip(modules, parts, strict=True))
+    total = sum(part.size for part in parts)
+    located = []
+    offset = 0
+    for size, kept in parts:
+        located.append((modules[0], Part(total, slice(offset + kept.start, offset + kept.stop))))
+        offset += size
+    return located

@@ -1,6 +1,7 @@
 """What passes between a front end (HTTP, `LLM`, the Ray client) and the driver."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -26,6 +27,26 @@ class Request:
     stream: bool = False  # Without it, each choice sends one delta, at its end.
     priority: int = 0  # Lower runs first.
     cache_salt: str | None = None
+    outputs: dict[int, list[int]] | None = None  # If it resumes: see `after`.
+
+    @property
+    def choices(self) -> dict[int, list[int]]:
+        """The choices to generate, each with the output that its caller has already."""
+        if self.outputs is None:
+            return {choice: [] for choice in range(self.params.n)}
+        return self.outputs
+
+    def after(self, deltas: Iterable["Delta"]) -> "Request | None":
+        """What is left of it once its `deltas` have arrived, or None if it is complete.
+
+        Any engine with the same weights answers that with the deltas that would have followed.
+        """
+        outputs = {choice: list(tokens) for choice, tokens in self.choices.items()}
+        for delta in deltas:
+            outputs[delta.choice] += delta.token_ids
+            if delta.finish_reason is not None:
+                del outputs[delta.choice]
+        return replace(self, outputs=outputs) if outputs else None
 
 
 class Scores(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -66,13 +87,20 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
             raise (GrammarError if self.is_grammars_fault else EngineError)(self.error)
 
 
+class Limits(msgspec.Struct, frozen=True, array_like=True):
+    """What an engine turned out to have room for."""
+
+    max_num_seqs: int
+    longest_sequence: int  # In tokens: `max_model_len`, or less if that is all the pool holds.
+
+
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
     """The driver's load now, and its counters since it started."""
 
     running: int = 0  # Sequences.
     waiting: int = 0
     waiting_tokens: int = 0
-    pages: int = 0
+    pages: int = 0  # In blocks: `block_size` tokens of every layer.
     free_pages: int = 0  # Cached pages that no sequence holds count as free.
     steps: int = 0
     prompt_tokens: int = 0  # Once for each request, whatever its n.

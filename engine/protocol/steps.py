@@ -1,16 +1,21 @@
 """What passes between the driver and its workers, and how the driver reaches them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from engine.config import EngineConfig
 from engine.params import SamplingParams
+from engine.protocol.cache_layout import CacheLayout
+from engine.protocol.commands import Command
 from engine.protocol.spec import ModelSpec
 
 NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
+NO_PAGE = -1  # Stands where a page was, or would be, behind a sliding window.
+MASK_BITS = 32  # Tokens in one word of a grammar's mask.
 MAX_GUESSES = 64  # Samples in a step that checks draft tokens.
 
 
@@ -27,10 +32,25 @@ class WorkerSetup:
     sampled_vocab: int  # Ids from here on have no text, and are never sampled.
     build_kernels: bool = False  # Compile even those that take minutes.
 
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        ranks = self.config.tensor_parallel_size
+        caches = [layer.mixer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
+        return CacheLayout.of(caches, self.config.block_size)
+
+    @property
+    def slots(self) -> int:
+        """`max_num_seqs`, once the workers have settled it."""
+        assert self.config.max_num_seqs is not None
+        return self.config.max_num_seqs
+
     @property
     def max_samples(self) -> int:
         """The most tokens that one step samples."""
-        return min(max(self.config.max_num_seqs, MAX_GUESSES), self.token_budget)
+        return min(max(self.slots, MAX_GUESSES), self.token_budget)
+
+    def with_settings(self, **settings: Any) -> "WorkerSetup":
+        return replace(self, config=replace(self.config, **settings))
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +60,7 @@ class Admission:
     slot: int
     tokens: np.ndarray
     computed: int  # Leading tokens whose KV is in `pages` already.
-    pages: list[int]
+    pages: list[list[int]]  # By cache group.
     prompt_length: int
     params: SamplingParams
     key: int  # 64 bits, from the seed and the choice.
@@ -59,6 +79,19 @@ class PromptScoring:
     k: int
 
 
+class PageChange(NamedTuple):
+    slot: int
+    group: int
+    place: int  # In the slot's list of that group's pages.
+    page: int
+
+
+class TokenChange(NamedTuple):
+    slot: int
+    position: int
+    token: int
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One forward pass: a row for each sequence, and what changed in the slots."""
@@ -69,8 +102,8 @@ class Step:
     samples: np.ndarray  # [rows] How many of the last positions sample a token.
     guided: np.ndarray  # [rows] Whether the row's sample waits for a `Guidance`.
     admissions: list[Admission] = field(default_factory=list)
-    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, index, page)
-    new_tokens: list[tuple[int, int, int]] = field(default_factory=list)  # (slot, position, token)
+    new_pages: list[PageChange] = field(default_factory=list)
+    new_tokens: list[TokenChange] = field(default_factory=list)
     scorings: list[PromptScoring] = field(default_factory=list)
 
 
@@ -78,7 +111,7 @@ class Step:
 class Guidance:
     """The second half of a step that has guided rows. It lists them in the step's order."""
 
-    masks: np.ndarray  # [masks, ceil(sampled_vocab / 32)] int32; a set bit allows a token.
+    masks: np.ndarray  # [masks, ceil(sampled_vocab / MASK_BITS)] int32; a set bit allows a token.
     mask_rows: np.ndarray  # [guided rows] int32: its row of `masks`, or -1 for none.
     processors: dict[int, Callable[[Any], Any]]  # By guided row; only for a worker in process.
 
@@ -98,7 +131,8 @@ class WorkersLost(Exception):
 class Workers(Protocol):
     """All ranks of one model, loaded and ready. Any method but `close` may raise `WorkersLost`."""
 
-    pages: int  # The pool's size, the same on every rank.
+    blocks: int  # The pool's size, the same on every rank.
+    slots: int
 
     def send(self, message: Step | Guidance) -> None:
         """Start the work on every rank, in order, and return without waiting for it.
@@ -112,11 +146,8 @@ class Workers(Protocol):
     def check(self) -> None:
         """Raise if a rank is gone. The driver calls this while idle."""
 
-    def update_weights(self, weights: Any) -> None:
-        """Copy new weights in place: a folder or Hub name, or a mapping of names to tensors.
-
-        `RequestError` means that they were refused and that nothing changed.
-        """
+    def control(self, command: Command) -> None:
+        """Have every rank obey. `RequestError` means that they refused, and nothing changed."""
 
     def close(self) -> None: ...
 

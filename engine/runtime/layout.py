@@ -30,7 +30,7 @@ def lay_out(step: Step, shapes: Shapes, sharing: Sharing | None) -> tuple[Layout
     prefill_counts = counts[short_rows:]
     decodes = len(slots) - int(prefill_counts.sum())
     shared = sharing.find(slots[:decodes], positions[:decodes]) if sharing else []
-    shape = shapes.fit(len(slots), decodes, len(prefill_counts), bool(shared))
+    shape = shapes.fit(len(slots), decodes, len(prefill_counts), shares=bool(shared))
     layout = Layout(
         shape, slots, positions, decodes, prefill_counts, shared if shape.shares else []
     )

@@ -1,10 +1,14 @@
-"""Sizes the KV pool from the memory that is left once everything else has been at its peak."""
+"""Sizes the slots and the KV pool, from the memory that everything else leaves."""
 
 import psutil
 import torch
 
+from engine.arithmetic import ceil_div
+from engine.config import FULL_BATCH
 from engine.errors import StartupError
+from engine.kernels.slot_table import SlotTable
 from engine.protocol.steps import WorkerSetup
+from engine.runtime.cache import OWN_PAGES, block_bytes
 from engine.runtime.shapes import GRAPH_TOKENS
 
 GIB = 1 << 30
@@ -12,47 +16,78 @@ CPU_POOL = 2 * GIB
 CONTEXT = 640 << 20  # The most that a CUDA context takes before we can measure anything.
 GRAPH_BYTES_A_LAYER = 12 << 20  # The driver's own memory for all recorded graphs.
 HEADROOM = 256 << 20  # For kernels loaded later, and for fragmentation.
+MOST_SLOTS = 1024
+SHORT_SEQUENCE = 256  # Tokens. A slot is worth having if the pool holds that many more.
+SLOTS_SHARE = 0.05  # Of the pool's memory, for the slots beyond a full batch.
 
 
 class Memory:
-    """Make one before the model loads, and ask for `pool_bytes` after the largest step has run."""
+    """Make one before the model is allocated."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
         if setup.device == "cuda":
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
             self._free_at_start = torch.cuda.mem_get_info()[0]
 
-    def pool_bytes(self, graphs: bool) -> int:
-        setup, fraction = self._setup, self._setup.config.gpu_memory_utilization
-        if setup.device == "cpu":
+    def unused_bytes(self) -> int:
+        """What is left now of `gpu_memory_utilization`."""
+        fraction = self._setup.config.gpu_memory_utilization
+        if self._setup.device == "cpu":
             return min(CPU_POOL, int(psutil.virtual_memory().available * fraction))
-        activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        ours = self._free_at_start - free + min(total - self._free_at_start, CONTEXT)
+        context = min(total - self._free_at_start, CONTEXT)
+        ours = context + self._free_at_start - free
+        return min(int(total * fraction) - ours, free)
+
+    def pool_bytes(self, *, graphs: bool) -> int:
+        """Ask once the largest step has run, since torch's peak was last reset."""
+        setup = self._setup
+        if setup.device == "cpu":
+            return self.unused_bytes()
+        activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         # Steps of odd sizes leave the allocator with blocks that the largest can't use.
         reserve = 2 * activations + HEADROOM
         if graphs:
             reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
-            reserve += GRAPH_BYTES_A_LAYER * setup.spec.layers
-        return min(int(total * fraction) - ours, free) - reserve
+            reserve += GRAPH_BYTES_A_LAYER * len(setup.spec.layers)
+        return self.unused_bytes() - reserve
 
 
-def count_pages(setup: WorkerSetup, pool_bytes: int, page_bytes: int) -> int:
-    config, pages = setup.config, pool_bytes // page_bytes - 1
-    if pages < 1:
+def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
+    """The default `max_num_seqs`: whole batches, as many as the pool can fill and afford."""
+    if setup.device == "cpu":
+        return FULL_BATCH
+    config = setup.config
+    blocks = config.num_gpu_blocks_override or unused_bytes // block_bytes(setup)
+    fillable = blocks * config.block_size // SHORT_SEQUENCE
+    affordable = FULL_BATCH + int(SLOTS_SHARE * unused_bytes) // _slot_bytes(setup)
+    most = min(MOST_SLOTS, fillable, affordable, setup.token_budget)
+    return max(most // FULL_BATCH, 1) * FULL_BATCH
+
+
+def count_blocks(setup: WorkerSetup, pool_bytes: int) -> int:
+    layout = setup.cache_layout
+    blocks = pool_bytes // block_bytes(setup) - OWN_PAGES
+    if blocks < 1:
         raise StartupError(
             "no memory is left for the KV cache; raise gpu_memory_utilization, or lower "
             "max_num_batched_tokens or max_num_seqs"
         )
-    if config.max_model_len and config.max_model_len > pages * config.block_size:
-        needed = config.max_model_len / config.block_size * page_bytes
+    wanted = setup.config.max_model_len
+    if wanted and (longest := layout.longest_sequence(blocks, wanted)) < wanted:
+        needed = ceil_div(layout.peak_pages(wanted), len(layout.groups)) * block_bytes(setup)
         remedy = "gpu_memory_utilization" if setup.device == "cuda" else "num_gpu_blocks_override"
         raise StartupError(
-            f"max_model_len {config.max_model_len} needs {needed / GIB:.1f} GiB of KV cache and "
-            f"{pool_bytes / GIB:.1f} GiB is free; lower it to {pages * config.block_size} or "
-            f"raise {remedy}"
+            f"max_model_len {wanted} needs {needed / GIB:.1f} GiB of KV cache and "
+            f"{pool_bytes / GIB:.1f} GiB is free; lower it to {longest} or raise {remedy}"
         )
-    return pages
+    return blocks
+
+
+def _slot_bytes(setup: WorkerSetup) -> int:
+    """Nearly all of it is a row of the slot table, and the sampler's two rows of logits."""
+    groups = len(setup.cache_layout.groups)
+    table = SlotTable(0, setup.max_model_len, setup.config.block_size, torch.device("meta"), groups)
+    return table.rows.nbytes + 2 * setup.spec.vocab_size * torch.float32.itemsize

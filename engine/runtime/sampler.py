@@ -7,19 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.arithmetic import ceil_div, round_up
 from engine.kernels.slot_table import SlotTable
-from engine.kernels.staging import Staging
+from engine.kernels.staging import ALIGNMENT, Staging
 from engine.models.decoder import Decoder
 from engine.protocol.messages import SCORE
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import MASK_BITS, Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import spread
 
 SCORING_BYTES = {"cuda": 256 << 20, "cpu": 32 << 20}  # Logits alive at once, for any prompt.
+MOST_SCORED = 1024  # Tokens at once.
+SCORING_STEP = 64  # On a GPU a product of a new size loads a kernel, so sizes are multiples of it.
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class Targets:
     """Tokens to choose or to score, on the device."""
 
     hidden_rows: Tensor
@@ -27,9 +30,9 @@ class Rows:
     positions: Tensor
     ks: Tensor
 
-    def cut(self, start: int, end: int) -> "Rows":
+    def cut(self, start: int, end: int) -> "Targets":
         columns = self.hidden_rows, self.slots, self.positions, self.ks
-        return Rows(*(column[start:end] for column in columns))
+        return Targets(*(column[start:end] for column in columns))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,10 @@ class Pending:
     host: np.ndarray
     first_prompt_row: int
     copied: torch.cuda.Event | None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.copied is None or self.copied.query()
 
     def wait(self) -> StepResult:
         if self.copied is not None:
@@ -59,63 +66,73 @@ class Sampler:
     def __init__(
         self, setup: WorkerSetup, decoder: Decoder, table: SlotTable, hidden: Tensor, graphs: Graphs
     ) -> None:
-        device, width = hidden.device, setup.spec.vocab_size
-        self._decoder, self._ops, self._table = decoder, decoder.ops, table
-        self._hidden, self._graphs = hidden, graphs
+        device = hidden.device
+        width = setup.spec.vocab_size
+        rows = setup.max_samples
+        self._decoder = decoder
+        self._ops = decoder.ops
+        self._table = table
+        self._hidden = hidden
+        self._graphs = graphs
         self._vocab = setup.sampled_vocab
-        self._rows = rows = setup.max_samples
-        # On a GPU, a product of a new size loads a kernel, so only sizes that were warmed are used.
-        self._scoring_step = 64 if device.type == "cuda" else 1
-        chunk = min(SCORING_BYTES[device.type] // (4 * width), setup.token_budget, 1024)
-        self.chunk = max(chunk // 64, -(-2 * rows // 64)) * 64
-        self._logits = torch.empty(self.chunk, width, dtype=torch.float32, device=device)
+        self._rows = rows
+
+        self._scoring_step = SCORING_STEP if device.type == "cuda" else 1
+        affordable = SCORING_BYTES[device.type] // (width * torch.float32.itemsize)
+        # Sampling has two rows of logits for each of its own, and scoring may as well use them.
+        chunk = min(max(affordable, 2 * rows), setup.token_budget, MOST_SCORED)
+        self.chunk = max(chunk // SCORING_STEP, 1) * SCORING_STEP
+        logit_rows = max(self.chunk, 2 * rows)
+        self._logits = torch.empty(logit_rows, width, dtype=torch.float32, device=device)
         self._planes = self._logits[: 2 * rows].view(2, rows, width)
-        shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, 3
+
+        words = SCORE.itemsize // torch.int32.itemsize
+        shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, words
         self._results = torch.zeros(shape, dtype=torch.int32, device=device)
         self._hosts = [
             torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
             for _ in range(2)
         ]
-        self._mask_words = -(-self._vocab // 32)
-        self._guide = Staging(rows * (1 + self._mask_words) + 8, device)
+        self._mask_words = ceil_div(self._vocab, MASK_BITS)
+        self._guide = Staging(round_up(rows, ALIGNMENT) + rows * self._mask_words, device)
         self._mask_rows, self._masks = self._stage_masks(np.full(rows, -1), np.empty(0), rows)
 
     def stage_samples(
         self, step: Step, first_tokens: np.ndarray, ks: np.ndarray, size: int, staging: Staging
-    ) -> Rows:
+    ) -> Targets:
         """Padded to `size`. Call it first, so that its addresses never depend on the batch."""
         skipped, slots = step.counts - step.samples, np.repeat(step.slots, step.samples)
-        return Rows(
+        return Targets(
             staging.put(spread(first_tokens + skipped, step.samples), self._rows)[:size],
-            staging.put(slots, self._rows, self._table.padding_slot)[:size],
+            staging.put(slots, self._rows, fill=self._table.padding_slot)[:size],
             staging.put(spread(step.starts + skipped + 1, step.samples), self._rows)[:size],
-            staging.put(ks[slots], self._rows, -1)[:size],
+            staging.put(ks[slots], self._rows, fill=-1)[:size],
         )
 
-    def stage_scorings(self, step: Step, first_tokens: np.ndarray, staging: Staging) -> Rows:
+    def stage_scorings(self, step: Step, first_tokens: np.ndarray, staging: Staging) -> Targets:
         rows, starts, counts, ks = np.array(
             [(each.row, each.start, each.count, each.k) for each in step.scorings]
         ).T
-        size = -(-int(counts.sum()) // self._scoring_step) * self._scoring_step
-        return Rows(
+        size = round_up(int(counts.sum()), self._scoring_step)
+        return Targets(
             staging.put(spread(first_tokens[rows] + starts - step.starts[rows], counts), size),
             staging.put(np.repeat(step.slots[rows], counts), size),
             staging.put(spread(starts + 1, counts), size),
-            staging.put(np.repeat(ks, counts), size, -1),
+            staging.put(np.repeat(ks, counts), size, fill=-1),
         )
 
     def warm_head(self) -> None:
         for size in range(self._scoring_step, self.chunk + 1, self._scoring_step):
             self._decoder.logits(self._hidden[:1].repeat(size, 1), self._logits[:size])
 
-    def score_prompts(self, rows: Rows) -> None:
-        for start in range(0, len(rows.slots), self.chunk):
-            part = rows.cut(start, start + self.chunk)
+    def score_prompts(self, targets: Targets) -> None:
+        for start in range(0, len(targets.slots), self.chunk):
+            part = targets.cut(start, start + self.chunk)
             logits, results = self._logits[: len(part.slots)], self._results[self._rows + start :]
             self._decoder.logits(self._hidden.index_select(0, part.hidden_rows), logits)
             self._ops.score(logits, self._table, part.slots, part.positions, part.ks, results)
 
-    def sample(self, step: Step, rows: Rows, guidance: Guidance | None) -> None:
+    def sample(self, step: Step, targets: Targets, guidance: Guidance | None) -> None:
         processors = {}
         if guidance is not None:
             guided = np.flatnonzero(np.repeat(step.guided, step.samples))
@@ -124,9 +141,9 @@ class Sampler:
             self._stage_masks(mask_rows, guidance.masks, len(guidance.masks))
             processors = {int(guided[row]): call for row, call in guidance.processors.items()}
         if processors:
-            self._sample(rows, processors)
+            self._sample(targets, processors)
         else:
-            self._graphs.run(len(rows.slots), partial(self._sample, rows, {}))
+            self._graphs.run(len(targets.slots), partial(self._sample, targets, {}))
 
     def copy_out(self, step: Step, k: int, turn: int) -> Pending:
         prompt_rows = sum(scoring.count for scoring in step.scorings)
@@ -146,11 +163,11 @@ class Sampler:
         self._guide.upload()
         return places[0], places[1].view(count, self._mask_words)
 
-    def _sample(self, rows: Rows, processors: dict) -> None:
+    def _sample(self, targets: Targets, processors: dict) -> None:
         ops, table, group = self._ops, self._table, self._decoder.group
-        slots, positions, results = rows.slots, rows.positions, self._results
+        slots, positions, results = targets.slots, targets.positions, self._results
         logits = self._planes[:, : len(slots)]
-        self._decoder.logits(self._hidden.index_select(0, rows.hidden_rows), logits[0])
+        self._decoder.logits(self._hidden.index_select(0, targets.hidden_rows), logits[0])
         ops.adjust(logits, table, slots, positions, self._mask_rows, self._masks, self._vocab)
         for row, process in processors.items():
             # A processor can't bring back what a grammar or min_tokens has banned.
@@ -161,4 +178,4 @@ class Sampler:
             tokens = results[: len(slots), 0, 0].clone()
             group.broadcast(tokens)
             ops.write(table, torch.stack([slots, positions + table.first_token, tokens]))
-        ops.score(logits[0], table, slots, positions, rows.ks, results)
+        ops.score(logits[0], table, slots, positions, targets.ks, results)

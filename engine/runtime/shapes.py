@@ -7,49 +7,62 @@ from engine.kernels.attention import Shape
 GRAPH_TOKENS = 2048  # A larger step keeps the device busy for longer than its launches take.
 GRAPH_PREFILLS = 32
 LEAST_SHARING = 8
+LEAST_DECODES = 16
+MOST_EXTRA_DECODES = 256
+# Steps grow with the size, since each graph adds to the start-up.
+DECODE_SIZES = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 4096, 128)]
+SAMPLE_SIZES = [1, 2, 4, 8, 16, 32, *range(64, 512, 64), *range(512, 4096, 128)]
+MIXED_SIZES = [32, *range(64, 1024, 64), *range(1024, GRAPH_TOKENS, 128)]
+
+
+def most_decodes(max_samples: int, token_budget: int) -> int:
+    """Short runs of forced or guessed tokens count as several decodes."""
+    extra = min(max_samples, MOST_EXTRA_DECODES)
+    return min(max(max_samples + extra, LEAST_DECODES), token_budget)
 
 
 class Shapes:
-    def __init__(self, max_samples: int, token_budget: int, graphs: bool, shares: bool) -> None:
-        # Short runs of forced or guessed tokens count as several decodes.
-        self.max_decodes = min(max(2 * max_samples, 16), token_budget)
+    def __init__(self, max_samples: int, token_budget: int, *, graphs: bool, shares: bool) -> None:
+        self.max_decodes = most_decodes(max_samples, token_budget)
+        self.samples: list[int] = []
         self._max_prefills = min(max_samples, GRAPH_PREFILLS)
         self._decodes: list[int] = []
         self._sharing: list[int] = []
         self._mixed: list[int] = []
-        self.samples: list[int] = []
         if graphs:
-            small = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 4096, 128)]
-            self._decodes = _up_to(small, self.max_decodes)
-            self.samples = _up_to([1, 2, 4, 8, 16, 32, *range(64, 4096, 64)], max_samples)
-            mixed = [32, *range(64, 1024, 64), *range(1024, GRAPH_TOKENS, 128)]
-            self._mixed = _up_to(mixed, min(GRAPH_TOKENS, token_budget))
-            if shares and max_samples >= LEAST_SHARING:
-                self._sharing = [size for size in self.samples if size >= LEAST_SHARING]
-                self._sharing = [size for size in self._sharing if size <= self.max_decodes]
+            self.samples = _up_to(SAMPLE_SIZES, max_samples)
+            self._decodes = _up_to(DECODE_SIZES, self.max_decodes)
+            self._mixed = _up_to(MIXED_SIZES, min(GRAPH_TOKENS, token_budget))
+        if shares:
+            self._sharing = [size for size in self.samples if size >= LEAST_SHARING]
 
     def all(self) -> list[Shape]:
         """Largest first, so that the later graphs fit the memory of the earlier."""
-        shapes = [Shape(size, size, 0) for size in self._decodes]
-        shapes += [Shape(size, size, 0, True) for size in self._sharing]
-        shapes += [self._mixed_shape(size, False) for size in self._mixed]
-        shapes += [self._mixed_shape(size, True) for size in self._mixed if self._sharing]
+        shapes = [_decode_shape(size, shares=False) for size in self._decodes]
+        shapes += [_decode_shape(size, shares=True) for size in self._sharing]
+        shapes += [self._mixed_shape(size, shares=False) for size in self._mixed]
+        if self._sharing:
+            shapes += [self._mixed_shape(size, shares=True) for size in self._mixed]
         return sorted(shapes, reverse=True)
 
-    def fit(self, tokens: int, decodes: int, prefills: int, shares: bool) -> Shape:
+    def fit(self, tokens: int, decodes: int, prefills: int, *, shares: bool) -> Shape:
         if shares and not prefills and (size := _next(self._sharing, decodes)):
-            return Shape(size, size, 0, True)
+            return _decode_shape(size, shares=True)
         if not prefills and (size := _next(self._decodes, decodes)):
-            return Shape(size, size, 0)
+            return _decode_shape(size, shares=False)
         if 0 < prefills <= self._max_prefills and (size := _next(self._mixed, tokens)):
-            return self._mixed_shape(size, shares and bool(self._sharing))
+            return self._mixed_shape(size, shares=shares and bool(self._sharing))
         return Shape(tokens, decodes, prefills, shares)
 
     def fit_samples(self, samples: int) -> int:
         return _next(self.samples, samples) or samples
 
-    def _mixed_shape(self, tokens: int, shares: bool) -> Shape:
+    def _mixed_shape(self, tokens: int, *, shares: bool) -> Shape:
         return Shape(tokens, min(tokens, self.max_decodes), self._max_prefills, shares)
+
+
+def _decode_shape(size: int, *, shares: bool) -> Shape:
+    return Shape(tokens=size, decodes=size, prefills=0, shares=shares)
 
 
 def _up_to(sizes: list[int], last: int) -> list[int]:

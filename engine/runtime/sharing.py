@@ -1,12 +1,15 @@
-"""Finds decodes that begin with the same pages, so that attention can read those once."""
+"""Finds decodes that begin with the same pages, so that attention can read those once.
+
+This is the search for cascade attention.
+"""
 
 import numpy as np
 import numpy.ma  # `np.unique` would import it during the first request.
 
-from engine.kernels.attention import SharedPrefix
+from engine.arithmetic import ceil_div
+from engine.kernels.attention import LEAST_SHARERS, SharedPrefix
 
 LEAST_PREFIX = 256
-LEAST_MEMBERS = 4
 LEAST_SAVING = 16384  # Tokens not read again; less doesn't pay for two more kernels a layer.
 
 
@@ -33,7 +36,7 @@ class Sharing:
         shared = [
             SharedPrefix(order[edges[group] : edges[group + 1]], length)
             for group, length in enumerate(self._lengths)
-            if edges[group + 1] - edges[group] >= LEAST_MEMBERS
+            if edges[group + 1] - edges[group] >= LEAST_SHARERS
         ]
         saving = sum((len(members) - 1) * length for members, length in shared)
         return shared if saving >= LEAST_SAVING else []
@@ -41,11 +44,13 @@ class Sharing:
     def _regroup(self, slots: np.ndarray, positions: np.ndarray) -> None:
         """Group by the page at one depth, trying each power of two and keeping the best."""
         self._groups[:], self._lengths = -1, []
-        self._unseen[:], self._unseen[slots] = True, False
+        self._unseen[:] = True
+        self._unseen[slots] = False
         # A slot's tokens are in order, so its first has the lowest position.
         slots, first = np.unique(slots, return_index=True)
         full_pages = positions[first] // self._page_size
-        depth, most_saved = -(-LEAST_PREFIX // self._page_size), 0
+        depth = ceil_div(LEAST_PREFIX, self._page_size)
+        most_saved = 0
         best: list[tuple[np.ndarray, int]] = []
         while groups := self._groups_at(depth, slots, full_pages):
             saved = sum((len(members) - 1) * pages for members, pages in groups)
@@ -61,13 +66,14 @@ class Sharing:
     ) -> list[tuple[np.ndarray, int]]:
         """Sequences with a page in common have the same tokens up to it: its hash covers them."""
         slots, full_pages = slots[full_pages >= depth], full_pages[full_pages >= depth]
-        if len(slots) < LEAST_MEMBERS:
+        if len(slots) < LEAST_SHARERS:
             return []
         marks = self._pages[slots, depth - 1]
         pages, holders = np.unique(marks, return_counts=True)
         groups = []
-        for page in pages[holders >= LEAST_MEMBERS]:
+        for page in pages[holders >= LEAST_SHARERS]:
             members = slots[marks == page]
             later = self._pages[members, depth : full_pages[marks == page].min()]
-            groups.append((members, depth + int((later == later[0]).all(0).cumprod().sum())))
+            agree = (later == later[0]).all(axis=0)
+            groups.append((members, depth + int(agree.cumprod().sum())))
         return groups

@@ -4,6 +4,7 @@ import numpy as np
 
 from engine.kernels.slot_table import BIAS_IDS, BIAS_VALUES, PAGES, STOPS, Setting, SlotTable
 from engine.protocol.steps import Admission, Step
+from engine.runtime.cache import OWN_PAGES
 
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 LEAST_TOP_P = 1e-20  # Stays above 0 in float32.
@@ -13,8 +14,10 @@ class SlotWriter:
     """Also keeps on the host what planning needs: each slot's pages and its k."""
 
     def __init__(self, table: SlotTable, long_rope_offset: int, vocab: int) -> None:
-        self.pages = np.zeros(table.pages.shape, np.int32)
+        # [slots, cache groups, pages], numbered as on the device.
+        self.pages = np.zeros((len(table.rows), len(table.pages), table.most_pages), np.int32)
         self.ks = np.full(len(table.rows), -1, np.int32)  # -1 asks for no scores.
+        self._most_pages = table.most_pages
         self._first_token = table.first_token
         self._long_rope_offset = long_rope_offset
         self._vocab = vocab
@@ -23,17 +26,20 @@ class SlotWriter:
         """[3, count]: slots, columns and values."""
         parts = [part for admission in step.admissions for part in self._admit(admission)]
         if step.new_pages:
-            parts.append(pages := np.array(step.new_pages, np.int32).T)
-            self.pages[pages[0], pages[1]] = pages[2]
-            pages[1] += PAGES
+            slots, groups, places, pages = np.array(step.new_pages, np.int32).T
+            pages += OWN_PAGES
+            self.pages[slots, groups, places] = pages
+            parts.append(np.array([slots, PAGES + groups * self._most_pages + places, pages]))
         if step.new_tokens:
-            parts.append(tokens := np.array(step.new_tokens, np.int32).T)
-            tokens[1] += self._first_token
+            slots, positions, tokens = np.array(step.new_tokens, np.int32).T
+            parts.append(np.array([slots, self._first_token + positions, tokens]))
         return np.concatenate(parts, axis=1) if parts else None
 
     def _admit(self, admission: Admission) -> list[np.ndarray]:
-        slot, params = admission.slot, admission.params
-        self.pages[slot, : len(admission.pages)] = admission.pages
+        slot = admission.slot
+        params = admission.params
+        pages = np.array(admission.pages, np.int32) + OWN_PAGES
+        self.pages[slot, :, : pages.shape[1]] = pages
         self.ks[slot] = -1 if params.logprobs is None else params.logprobs
         bias = params.logit_bias or {}
         settings = self._settings(admission)
@@ -44,15 +50,11 @@ class SlotWriter:
             STOPS: admission.early_stop_ids,
             BIAS_IDS: list(bias),
             BIAS_VALUES: np.array(list(bias.values()), np.float32).view(np.int32),
-            PAGES: admission.pages,
             self._first_token + skipped: admission.tokens[skipped:],
         }
-        parts = []
-        for start, values in runs.items():
-            if len(values):
-                parts.append(part := np.empty((3, len(values)), np.int32))
-                part[0], part[1], part[2] = slot, np.arange(start, start + len(values)), values
-        return parts
+        for group, own in enumerate(pages):
+            runs[PAGES + group * self._most_pages] = own
+        return [_run(slot, start, values) for start, values in runs.items() if len(values)]
 
     def _settings(self, admission: Admission) -> np.ndarray:
         params, row = admission.params, np.zeros(len(Setting), np.int32)
@@ -78,3 +80,12 @@ class SlotWriter:
         row[Setting.PROCESSED] = params.logprobs_mode == "processed" and params.logprobs is not None
         row[Setting.ROPE_OFFSET] = self._long_rope_offset if admission.long_rope else 0
         return row
+
+
+def _run(slot: int, start: int, values: np.ndarray | list[int]) -> np.ndarray:
+    """Writes to consecutive columns."""
+    changes = np.empty((3, len(values)), np.int32)
+    changes[0] = slot
+    changes[1] = np.arange(start, start + len(values))
+    changes[2] = values
+    return changes

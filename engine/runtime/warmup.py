@@ -4,16 +4,18 @@ import numpy as np
 
 from engine.kernels.attention import Layout, Shape
 from engine.progress import Progress
-from engine.protocol.steps import PromptScoring, Step, WorkerSetup
+from engine.protocol.steps import PromptScoring, Step, TokenChange, WorkerSetup
 from engine.runtime.runner import Runner
+
+# A product of each size loads its own cuBLAS kernel, which no request should wait for.
+PRODUCT_SIZES = (1, 16, 48, 96, 192, 384)
 
 
 def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
     """Every kernel runs at least once here, at the sizes that need the most memory."""
     budget, slot = setup.token_budget, runner.table.padding_slot
     k = min(setup.config.max_logprobs, setup.spec.vocab_size)
-    # A product of each size loads its own cuBLAS kernel, which no request should wait for.
-    sizes = {min(budget, size) for size in (1, 16, 48, 96, 192, 384, runner.sampler.chunk + 1)}
+    sizes = {min(budget, size) for size in (*PRODUCT_SIZES, runner.sampler.chunk + 1)}
     if setup.config.deterministic:  # Its products choose among tiles, up to large sizes.
         sizes.update(range(64, min(budget, 1024), 64), range(1024, budget, 512))
     for tokens in Progress(sorted({*sizes, budget}), desc="Compiling kernels"):
@@ -21,12 +23,14 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
         # Each row has one token, and the first rows take the rest, as far as they have room.
         room = setup.max_model_len - 2
         counts = 1 + np.clip(tokens - rows - np.arange(rows) * room, 0, room)
-        scorings = [PromptScoring(0, 0, min(int(counts[0]), runner.sampler.chunk), k)]
+        scored = min(int(counts[0]), runner.sampler.chunk)
+        scorings = [PromptScoring(row=0, start=0, count=scored, k=k)]
         runner.forward(_step(slot, counts, scorings))
         runner.collect()
     runner.sampler.warm_head()
-    if runner.attention.shares_prefixes:
-        runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, Shape(1, 1, 0, True)))
+    if runner.cache.shares_prefixes:
+        sharing = Shape(tokens=1, decodes=1, prefills=0, shares=True)
+        runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, sharing))
         runner.collect()
 
 
@@ -45,10 +49,15 @@ def record_graphs(runner: Runner) -> None:
 
 
 def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = None) -> Step:
-    ones = np.ones_like(counts)
-    # Rewriting a token that is 0 already compiles the kernel that writes slots.
     return Step(
-        slot * ones, 0 * ones, counts, ones, ones == 0, [], [], [(slot, 0, 0)], scorings or []
+        slots=np.full_like(counts, slot),
+        starts=np.zeros_like(counts),
+        counts=counts,
+        samples=np.ones_like(counts),
+        guided=np.zeros(len(counts), bool),
+        # Rewriting a token that is 0 already compiles the kernel that writes slots.
+        new_tokens=[TokenChange(slot, position=0, token=0)],
+        scorings=scorings or [],
     )
 
 
@@ -57,4 +66,4 @@ def _layout(slot: int, shape: Shape) -> Layout:
     prefill_counts = np.ones(min(shape.prefills, 1), np.int64)
     decodes = int(shape.tokens > len(prefill_counts))
     positions = np.zeros(decodes + len(prefill_counts), np.int64)
-    return Layout(shape, positions + slot, positions, decodes, prefill_counts, [])
+    return Layout(shape, positions + slot, positions, decodes, prefill_counts, shared=[])

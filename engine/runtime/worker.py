@@ -2,39 +2,48 @@
 
 import gc
 import logging
-from dataclasses import replace
-from typing import Any
 
 import torch
 
 from engine.errors import StartupError
 from engine.kernels.choose import choose_ops
+from engine.kernels.ops import Ops
 from engine.models.checkpoint.weights import load_weights, update_weights
 from engine.models.decoder import Decoder
+from engine.models.formats import FORMATS
 from engine.models.parallel import Group
+from engine.protocol.commands import Command, UpdateWeights
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
-from engine.runtime.memory import GIB, Memory, count_pages
+from engine.runtime.cache import block_bytes
+from engine.runtime.memory import GIB, Memory, count_blocks, count_slots
 from engine.runtime.runner import Runner
 from engine.runtime.warmup import record_graphs, run_largest_steps
 
 log = logging.getLogger("quire")
+BFLOAT16_CAPABILITY = (8, 0)
+
+
+def checked_ops(setup: WorkerSetup) -> Ops:
+    """The device's kernels, or the reason that it can't run these settings."""
+    device = torch.device(setup.device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise StartupError("device is 'cuda', and torch finds no GPU; use device 'cpu'")
+        if setup.dtype == "bfloat16" and torch.cuda.get_device_capability() < BFLOAT16_CAPABILITY:
+            raise StartupError("bfloat16 needs compute capability 8.0; use dtype 'float16'")
+    FORMATS[setup.spec.quantization.format].check(setup.config, device, getattr(torch, setup.dtype))
+    return choose_ops(setup.config, device)
 
 
 class Worker:
     """The `Workers` of a single rank, on the current CUDA device or the CPU."""
 
     def __init__(self, setup: WorkerSetup, group: Group | None = None) -> None:
-        if setup.device == "cuda" and not torch.cuda.is_available():
-            raise StartupError("device is 'cuda', and torch finds no GPU; use device 'cpu'")
-        is_old_card = setup.device == "cuda" and torch.cuda.get_device_capability() < (8, 0)
-        if is_old_card and setup.dtype == "bfloat16":
-            raise StartupError("bfloat16 needs compute capability 8.0; use dtype 'float16'")
         try:
             self._start(setup, group or Group())
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(
-                error
-            ):
+            is_full = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+            if not is_full:
                 raise
             raise StartupError(
                 f"out of memory while loading {setup.config.model}; free the device, or use a "
@@ -43,7 +52,9 @@ class Worker:
 
     @torch.inference_mode()
     def send(self, message: Step | Guidance) -> None:
-        self._enter_device()
+        if self._device.type == "cuda":
+            # The current device belongs to the thread, and a caller may come on any.
+            torch.cuda.set_device(self._device)
         if isinstance(message, Step):
             self.runner.forward(message)
         else:
@@ -60,47 +71,56 @@ class Worker:
     def check(self) -> None:
         """A worker in the driver's process can't die alone."""
 
-    def update_weights(self, weights: Any) -> None:
-        update_weights(self._decoder, weights)
+    def control(self, command: Command) -> None:
+        match command:
+            case UpdateWeights(weights):
+                update_weights(self._decoder, weights)
+            case _:
+                raise TypeError(f"a worker can't obey {type(command).__name__}")
 
     def close(self) -> None:
-        on_gpu = self.runner.cache.is_cuda
         del self.runner, self._decoder
-        if on_gpu:
+        if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _enter_device(self) -> None:
-        """The current device belongs to the thread, and a caller may come on any."""
-        if (cache := self.runner.cache).is_cuda:
-            torch.cuda.set_device(cache.device)
-
     @torch.inference_mode()
     def _start(self, setup: WorkerSetup, group: Group) -> None:
-        config, device, memory = setup.config, torch.device(setup.device), Memory(setup)
-        spec = replace(setup.spec, fp8=setup.spec.fp8 or config.quantization == "fp8")
-        ops, dtype = choose_ops(config, device, spec.fp8), getattr(torch, setup.dtype)
-        self._decoder = Decoder(spec, ops, group, device, dtype, setup.max_model_len)
-        runner = self.runner = Runner(setup, self._decoder, device)
+        config = setup.config
+        ops = checked_ops(setup)
+        memory = Memory(setup)
+        dtype = getattr(torch, setup.dtype)
+        self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
+        self._device = self._decoder.embedding.device
+
+        self.slots = group.minimum(config.max_num_seqs or count_slots(setup, memory.unused_bytes()))
+        setup = setup.with_settings(max_num_seqs=self.slots)
+        self.runner = runner = Runner(setup, self._decoder, self._device)
         log.info("Loading the weights of %s", config.model)
         load_weights(self._decoder, config)
-        if device.type == "cuda":
+        if setup.device == "cuda":
             log.info("Warming up; the first start also compiles kernels, for up to a minute")
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             run_largest_steps(runner, setup)
-        page_bytes = runner.cache.nbytes
-        self.pages = group.minimum(
+
+        self.blocks = group.minimum(
             config.num_gpu_blocks_override
-            or count_pages(setup, memory.pool_bytes(bool(runner.shapes.samples)), page_bytes)
+            or count_blocks(setup, memory.pool_bytes(graphs=bool(runner.shapes.samples)))
         )
-        if (pool_tokens := self.pages * config.block_size) < setup.max_model_len:
-            level = logging.WARNING if config.max_model_len else logging.INFO
-            log.log(level, "The KV pool limits a sequence to %s tokens", f"{pool_tokens:,}")
-        runner.make_pool(self.pages)
+        runner.cache.allocate(self.blocks)
         record_graphs(runner)
+        self._announce(setup)
+
+    def _announce(self, setup: WorkerSetup) -> None:
+        longest = setup.cache_layout.longest_sequence(self.blocks, setup.max_model_len)
+        if longest < setup.max_model_len:
+            level = logging.WARNING if setup.config.max_model_len else logging.INFO
+            log.log(level, "The KV pool limits a sequence to %s tokens", f"{longest:,}")
         log.info(
-            "The KV pool holds %s tokens (%.1f GiB); attention runs on %s",
-            f"{pool_tokens:,}",
-            self.pages * page_bytes / GIB,
-            runner.attention.name,
+            "The KV pool holds %s tokens (%.1f GiB) for up to %s sequences; attention runs on %s",
+            f"{self.blocks * setup.config.block_size:,}",
+            self.blocks * block_bytes(setup) / GIB,
+            f"{self.slots:,}",
+            self.runner.cache.backend_name,
         )

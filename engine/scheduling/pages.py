@@ -1,24 +1,8 @@
 """The pool of KV pages, which is also the prefix cache: a free page stays findable until reused."""
 
 from collections import OrderedDict
-from hashlib import blake2b
 
 import numpy as np
-
-
-def root_hash(*scope: object) -> bytes:
-    """The start of a chain. Sequences of different scopes never share a page."""
-    return blake2b(ascii(scope).encode(), digest_size=32).digest()
-
-
-def chain_hashes(previous: bytes, tokens: np.ndarray, page_size: int) -> list[bytes]:
-    """A hash for each full page of `tokens`, which covers everything before that page too."""
-    data, size = tokens.tobytes(), page_size * tokens.itemsize
-    hashes = []
-    for end in range(size, len(data) + 1, size):
-        previous = blake2b(previous + data[end - size : end], digest_size=32).digest()
-        hashes.append(previous)
-    return hashes
 
 
 class PagePool:
@@ -45,9 +29,13 @@ class PagePool:
         table = self._scores.get(page)
         return table[:, : 1 + k] if table is not None and table.shape[1] > k else None
 
+    def count_idle(self, pages: list[int]) -> int:
+        """How many of them count as free."""
+        return sum(page in self._idle for page in pages)
+
     def acquire(self, found: list[int], fresh: int) -> list[int] | None:
         """Hold the `found` pages and `fresh` more; or, when they don't fit, change nothing."""
-        if fresh + sum(page in self._idle for page in found) > self.free:
+        if fresh + self.count_idle(found) > self.free:
             return None
         for page in found:
             self._idle.pop(page, None)

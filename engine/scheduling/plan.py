@@ -1,10 +1,34 @@
-"""A step, with what the scheduler must remember in order to commit its result."""
+"""A step while it is being filled, and then with what it takes to commit its result."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from engine.protocol.steps import Step
+from engine.protocol.steps import Admission, Step
+from engine.scheduling.prompt_scores import ScoreMoves
+
+
+class Outline:
+    """The rows so far. Only a sequence that is still `unplanned` may be preempted."""
+
+    def __init__(self, budget: int, running: np.ndarray) -> None:
+        self.budget = budget  # Tokens left.
+        self.unplanned = running  # Slots, most urgent first.
+        self.slots: list[np.ndarray] = []
+        self.counts: list[np.ndarray] = []
+        self.size = 0
+        self.admissions: list[Admission] = []
+
+    def add(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        self.slots.append(slots)
+        self.counts.append(counts)
+        self.size += len(slots)
+        self.budget -= int(counts.sum())
+
+    def drop_least_urgent(self) -> int:
+        slot = int(self.unplanned[-1])
+        self.unplanned = self.unplanned[:-1]
+        return slot
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,10 +36,7 @@ class Plan:
     step: Step
     epochs: np.ndarray  # [rows]
     drafts: dict[int, np.ndarray]  # By row: the guessed tokens that end it.
-    # Where prompt scores go. These are filled even when their sequence has gone, since cached
-    # pages refer to the same rows.
-    score_rows: list[np.ndarray]  # One for each of `step.scorings`.
-    score_copies: list[tuple[np.ndarray, np.ndarray]]  # (to, from), in order.
+    score_moves: ScoreMoves
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,4 +45,4 @@ class Committed:
 
     slots: np.ndarray
     tokens: np.ndarray
-    samples: np.ndarray  # Their rows of `StepResult.samples`.
+    samples: np.ndarray  # Their places in `StepResult.samples`.

@@ -1,66 +1,84 @@
 """Decides what each step computes.
 
 There is no prefill or decode phase. A sequence has a length and a count of computed positions, and
-a step spends its token budget on the difference. Chunking, cache hits, preemption, forced tokens
-and the LongRoPE recompute are all that one rule. A step is planned while the one before it still
-runs, so a length may count a token whose value only the workers know.
+a step spends its token budget on the difference, most urgent first. Chunking, cache hits,
+preemption, forced tokens and the LongRoPE recompute are all that one rule. A step is planned while
+the one before it still runs, so a length may count a token whose value only the workers know.
 """
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator
 
 import numpy as np
 
 from engine.protocol.messages import SCORE, Request
-from engine.protocol.steps import Admission, PromptScoring, Step, StepResult
-from engine.scheduling.pages import PagePool
-from engine.scheduling.plan import Committed, Plan
-from engine.scheduling.prefixes import Prefixes
+from engine.protocol.steps import Admission, Step, StepResult, TokenChange
+from engine.scheduling.cache import Cache, Hit
+from engine.scheduling.drafts import (
+    Drafts,
+    count_valid,
+    draft_lengths,
+    drop_wrong_guesses,
+    fit_drafts,
+)
+from engine.scheduling.hashes import Chain, PromptHashes, Scope
+from engine.scheduling.plan import Committed, Outline, Plan
+from engine.scheduling.prompt_scores import PromptScores
 from engine.scheduling.queue import Queue
-from engine.scheduling.sequence import Sequence, Slots
+from engine.scheduling.regimes import Regimes
+from engine.scheduling.sequence import Sequence, Slots, Urgency
 
-NEVER = 2**62
+LEAST_CHUNK = 512  # A prompt's chunk shrinks to the free pages, but below this a step is wasteful.
 
 
 class Scheduler:
     def __init__(
         self,
+        cache: Cache,
+        slots: Slots,
         *,
-        pages: int,
-        page_size: int,
-        slots: int,
-        max_length: int,
         token_budget: int,
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
     ) -> None:
-        self.pool = PagePool(pages)
-        self.slots = Slots(slots, max_length)
+        self.cache = cache
+        self.slots = slots
         self.waiting = Queue()
         self.preemptions = 0
-        self._prefixes = Prefixes(self.pool, page_size, prefix_caching)
-        self._page_size = page_size
+        self._scores = PromptScores(cache)
+        self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
-        self._long_rope_after = long_rope_after or NEVER
+        self._least_chunk = min(LEAST_CHUNK, token_budget)
+        self._prefix_caching = prefix_caching
         self._arrivals = 0
-        self._new_tokens: dict[int, list[tuple[int, int, int]]] = {}  # By slot, for the next step.
+        self._new_tokens: dict[int, list[TokenChange]] = {}  # By slot, for the next step.
 
     @property
     def busy(self) -> bool:
         return bool(self.slots.sequences or self.waiting)
 
-    def add(self, request: Request) -> list[Sequence]:
-        """Queue a request that fits the pool, as one sequence for each choice."""
+    def add(self, request: Request, weights_version: int) -> list[Sequence]:
+        """Queue a request that fits the pool, as one sequence for each unfinished choice."""
         self._arrivals += 1
         prompt = np.array(request.prompt, np.int32)
-        hashes: dict[bool, list[bytes]] = {}
-        sequences = [
-            Sequence(request, choice, (request.priority, self._arrivals, choice), prompt, hashes)
-            for choice in range(request.params.n)
-        ]
-        if (k := request.params.prompt_logprobs) is not None:
-            sequences[0].prompt_scores = np.zeros((len(prompt), 1 + k), SCORE)
-        for sequence in sequences:
+        prompt_hashes = PromptHashes(prompt, self.cache.page_size)
+        owner = None if self._prefix_caching else self._arrivals
+        scope = Scope(request.cache_salt, weights_version, owner)
+        sequences = []
+        for choice, output in request.choices.items():
+            sequence = Sequence(
+                request,
+                choice,
+                Urgency(request.priority, self._arrivals, choice),
+                tokens=_joined(prompt, output) if output else prompt,
+                chain=Chain(prompt_hashes, scope),
+                resumed=len(output),
+            )
+            # Prompt scores go out with the first token of choice 0.
+            if (k := request.params.prompt_logprobs) is not None and choice == 0 and not output:
+                sequence.prompt_scores = np.zeros((len(prompt), 1 + k), SCORE)
             self.waiting.add(sequence)
+            sequences.append(sequence)
         return sequences
 
     def remove(self, sequence: Sequence) -> None:
@@ -72,14 +90,18 @@ class Scheduler:
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
         """Commit tokens that were not sampled. A sample under way for the first is dropped."""
-        slots, slot = self.slots, sequence.slot
-        if slot is None:
-            sequence.tokens = np.concatenate([sequence.tokens, np.array(tokens, np.int32)])
+        if (slot := sequence.slot) is None:
+            sequence.tokens = _joined(sequence.tokens, tokens)
             self.waiting.tokens += len(tokens)
             return
-        start = int(slots.known[slot])
-        slots.known[slot] = slots.length[slot] = start + len(tokens)
+        start = int(self.slots.known[slot])
+        self.slots.known[slot] = self.slots.length[slot] = start + len(tokens)
         self._write(slot, start, tokens)
+
+    def postpone(self, slot: int) -> None:
+        """Drop the slot's sample under way, so that the next step draws it again."""
+        self.slots.epoch[slot] += 1
+        self.slots.rewind(slot)
 
     def restart(self) -> None:
         """The workers lost their state: queue every sequence again, with nothing cached."""
@@ -87,209 +109,218 @@ class Scheduler:
             self._requeue(slot)
         for sequence in self.waiting:
             sequence.scored = 1
-        self.pool.forget()
+        self._scores.take_moves()
+        self.cache.pool.forget()
 
-    def plan(self, drafts: Mapping[int, np.ndarray] | None = None) -> Plan | None:
-        """The next step. `drafts` guesses, by slot, what follows the committed tokens."""
-        slots = self.slots
-        self._make_way()
-        guesses = np.zeros_like(slots.length)
-        for slot, draft in (drafts or {}).items():
-            guesses[slot] = len(draft)
-        preemptions = self.preemptions
-        rows, counts, new_pages = self._continue(guesses)
-        admissions: list[Admission] = []
-        scorings: list[PromptScoring] = []
-        score_rows: list[np.ndarray] = []
-        score_copies: list[tuple[np.ndarray, np.ndarray]] = []
-
-        def cover_prompt(row: int, slot: int, count: int) -> None:
-            if scoring := self._cover_prompt(row, slot, count):
-                scorings.append(scoring[0])
-                score_rows.append(scoring[1])
-
-        for row in np.flatnonzero(slots.computed[rows] < slots.prompt_length[rows]).tolist():
-            cover_prompt(row, int(rows[row]), int(counts[row]))
-        budget = self._token_budget - int(counts.sum())
-        # Drafts may have taken the samples of vacant slots, and a preemption leaves no room.
-        admitting = not drafts and self.preemptions == preemptions
-        while admitting and budget and self.waiting and slots.vacant:
-            if (admission := self._admit(score_copies)) is None:
+    def plan(self, drafts: Drafts) -> Plan | None:
+        """The next step. Within one priority, those that run come before those that wait."""
+        for slot in self._regimes.outgrown(self.slots):
+            self._requeue(slot)
+        self._trim()
+        outline = Outline(self._token_budget, self.slots.order)
+        while self.waiting and not drafts:  # Drafts may have taken the samples of vacant slots.
+            self._continue(outline, drafts, up_to=self.waiting.first.request.priority)
+            if not (outline.budget and self._admit(outline)):
                 break
-            slot = admission.slot
-            count = min(budget, int(slots.length[slot] - slots.computed[slot]))
-            cover_prompt(len(rows), slot, count)
-            rows, counts, budget = np.append(rows, slot), np.append(counts, count), budget - count
-            admissions.append(admission)
-        if not len(rows):
-            return None
-
-        starts = slots.computed[rows]
-        slots.computed[rows] += counts
-        samples = np.maximum(starts + counts - slots.length[rows] + 1, 0)
-        row_drafts = {}
-        for row in np.flatnonzero(samples > 1).tolist():
-            assert drafts is not None
-            slot = int(rows[row])
-            row_drafts[row] = drafts[slot][: samples[row] - 1]
-            self._write(slot, int(slots.length[slot]), row_drafts[row].tolist())
-        slots.length[rows] += samples
-        new_tokens = [write for writes in self._new_tokens.values() for write in writes]
-        self._new_tokens.clear()
-        guided = slots.guided[rows] & (samples > 0)
-        step = Step(
-            rows, starts, counts, samples, guided, admissions, new_pages, new_tokens, scorings
-        )
-        return Plan(step, slots.epoch[rows], row_drafts, score_rows, score_copies)
+        self._continue(outline, drafts)
+        return self._finish(outline, drafts) if outline.size else None
 
     def commit(self, plan: Plan, result: StepResult) -> Iterator[Committed]:
         """Take in a result, a token for each sequence at a time; the caller may end any between."""
-        slots, step = self.slots, plan.step
-        for rows, scores in zip(plan.score_rows, result.prompt_scores, strict=True):
-            rows[:] = scores
-        for rows, scores in plan.score_copies:
-            rows[:] = scores
-        sampled = result.samples["token"][:, 0]
-        first_sample = np.cumsum(step.samples) - step.samples
-        first_position = step.starts + step.counts - step.samples + 1
-        rows = np.flatnonzero(step.samples)
-        for offset in range(int(step.samples.max())):
-            slot, position = step.slots[rows], first_position[rows] + offset
-            rows = rows[(slots.epoch[slot] == plan.epochs[rows]) & (slots.known[slot] == position)]
-            slot, index = step.slots[rows], first_sample[rows] + offset
-            slots.tokens[slot, slots.known[slot]] = sampled[index]
-            slots.known[slot] += 1
-            yield Committed(slot, sampled[index], index)
-            # A later sample counts only if the guess that it followed was the token just drawn.
-            rows = np.array(
-                [
-                    row
-                    for row in (rows.tolist() if plan.drafts else ())
-                    if offset < len(plan.drafts.get(row, ()))
-                    and plan.drafts[row][offset] == sampled[first_sample[row] + offset]
-                ],
-                np.int64,
-            )
-        for row in plan.drafts:
-            if slots.epoch[slot := step.slots[row]] == plan.epochs[row]:
-                slots.length[slot] = slots.known[slot]
-                slots.computed[slot] = slots.known[slot] - 1
-
-    def _make_way(self) -> None:
-        """Requeue sequences that outgrew their RoPE regime, and one that blocks a more urgent."""
         slots = self.slots
-        if self._long_rope_after != NEVER:
-            order = slots.order
-            for slot in order[slots.known[order] > slots.regime_end[order]].tolist():
-                self._requeue(slot)
-        if self.waiting and slots.sequences:
-            first, last = self.waiting.first, int(slots.order[-1])
-            blocked = not slots.vacant or self.pool.free < self._pages_for(len(first.tokens))
-            if blocked and first.request.priority < slots.sequences[last].request.priority:
-                self._preempt(last)
+        step = plan.step
+        plan.score_moves.finish(result.prompt_scores)
+        sampled = result.samples["token"][:, 0]
+        first_samples = np.cumsum(step.samples) - step.samples
+        first_positions = step.starts + step.counts - step.samples + 1
+        valid = count_valid(plan, sampled, first_samples)
+        for offset in range(int(valid.max())):
+            is_awaited = slots.epoch[step.slots] == plan.epochs
+            is_awaited &= slots.known[step.slots] == first_positions + offset
+            rows = np.flatnonzero(is_awaited & (valid > offset))
+            samples = first_samples[rows] + offset
+            new = Committed(step.slots[rows], sampled[samples], samples)
+            slots.tokens[new.slots, slots.known[new.slots]] = new.tokens
+            slots.known[new.slots] += 1
+            yield new
+        drop_wrong_guesses(plan, slots)
 
-    def _continue(
-        self, guesses: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int, int]]]:
-        """Share the budget among running sequences and give them pages, preempting if need be."""
-        slots, order = self.slots, self.slots.order
-        length = slots.length[order]
-        # The longest it may be when it samples: past that, it has ended or changes its regime.
-        longest = np.minimum(slots.limit[order] - 1, slots.regime_end[order])
-        wanted = np.minimum(length + guesses[order], longest) - slots.computed[order]
+    # Sequences that run.
+
+    def _trim(self) -> None:
+        """Free the pages that have fallen behind a window."""
+        running = self.slots.order
+        for slot in running[self.slots.computed[running] >= self.cache.trim_from[running]].tolist():
+            self._publish(slot, self.slots.settled(slot))
+            self.cache.trim(slot, int(self.slots.computed[slot]))
+
+    def _continue(self, outline: Outline, drafts: Drafts, up_to: int | None = None) -> None:
+        """Plan the running sequences whose priority is `up_to` or more urgent, or all."""
+        size = len(outline.unplanned)
+        if up_to is not None:
+            size = bisect_right(outline.unplanned, up_to, key=self._priority_at)
+        if size == 0:
+            return
+        tier = outline.unplanned[:size]
+        counts = self._share_budget(tier, outline.budget, drafts)
+        short_of_pages = self.slots.computed[tier] + counts > self.cache.capacity[tier]
+        for index in np.flatnonzero(short_of_pages).tolist():
+            if index < len(outline.unplanned):  # Otherwise it has been preempted.
+                counts[index] = self._grow(outline, int(tier[index]), int(counts[index]))
+        chosen = np.flatnonzero(counts[: len(outline.unplanned)])
+        outline.unplanned = outline.unplanned[size:]
+        self._add_rows(outline, tier[chosen], counts[chosen])
+
+    def _priority_at(self, slot: int) -> int:
+        return self.slots.sequences[slot].request.priority
+
+    def _share_budget(self, tier: np.ndarray, budget: int, drafts: Drafts) -> np.ndarray:
+        """Each takes what it wants of what the more urgent have left."""
+        slots = self.slots
+        length = slots.length[tier]
+        longest = slots.longest[tier]
+        wanted = np.minimum(length + draft_lengths(drafts, tier), longest) - slots.computed[tier]
         wanted[length > longest] = 0
-        counts = np.minimum(wanted, self._token_budget - (np.cumsum(wanted) - wanted))
-        ends = slots.computed[order] + counts
-        alive, new_pages = len(order), []
-        for row in np.flatnonzero((counts > 0) & (ends > slots.capacity[order])).tolist():
-            if row >= alive:
-                break
-            slot = int(order[row])
-            pages = slots.sequences[slot].pages
-            missing = self._pages_for(int(ends[row])) - len(pages)
-            while row < alive and (fresh := self.pool.acquire([], missing)) is None:
-                alive -= 1
-                self._preempt(int(order[alive]))
-            if fresh is not None:
-                new_pages += [(slot, len(pages) + i, page) for i, page in enumerate(fresh)]
-                pages += fresh
-                slots.capacity[slot] = len(pages) * self._page_size
-        running = np.flatnonzero(counts[:alive] > 0)
-        return order[running], counts[running], new_pages
+        left = budget - (np.cumsum(wanted) - wanted)
+        return np.minimum(wanted, np.maximum(left, 0))
 
-    def _admit(self, score_copies: list[tuple[np.ndarray, np.ndarray]]) -> Admission | None:
-        """Give the first waiting sequence a slot, and pages for all its tokens."""
+    def _grow(self, outline: Outline, slot: int, count: int) -> int:
+        """Find pages for up to `count` tokens, preempting if need be. Returns for how many."""
+        start = int(self.slots.computed[slot])
+        least = start + min(count, self._least_chunk)
+        while self.cache.reach(slot) < least and len(self.slots.sequences) > 1:
+            victim = outline.drop_least_urgent()
+            self._preempt(victim)
+            if victim == slot:
+                return 0
+        self.cache.grow(slot, start + count)
+        return min(count, int(self.cache.capacity[slot]) - start)
+
+    # Sequences that wait.
+
+    def _admit(self, outline: Outline) -> bool:
+        """Give the first waiting sequence a slot and a row, if there is room for all its tokens."""
         sequence = self.waiting.first
-        length, request = len(sequence.tokens), sequence.request
-        long_rope = length > self._long_rope_after
-        hit = self._prefixes.lookup(sequence, long_rope)
-        pages = self.pool.acquire(hit.pages, self._pages_for(length) - len(hit.pages))
-        if pages is None:
-            return None
+        if not (self.slots.vacant or len(outline.unplanned)):
+            return False
+        hit = self._look_up(sequence)
+        if not self._make_way(outline, hit, len(sequence.tokens)):
+            return False
         self.waiting.remove(sequence)
-        score_copies += hit.scores
-        sequence.pages, sequence.published, sequence.scored = pages, len(hit.pages), hit.scored
-        computed = len(hit.pages) * self._page_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(computed, sequence.prompt_length)
-        regime_end = NEVER if long_rope else self._long_rope_after
-        slot = self.slots.enter(sequence, computed, len(pages) * self._page_size, regime_end)
-        # Under a grammar, the masks decide when a sequence may stop.
-        bans_stops = request.params.min_tokens > 0 and request.grammar is None
-        return Admission(
-            slot=slot,
-            tokens=sequence.tokens,
-            computed=computed,
-            pages=list(pages),
-            prompt_length=sequence.prompt_length,
-            params=request.params,
-            key=sequence.key,
-            early_stop_ids=sorted(request.stop_ids) if bans_stops else [],
-            long_rope=long_rope,
-            guided=sequence.guided,
+            sequence.cached_tokens = min(hit.length, sequence.prompt_length)
+        regime_end = self._regimes.end_of(sequence)
+        slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
+        end = min(len(sequence.tokens), hit.length + outline.budget)
+        pages = self.cache.enter(slot, hit, end)
+        count = min(end, int(self.cache.capacity[slot])) - hit.length
+        outline.admissions.append(_admission(sequence, slot, hit.length, pages))
+        self._add_rows(outline, np.array([slot]), np.array([count]))
+        return True
+
+    def _look_up(self, sequence: Sequence) -> Hit:
+        self._regimes.assign(sequence)
+        hashes = sequence.chain.covering(sequence.tokens)
+        skippable = self._scores.recall(sequence, hashes)
+        return self.cache.look_up(hashes[: skippable // self.cache.page_size])
+
+    def _make_way(self, outline: Outline, hit: Hit, length: int) -> bool:
+        """Free a slot and enough pages. All that are still unplanned have a lower priority."""
+        lacking = self.cache.lacking(hit, length, self._least_chunk)
+        if lacking > 0 and lacking > sum(map(self.cache.count_held, outline.unplanned)):
+            return False  # They would lose their work for nothing.
+        while lacking > 0 or not self.slots.vacant:
+            if not len(outline.unplanned):
+                return False
+            self._preempt(outline.drop_least_urgent())
+            lacking = self.cache.lacking(hit, length, self._least_chunk)
+        return True
+
+    # The step.
+
+    def _add_rows(self, outline: Outline, slots: np.ndarray, counts: np.ndarray) -> None:
+        """Rows in a prompt also ask for their scores, and offer their pages to later rows."""
+        starts = self.slots.computed[slots]
+        for index in np.flatnonzero(starts < self.slots.prompt_length[slots]).tolist():
+            slot = int(slots[index])
+            sequence = self.slots.sequences[slot]
+            end = min(int(starts[index] + counts[index]), sequence.prompt_length)
+            self._scores.ask(sequence, row=outline.size + index, end=end)
+            self._publish(slot, end)
+        outline.add(slots, counts)
+
+    def _finish(self, outline: Outline, drafts: Drafts) -> Plan:
+        slots = np.concatenate(outline.slots)
+        counts = np.concatenate(outline.counts)
+        starts = self.slots.computed[slots]
+        lengths = self.slots.length[slots]
+        samples = np.maximum(starts + counts - lengths + 1, 0)
+        row_drafts = fit_drafts(drafts, slots, samples) if drafts else {}
+        for row, draft in row_drafts.items():
+            self._write(int(slots[row]), int(lengths[row]), draft.tolist())
+        self.slots.computed[slots] = starts + counts
+        self.slots.length[slots] = lengths + samples
+        score_moves = self._scores.take_moves()
+        step = Step(
+            slots=slots,
+            starts=starts,
+            counts=counts,
+            samples=samples,
+            guided=self.slots.guided[slots] & (samples > 0),
+            admissions=outline.admissions,
+            new_pages=self.cache.take_changes(),
+            new_tokens=[change for changes in self._new_tokens.values() for change in changes],
+            scorings=score_moves.scorings,
         )
-
-    def _cover_prompt(
-        self, row: int, slot: int, count: int
-    ) -> tuple[PromptScoring, np.ndarray] | None:
-        """Publish the prompt pages that a row fills, and ask for the scores still missing."""
-        sequence = self.slots.sequences[slot]
-        end = min(int(self.slots.computed[slot]) + count, sequence.prompt_length)
-        self._publish(slot, end)
-        table, start = sequence.scoring, sequence.scored
-        stop = min(end + 1, sequence.prompt_length)
-        if table is None or stop <= start:
-            return None
-        sequence.scored = stop
-        return PromptScoring(row, start - 1, stop - start, table.shape[1] - 1), table[start:stop]
-
-    def _publish(self, slot: int, end: int) -> None:
-        long_rope = bool(self.slots.regime_end[slot] != self._long_rope_after)
-        self._prefixes.publish(self.slots.sequences[slot], self.slots.tokens[slot, :end], long_rope)
+        self._new_tokens.clear()
+        return Plan(step, self.slots.epoch[slots], row_drafts, score_moves)
 
     def _write(self, slot: int, start: int, tokens: list[int]) -> None:
         self.slots.tokens[slot, start : start + len(tokens)] = tokens
-        writes = self._new_tokens.setdefault(slot, [])
-        writes += [(slot, position, token) for position, token in enumerate(tokens, start)]
+        changes = self._new_tokens.setdefault(slot, [])
+        changes += [TokenChange(slot, at, token) for at, token in enumerate(tokens, start)]
+
+    def _publish(self, slot: int, end: int) -> None:
+        if places := self.cache.unpublished(slot, end):
+            sequence = self.slots.sequences[slot]
+            hashes = sequence.chain.covering(self.slots.tokens[slot, :end])
+            self.cache.publish(slot, places, hashes, self._scores.for_pages(sequence, places))
+
+    # Giving up a slot.
 
     def _release(self, slot: int) -> None:
-        slots, sequence = self.slots, self.slots.sequences[slot]
-        # The last position may have been computed for a wrong guess, if the sequence has output.
-        trusted = max(slots.known[slot] - 1, sequence.prompt_length)
-        self._publish(slot, min(slots.computed[slot], trusted))
-        self.pool.release(sequence.pages)
-        sequence.pages = []
+        self._publish(slot, self.slots.settled(slot))
+        self.cache.release(slot)
         self._new_tokens.pop(slot, None)
-        slots.leave(slot)
-
-    def _preempt(self, slot: int) -> None:
-        self.preemptions += 1
-        self._requeue(slot)
+        self.slots.leave(slot)
 
     def _requeue(self, slot: int) -> None:
         sequence = self.slots.sequences[slot]
         self._release(slot)
         self.waiting.add(sequence)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
+    def _preempt(self, slot: int) -> None:
+        self.preemptions += 1
+        self._requeue(slot)
+
+
+def _admission(sequence: Sequence, slot: int, computed: int, pages: list[list[int]]) -> Admission:
+    request = sequence.request
+    # Under a grammar, the masks decide when a sequence may stop.
+    bans_stops = request.params.min_tokens > 0 and request.grammar is None
+    return Admission(
+        slot=slot,
+        tokens=sequence.tokens,
+        computed=computed,
+        pages=pages,
+        prompt_length=sequence.prompt_length,
+        params=request.params,
+        key=sequence.key,
+        early_stop_ids=sorted(request.stop_ids) if bans_stops else [],
+        long_rope=sequence.chain.scope.long_rope,
+        guided=sequence.guided,
+    )
+
+
+def _joined(tokens: np.ndarray, more: list[int]) -> np.ndarray:
+    return np.concatenate([tokens, np.array(more, np.int32)])

@@ -1,11 +1,23 @@
 """A sequence, and the arrays that hold the counters of the running ones."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.protocol.messages import Request
+from engine.scheduling.hashes import Chain
+
+NEVER = 2**62  # A position that no sequence reaches.
+
+
+class Urgency(NamedTuple):
+    """The lowest is served first."""
+
+    priority: int
+    arrival: int
+    choice: int
 
 
 @dataclass(eq=False, slots=True)
@@ -14,25 +26,29 @@ class Sequence:
 
     request: Request
     choice: int
-    rank: tuple[int, int, int]  # (priority, arrival, choice): the lowest is served first.
+    urgency: Urgency
     tokens: np.ndarray  # The prompt and the output, as of when it last had no slot.
-    prompt_hashes: dict[bool, list[bytes]]  # By RoPE regime; the choices of a request share it.
+    chain: Chain
     slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # Leading pages that are in the prefix cache.
-    cached_tokens: int | None = None  # What its first admission found there.
+    cached_tokens: int | None = None  # What its first admission found in the prefix cache.
     prompt_scores: np.ndarray | None = None  # [prompt tokens, 1 + k], until they are sent.
-    scored: int = 1  # The first prompt token whose score no step has been asked for.
+    scored: int = 1  # The first prompt token whose score is not yet on its way.
+    resumed: int = 0  # Output tokens that it arrived with.
     crashes: int = 0
     pause: int = 0  # Tokens to go without a draft after its last one.
     guess_from: int = 0
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.rank < other.rank
+        return self.urgency < other.urgency
 
     @property
     def prompt_length(self) -> int:
         return len(self.request.prompt)
+
+    @property
+    def given_length(self) -> int:
+        """Its length when it arrived."""
+        return self.prompt_length + self.resumed
 
     @property
     def scoring(self) -> np.ndarray | None:
@@ -66,16 +82,17 @@ class Slots:
     """The running sequences as columns, so that a step of plain decoding has no loop over them."""
 
     def __init__(self, size: int, max_length: int) -> None:
+        self.size = size
         self.sequences: dict[int, Sequence] = {}
         self.vacant = list(reversed(range(size)))
         self.tokens = np.zeros((size, max_length + 1), np.int32)
         self.known = np.zeros(size, np.int64)  # Committed tokens.
         self.length = np.zeros(size, np.int64)  # Those, and one that a step is still sampling.
         self.computed = np.zeros(size, np.int64)  # Positions whose KV a planned step writes.
-        self.capacity = np.zeros(size, np.int64)  # Positions that its pages hold.
         self.prompt_length = np.zeros(size, np.int64)
+        self.given_length = np.zeros(size, np.int64)
         self.limit = np.zeros(size, np.int64)
-        self.regime_end = np.zeros(size, np.int64)  # Past this length its RoPE factors change.
+        self.longest = np.zeros(size, np.int64)  # Past this length it samples no more here.
         self.epoch = np.zeros(size, np.int64)  # Results planned under another epoch are stale.
         self.guided = np.zeros(size, bool)
         self.watched = np.zeros(size, bool)
@@ -86,31 +103,43 @@ class Slots:
     def order(self) -> np.ndarray:
         """The occupied slots, most urgent first."""
         if self._order is None:
-            slots = sorted(self.sequences, key=lambda slot: self.sequences[slot].rank)
+            slots = sorted(self.sequences, key=lambda slot: self.sequences[slot].urgency)
             self._order = np.array(slots, np.int64)
         return self._order
 
-    def enter(self, sequence: Sequence, computed: int, capacity: int, regime_end: int) -> int:
+    def enter(self, sequence: Sequence, *, computed: int, regime_end: int) -> int:
         slot = sequence.slot = self.vacant.pop()
-        self.sequences[slot], self._order = sequence, None
+        self.sequences[slot] = sequence
+        self._order = None
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.known[slot] = self.length[slot] = len(sequence.tokens)
         self.computed[slot] = computed
-        self.capacity[slot] = capacity
         self.prompt_length[slot] = sequence.prompt_length
+        self.given_length[slot] = sequence.given_length
         self.limit[slot] = sequence.limit
-        self.regime_end[slot] = regime_end
+        self.longest[slot] = min(sequence.limit - 1, regime_end)
         self.guided[slot] = sequence.guided
         self.watched[slot] = sequence.watched
         self.wants_scores[slot] = sequence.request.params.logprobs is not None
         return slot
 
     def leave(self, slot: int) -> None:
-        sequence, self._order = self.sequences.pop(slot), None
+        sequence = self.sequences.pop(slot)
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
         sequence.slot = None
+        self._order = None
         self.epoch[slot] += 1
         self.vacant.append(slot)
+
+    def rewind(self, slot: int) -> None:
+        """Forget what was planned from its last committed token on."""
+        self.length[slot] = self.known[slot]
+        self.computed[slot] = self.known[slot] - 1
+
+    def settled(self, slot: int) -> int:
+        """The leading positions whose KV stands. The last may have been computed for a guess."""
+        trusted = max(self.known[slot] - 1, self.prompt_length[slot])
+        return int(min(self.computed[slot], trusted))
 
     def tokens_of(self, sequence: Sequence) -> np.ndarray:
         """The committed tokens of any sequence, running or not."""

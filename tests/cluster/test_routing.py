@@ -72,3 +72,14 @@ def test_load_is_the_tighter_of_slots_and_pages():
     assert engine_load(Stats(running=10, waiting=5, pages=100, free_pages=90), config) == 1.5
     full = Stats(running=1, waiting=1, waiting_tokens=1920, pages=100, free_pages=20)
     assert engine_load(full, config) == 2
+
+
+def test_slots_beyond_a_full_batch_delay_neither_scaling_nor_the_move_of_a_prefix():
+    busy = Stats(running=256, pages=100, free_pages=90)
+    assert engine_load(busy, EngineConfig(model="m")) == 1
+    assert engine_load(busy, EngineConfig(model="m", max_num_seqs=1024)) == 0.25
+    picker, prompt = PrefixPicker(), list(range(500))
+    for requests, expected in [(0, "0"), (32, "0"), (33, "1")]:
+        reports = Report(requests=requests, slots=1024), Report(slots=1024)
+        candidates = [Candidate(str(index), report) for index, report in enumerate(reports)]
+        assert pick(picker, candidates, prompt=prompt) == expected

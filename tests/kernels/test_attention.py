@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.kernels.attention import AttentionSpec
+from engine.kernels.attention import AttentionSetup
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
@@ -19,25 +19,41 @@ DECODES = [(600, 1), (0, 1), (15, 1), (16, 1), (90, 3)]
 MIXED = [(0, 40), *DECODES, (130, 70)]
 
 
-def attend(kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, window=None):
+def attend(
+    kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, window=None,
+    fp8=False, first_page=0, gap=0,
+):  # fmt: skip
+    """The cache is the second group's. It begins at `first_page`, with `gap` between its pages."""
     on_gpu = device == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    shapes = Shapes(SLOTS, 256, padded, True)
-    spec = AttentionSpec(
-        heads=heads[0], kv_heads=heads[1], head_dim=heads[2], scale=0.2, cap=cap, windows=(window,),
-        dtype=dtype, max_tokens=256, max_decodes=shapes.max_decodes, max_prefills=SLOTS,
+    shapes = Shapes(SLOTS, 256, graphs=padded, shares=True)
+    spec = AttentionSetup(
+        heads=heads[0], kv_heads=heads[1], head_dim=heads[2], scale=0.2, cap=cap, window=window,
+        dtype=dtype, fp8_cache=fp8, max_tokens=256, max_decodes=shapes.max_decodes,
+        max_prefills=SLOTS,
     )  # fmt: skip
-    table, per_slot = SlotTable(SLOTS, LENGTH, PAGE, torch.device(device)), LENGTH // PAGE
+    table, per_slot = SlotTable(SLOTS, LENGTH, PAGE, torch.device(device), groups=2), LENGTH // PAGE
     pages = np.random.default_rng(0).permutation((SLOTS + 1) * per_slot).reshape(SLOTS + 1, -1)
     pages[1:5, :shared], pages[6:10, :shared] = pages[0, :shared], pages[5, :shared]
-    table.pages[:, :per_slot] = torch.from_numpy(pages)
+    blank = first_page + pages.size
+    pages += first_page
+    table.pages[1][:, :per_slot] = torch.from_numpy(pages)
     finder = sharing.Sharing(pages, PAGE)
     starts, counts = np.array(rows).T
     layout, _ = lay_out(Step(np.arange(len(rows)), starts, counts, None, None), shapes, finder)
     assert layout.shape.shares == bool(shared)
 
     torch.manual_seed(0)
-    cache = torch.randn(2, pages.size, PAGE, *heads[1:], device=device).to(dtype)
+    page = torch.Size([PAGE, *heads[1:]])
+    kept = torch.float8_e4m3fn if fp8 else dtype
+    pool = torch.zeros(2, blank + 1, page.numel() + gap, dtype=kept, device=device)
+    cache = pool[..., : page.numel()].unflatten(-1, page)
+    cache[:, first_page:blank] = torch.randn(2, pages.size, *page, device=device).to(kept)
+    if window:  # What lies behind it is freed, and may hold anything.
+        for slot, (start, _) in enumerate(rows):
+            behind = max(start + 1 - window, 0) // PAGE
+            cache[:, pages[slot, :behind]] = torch.nan
+            table.pages[1][slot, :behind] = blank
     qkv = torch.randn(layout.shape.tokens, heads[0] + 2, heads[2], device=device).to(dtype)
     outputs = []
     for attention in (_build(kind, spec, table), TorchAttention(spec, table)):
@@ -45,7 +61,10 @@ def attend(kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, 
         attention.plan(layout, staging)
         staging.upload()
         attention.prepare()
-        outputs.append(attention.run(0, qkv[:, : heads[0]], cache)[: len(layout.slots)].cpu())
+        outputs.append(attention.run(1, cache, qkv[:, : heads[0]])[: len(layout.slots)].cpu())
+    assert outputs[1].abs().max() > 0.2
+    if fp8 and not on_gpu:  # Triton multiplies in float16 then.
+        return torch.testing.assert_close(*outputs, atol=4e-3, rtol=0)
     torch.testing.assert_close(*outputs, atol=0.03 if on_gpu else 2e-5, rtol=0.01 if on_gpu else 0)
 
 
@@ -81,6 +100,24 @@ def test_cap_and_window_are_applied(kernel_device, kind):
 @pytest.mark.parametrize("window", [None, 200])
 def test_head_size_256_with_a_cap(kernel_device, kind, window):
     attend(kind, MIXED, kernel_device, padded=True, heads=(4, 2, 256), cap=2.0, window=window)
+
+
+@pytest.mark.parametrize("kind", ["triton", *FLASHINFER])
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_window_reads_no_freed_page_and_pages_may_lie_apart(kernel_device, kind, size):
+    attend(kind, MIXED, kernel_device, padded=True, heads=(2, 1, size), window=37, gap=PAGE * size)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_triton_reads_an_fp8_cache(kernel_device, size):
+    attend("triton", MIXED, kernel_device, padded=True, heads=(4, 2, size), fp8=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["triton", "flashinfer", "auto"])
+def test_pages_past_two_to_the_31_elements_are_read(kernel_device, kind):
+    first_page = 2**31 // (PAGE * 2 * 64)
+    attend(kind, MIXED, kernel_device, padded=True, first_page=first_page)
 
 
 @pytest.mark.parametrize("size", [80, 96])

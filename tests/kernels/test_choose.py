@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import EngineConfig, StartupError
-from engine.kernels.attention import AttentionSpec
+from engine.kernels.attention import AttentionSetup
 from engine.kernels.choose import choose_attention
 
 pytest.importorskip("triton")
@@ -30,8 +30,8 @@ def test_what_flashinfer_cannot_run_goes_to_triton_aloud_or_is_refused(
     monkeypatch.setattr(flashinfer_attention, "FlashInferAttention", None)
     monkeypatch.setattr(flashinfer_modules.log, "handlers", [caplog.handler])
     table = SimpleNamespace(rows=SimpleNamespace(is_cuda=True))
-    spec = AttentionSpec(
-        heads=2, kv_heads=1, head_dim=head_dim, scale=1, cap=50, windows=(None,),
+    spec = AttentionSetup(
+        heads=2, kv_heads=1, head_dim=head_dim, scale=1, cap=50, window=None,
         dtype=torch.float16, max_tokens=1, max_decodes=1, max_prefills=1,
     )  # fmt: skip
     assert choose_attention(EngineConfig(model="m"), spec, table) == ("triton", 50)

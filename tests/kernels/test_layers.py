@@ -50,6 +50,40 @@ def test_rope_and_cache_write_equal_their_twin(
     torch.testing.assert_close(cache, expected_cache)
 
 
+def store(kernels, qkv, cache, locations):
+    places = torch.tensor(locations, dtype=torch.int32, device=qkv.device)
+    kernels.rotate_and_store(qkv.clone(), None, torch.zeros_like(places), cache, places)
+
+
+def test_an_fp8_cache_is_written_as_by_the_twin_and_saturates(random, kernel_device):
+    # Values that FP8 holds exactly, since Triton's interpreter rounds others wrongly.
+    qkv = (3 * random(3, 4 * 32)).to(torch.float8_e4m3fn).float()
+    qkv[qkv.abs() < 2**-5] = 1
+    qkv[0, -2:] = torch.tensor([1e4, -1e4])
+    caches = torch.zeros(2, 2, 4, 4, 1, 32, dtype=torch.float8_e4m3fn, device=kernel_device)
+    for kernels, cache in zip((layers, twin), caches, strict=True):
+        store(kernels, qkv, cache, [9, 3, 15])
+    assert torch.equal(*caches.float())
+    assert caches[0, 1, 2, 1, 0, -2:].tolist() == [448, -448]
+
+
+def test_a_cache_whose_pages_lie_apart_is_written_only_inside_them(random):
+    qkv, pool = random(3, 4 * 32), random(2, 4, 3 * 4 * 32)
+    pools = [pool.clone(), pool.clone()]
+    for kernels, own in zip((layers, twin), pools, strict=True):
+        store(kernels, qkv, own[..., : 4 * 32].unflatten(-1, (4, 1, 32)), [9, 3, 15])
+    assert torch.equal(*pools)
+    assert (pools[0] != pool).sum() == 3 * 2 * 32
+
+
+@pytest.mark.gpu
+def test_pages_past_two_to_the_31_elements_are_written(random):
+    pages, qkv = 2**31 // (16 * 8 * 128) + 2, random(1, 24 * 128).bfloat16()
+    cache = qkv.new_zeros(2, pages, 16, 8, 128)
+    store(layers, qkv, cache, [pages * 16 - 1])
+    assert torch.equal(cache[:, -1, -1].flatten(), qkv[0, 8 * 128 :])
+
+
 @pytest.mark.parametrize("linear", [products.linear, products.invariant_linear])
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(1, 1100, 37), (1, 64, 8), (70, 200, 70)]

@@ -52,7 +52,7 @@ def sample(ops, logits, settings, *, mode="raw", k=5, masks=None, seed=0):
     table = SlotTable(rows, 16, 4, device)
     admissions = [
         Admission(
-            row, HISTORY, 0, [0], 4, SamplingParams(**each, logprobs=k, logprobs_mode=mode),
+            row, HISTORY, 0, [[0]], 4, SamplingParams(**each, logprobs=k, logprobs_mode=mode),
             (seed * 1000 + row) * 0x9E3779B97F4A7C15 % 2**64, [1], False, masks is not None,
         )
         for row, each in enumerate(settings)

@@ -1,13 +1,13 @@
 """Run a decoder without the engine, and transformers beside it."""
 
 import json
-from dataclasses import replace
 from functools import partial
 
 import torch
 import transformers
 
 from engine.config import EngineConfig
+from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
@@ -45,8 +45,7 @@ def edit_config(folder, *, drop=(), **changes):
 
 
 def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32, **settings):
-    spec = read_spec(folder)
-    spec = replace(spec, fp8=spec.fp8 or settings.get("quantization") == "fp8")
+    spec = read_spec(folder, settings.get("quantization", "auto"))
     decoder = Decoder(spec, ops or Ops(), group or Group(), device, dtype, 128)
     load_weights(decoder, EngineConfig(model=str(folder), **settings))
     return decoder
@@ -55,26 +54,31 @@ def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32
 def decoder_logits(decoder, tokens=TOKENS, decoded=4):
     """Logits at every position, from one prefill and then `decoded` single tokens."""
     spec, length, device = decoder.spec, len(tokens), decoder.shard.device
-    heads, kv_heads = spec.local_heads(decoder.group.size)
-    shape = (spec.layers, 2, length, 1, kv_heads, spec.head_dim)
-    cache = torch.zeros(shape, device=device, dtype=decoder.shard.dtype)
     ids = torch.tensor(tokens, dtype=torch.int32, device=device)
     positions = torch.arange(length, dtype=torch.int32, device=device)
     offset = decoder.long_rope_offset if length > (spec.long_rope_after or length) else 0
 
-    def attend(rows, layer, queries):
-        keys, values = cache[layer, :, :, 0].float().repeat_interleave(heads // kv_heads, dim=2)
-        scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * spec.attention_scale
-        if spec.attention_cap:
-            scores = (scores / spec.attention_cap).tanh() * spec.attention_cap
+    def attend(mixer, cache, rows, queries):
+        repeats = queries.shape[1] // cache.shape[3]
+        keys, values = cache[:, :, 0].float().repeat_interleave(repeats, dim=2)
+        scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * mixer.scale
+        if mixer.cap:
+            scores = (scores / mixer.cap).tanh() * mixer.cap
         age = rows[:, None] - positions
-        hidden = (age < 0) | (age >= (spec.windows[layer] or length))
+        hidden = (age < 0) | (age >= (mixer.window or length))
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, values).to(queries.dtype)
 
+    mixers = [layer.mixer for layer in spec.layers]
+    shapes = [(2, length, 1, m.local_heads(decoder.group.size)[1], m.head_dim) for m in mixers]
+    pools = [torch.zeros(shape, device=device, dtype=decoder.shard.dtype) for shape in shapes]
     logits = torch.empty(length, spec.vocab_size + 3, device=device)[:, : spec.vocab_size]
     for rows in positions.split([length - decoded] + [1] * decoded):
-        states = decoder.forward(ids[rows], rows + offset, rows, cache, partial(attend, rows))
+        caches = [
+            LayerCache(pool, rows, partial(attend, mixer, pool, rows))
+            for mixer, pool in zip(mixers, pools, strict=True)
+        ]
+        states = decoder.forward(ids[rows], rows + offset, caches)
         decoder.logits(states, logits[rows[0] : rows[-1] + 1])
     return logits
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
 from tests.models.harness import (
     TOKENS,
@@ -118,11 +119,11 @@ def test_a_llama_layer_is_nine_launches(tmp_path):
     launches = Launches()
     ops = Ops(**{op.name: launches.record(op.name, op.default) for op in fields(Ops)})
     decoder = load_decoder(save_tiny(tmp_path, tokenizer=False), ops=ops)
-    rows, cache = torch.arange(3, dtype=torch.int32), torch.zeros(2, 2, 1, 4, 2, 16)
-    attend = launches.record("attend", lambda layer, queries: queries.contiguous())
+    rows, cache = torch.arange(3, dtype=torch.int32), torch.zeros(2, 1, 4, 2, 16)
+    attend = launches.record("attend", lambda queries: queries.contiguous())
     logits = torch.empty(3, decoder.spec.vocab_size)
     with launches:
-        decoder.logits(decoder.forward(rows, rows, rows, cache, attend), logits)
+        decoder.logits(decoder.forward(rows, rows, [LayerCache(cache, rows, attend)] * 2), logits)
     attention = ["norm", "linear", "rotate_and_store", "attend", "linear"]
     mlp = ["norm", "linear", "activate", "linear"]
     assert launches.names == ["embedding.default", *(attention + mlp) * 2, "norm", "head"]

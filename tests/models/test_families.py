@@ -50,6 +50,14 @@ def spec_of(folder, family, **config):
     return read_spec(folder)
 
 
+def ropes_of(spec):
+    return [layer.mixer.rope for layer in spec.layers]
+
+
+def windows_of(spec):
+    return {layer.mixer.window for layer in spec.layers}
+
+
 @pytest.mark.parametrize(("family", "kind", "scaling"), SCALINGS)
 def test_rope_scalings_equal_transformers_in_both_spellings(tmp_path, family, kind, scaling):
     new = scaling | {"rope_type": kind, "rope_theta": 500.0}
@@ -75,7 +83,7 @@ def test_rope_still_equals_transformers_at_far_positions(tmp_path, scaling):
     rotary = LlamaRotaryEmbedding(transformers.AutoConfig.from_pretrained(tmp_path))
     positions = torch.arange(0, 2**17, 4099)
     cos, sin = (half[0, :, :16] for half in rotary(torch.zeros(1), positions[None]))
-    table = rope_table(spec.ropes[0], 2**17, torch.device("cpu"))
+    table = rope_table(ropes_of(spec)[0], 2**17, torch.device("cpu"))
     torch.testing.assert_close(table[positions], torch.cat([cos, sin], 1), atol=1e-6, rtol=0)
 
 
@@ -96,7 +104,7 @@ def test_gemma3_scales_only_its_full_layers_in_the_old_spelling(tmp_path):
         rope_local_base_freq=50.0,
         rope_scaling={"rope_type": "linear", "factor": 8.0},
     )
-    assert [(r.theta, r.factor) for r in read_spec(tmp_path).ropes] == [(50, 1), (900, 8)]
+    assert [(r.theta, r.factor) for r in ropes_of(read_spec(tmp_path))] == [(50, 1), (900, 8)]
     assert distance_from_transformers(tmp_path) < TOLERANCE
 
 
@@ -110,8 +118,8 @@ def test_missing_keys_take_transformers_defaults(tmp_path, family):
 
 
 def test_a_window_that_covers_the_context_is_no_window(tmp_path):
-    assert set(spec_of(tmp_path, "phi3", sliding_window=262144).windows) == {None}
-    assert set(spec_of(tmp_path, "phi3", sliding_window=2047).windows) == {2047}
+    assert windows_of(spec_of(tmp_path, "phi3", sliding_window=262144)) == {None}
+    assert windows_of(spec_of(tmp_path, "phi3", sliding_window=2047)) == {2047}
 
 
 def test_yarn_extends_the_context(tmp_path):
@@ -175,7 +183,7 @@ def test_a_wrong_model_name_gets_one_line(tmp_path):
 def test_a_split_that_cannot_work_lists_the_sizes_that_can(tmp_path):
     spec = spec_of(tmp_path, "llama", num_attention_heads=12, num_key_value_heads=3, head_dim=8)
     spec.check_split(6)
-    assert spec.local_heads(6) == (2, 1)
+    assert spec.layers[0].mixer.local_heads(6) == (2, 1)
     with pytest.raises(StartupError, match=r"use one of 1, 3, 6, 12$"):
         spec.check_split(2)
     with pytest.raises(StartupError, match=r"use one of 1, 2$"):

@@ -107,7 +107,8 @@ def test_fp8_checkpoints_load_with_their_own_scales(tmp_path, family, config):
 @pytest.mark.parametrize("from_checkpoint", [False, True])
 def test_a_rank_gets_the_scales_of_its_own_rows(tmp_path, from_checkpoint):
     def matrices(layer):
-        return [layer.qkv, layer.output, layer.mlp.up, layer.mlp.down]
+        products = [layer.mixer.qkv, layer.mixer.output, layer.mlp.up, layer.mlp.down]
+        return [product.matrix for product in products]
 
     plain = load_decoder(save_tiny(tmp_path, "phi3", tokenizer=False), Group(1, 2))
     if from_checkpoint:
@@ -119,8 +120,8 @@ def test_a_rank_gets_the_scales_of_its_own_rows(tmp_path, from_checkpoint):
 
 
 def test_dummy_weights_are_the_same_draw_quantized(folder):
-    plain = load_decoder(folder, load_format="dummy").layers[1].qkv
-    small = load_decoder(folder, load_format="dummy", quantization="fp8").layers[1].qkv
+    plain = load_decoder(folder, load_format="dummy").layers[1].mixer.qkv.matrix
+    small = load_decoder(folder, load_format="dummy", quantization="fp8").layers[1].mixer.qkv.matrix
     assert small.weight.dtype == FP8
     assert torch.equal(small.weight.float() * small.scales[:, None], rounded(plain.weight, 1))
 
@@ -152,6 +153,39 @@ def test_layers_that_a_checkpoint_leaves_wide_are_converted_only_on_request(fold
     with pytest.raises(StartupError, match=f"leaves {DOWN} out of FP8"):
         load_decoder(folder)
     assert torch.equal(decoder_logits(load_decoder(folder, quantization="fp8")), expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        compressed_tensors(ignore=["lm_head", DOWN.removesuffix(".weight")]),
+        compressed_tensors(ignore=[r"re:.*layers\.1\..*down_proj$"]),
+        PER_TENSOR | {"ignored_layers": [DOWN.removesuffix(".weight")]},
+    ],
+    ids=["name", "regex", "ignored_layers"],
+)
+def test_a_module_that_the_checkpoint_lists_as_unquantized_stays_plain(folder, config):
+    wide = load_file(folder / "model.safetensors")[DOWN].clone()
+    decoder = load_decoder(convert(folder, config, keep=[DOWN]))
+    first, second = (layer.mlp.down.matrix for layer in decoder.layers)
+    assert first.weight.dtype == FP8
+    assert torch.equal(second.weight, wide)
+    assert load_decoder(folder, quantization="fp8").layers[1].mlp.down.matrix.weight.dtype == FP8
+
+
+@pytest.mark.parametrize(
+    ("ignored", "named"),
+    [("re:.*k_proj", "k_proj is plain.* one product"), ("re:(", "not a regex")],
+)
+def test_a_list_of_unquantized_modules_that_cannot_hold_is_refused(folder, ignored, named):
+    with pytest.raises(StartupError, match=named):
+        load_decoder(convert(folder, compressed_tensors(ignore=[ignored])))
+
+
+def test_a_matrix_dequantizes_to_the_checkpoints_rounded_values(folder):
+    expected = rounded(load_file(folder / "model.safetensors")[DOWN], 1)
+    decoder = load_decoder(convert(folder, compressed_tensors()))
+    assert torch.equal(decoder.layers[1].mlp.down.matrix.dequantize(), expected)
 
 
 @pytest.mark.parametrize(

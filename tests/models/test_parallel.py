@@ -9,6 +9,7 @@ import torch
 from torch import distributed
 
 from engine.errors import RequestError
+from engine.kernels.attention import LayerCache
 from engine.models.checkpoint.weights import update_weights
 from engine.models.parallel import Group
 from tests.models.harness import TOLERANCE, decoder_logits, distance, load_decoder, long_rope
@@ -118,11 +119,11 @@ def test_nccl_collectives_replay_inside_a_graph(root, monkeypatch):
         decoder = load_decoder(root / "llama", Group.current(), device="cuda")
         assert decoder.group.capturable
         tokens, rows = (torch.arange(4, dtype=torch.int32, device="cuda") for _ in range(2))
-        cache = torch.zeros(2, 2, 1, 4, 2, 16, device="cuda")
+        cache = LayerCache(torch.zeros(2, 1, 4, 2, 16, device="cuda"), rows, lambda q: q)
 
         def run():
             logits = torch.empty(4, decoder.spec.vocab_size, device="cuda")
-            states = decoder.forward(tokens, rows, rows, cache, lambda layer, queries: queries)
+            states = decoder.forward(tokens, rows, [cache] * 2)
             decoder.logits(states, logits)
             return logits
 

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.errors import RequestError, StartupError
+from engine.kernels.ops import Ops
 from engine.models.checkpoint import weights
 from engine.models.checkpoint.weights import update_weights
 from engine.models.parallel import Group
@@ -139,6 +140,22 @@ def test_dummy_weights_need_only_the_config_and_repeat(folder):
     assert all(9e-4 < tensor.abs().max() <= 1e-3 for tensor in first)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "phimoe", "qwen3_moe"])
+def test_dummy_weights_spread_tokens_over_all_experts(tmp_path, family):
+    chosen = []
+
+    def route(*arguments):
+        weights, ids = Ops().route(*arguments)
+        chosen.append(ids.flatten().bincount(minlength=8))
+        return weights, ids
+
+    save_tiny(tmp_path, family, tokenizer=False, num_local_experts=8, num_experts=8)
+    decoder = load_decoder(tmp_path, ops=Ops(route=route), load_format="dummy")
+    decoder_logits(decoder, list(range(100, 228)), decoded=0)
+    assert len(chosen) == 2
+    assert all(counts.min() > counts.sum() / 16 for counts in chosen)
+
+
 def test_a_rank_holds_only_its_share(folder):
     def size(group):
         return sum(tensor.numel() for tensor in load_decoder(folder, group).shard.tensors)
@@ -183,6 +200,7 @@ def test_a_refused_update_changes_nothing(folder, tmp_path):
         (partial, DOWN),
         (tmp_path / "absent", "absent"),
         (save_tiny(tmp_path / "b", seed=1, tokenizer=False, rms_norm_eps=0.1), "norm_eps"),
+        (save_tiny(tmp_path / "c", tokenizer=False, num_key_value_heads=1), "in kv_heads;"),
     ]:
         with pytest.raises(RequestError, match=named):
             update_weights(decoder, bad)

@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.scheduling.pages import PagePool, chain_hashes, root_hash
+from engine.scheduling.hashes import chain_hashes, root_hash
+from engine.scheduling.pages import PagePool
 
 
 def test_the_least_recently_released_page_goes_first_and_a_prefix_outlives_its_tail():

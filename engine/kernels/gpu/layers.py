@@ -8,6 +8,8 @@ from torch import Tensor
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 
 FP8_MAX = tl.constexpr(448.0)
+HEADS_AT_ONCE = 16
+ACTIVATED_AT_ONCE = 1024
 
 
 def norm(
@@ -27,7 +29,8 @@ def norm(
 
 
 def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
-    width, block = x.shape[1] // (1 + gated), 1024
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    block = ACTIVATED_AT_ONCE
     out = x.new_empty(len(x), width)
     grid = (len(x) * triton.cdiv(width, block),)
     _activate[grid](x, out, width, block, kind, gated, **overlapped(x.device))
@@ -45,13 +48,15 @@ def rotate_and_store(
     norm_kind: str = "rms",
 ) -> Tensor:
     """The queries are rotated where they are, so the result is a view of `qkv`."""
-    kv_heads, head_dim = cache.shape[-2:]
+    page_size, kv_heads, head_dim = cache.shape[-3:]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     query_norm, key_norm = head_norms or (None, None)
-    _rotate_and_store[(len(qkv), triton.cdiv(heads, 16) + 2 * triton.cdiv(kv_heads, 16))](
+    parts = triton.cdiv(heads, HEADS_AT_ONCE) + 2 * triton.cdiv(kv_heads, HEADS_AT_ONCE)
+    _rotate_and_store[(len(qkv), parts)](
         qkv, table, table_rows, cache[0], cache[1], locations, query_norm, key_norm, eps,
-        heads, kv_heads, head_dim, triton.next_power_of_2(head_dim),
-        0 if table is None else table.shape[1], 16, norm_kind == "rms_plus_one",
+        HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, BLOCK=triton.next_power_of_2(head_dim),
+        ROTARY=0 if table is None else table.shape[1], GROUP=HEADS_AT_ONCE,
+        PLUS_ONE=norm_kind == "rms_plus_one", PAGE=page_size, PAGE_STRIDE=cache.stride(1),
         **overlapped(qkv.device),
     )  # fmt: skip
     return qkv.view(len(qkv), -1, head_dim)[:, :heads]
@@ -119,7 +124,8 @@ def _rotate_and_store(
     qkv_ptr, table_ptr, table_rows_ptr, keys_ptr, values_ptr, locations_ptr,
     query_norm_ptr, key_norm_ptr, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    ROTARY: tl.constexpr, GROUP: tl.constexpr, PLUS_ONE: tl.constexpr, OVERLAP: tl.constexpr,
+    ROTARY: tl.constexpr, GROUP: tl.constexpr, PLUS_ONE: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes up to GROUP heads of one token: all queries, all keys or all values."""
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -141,7 +147,9 @@ def _rotate_and_store(
     else:
         head += (part - query_parts) % kv_parts * GROUP
         inside = (head < KV_HEADS) & (dim < DIM)
-        at = (tl.load(locations_ptr + token).to(tl.int64) * KV_HEADS + head) * DIM + dim
+        location = tl.load(locations_ptr + token)
+        page_start = (location // PAGE).to(tl.int64) * PAGE_STRIDE
+        at = page_start + (location % PAGE * KV_HEADS + head) * DIM + dim
         if part < query_parts + kv_parts:
             x = _rotate(
                 qkv_ptr + (HEADS + head) * DIM, dim, inside, table_ptr, table_row, key_norm_ptr,

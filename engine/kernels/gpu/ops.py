@@ -6,7 +6,7 @@ from engine.kernels.gpu import adjust, cap, draw, experts, fp8, layers, products
 from engine.kernels.ops import Ops
 
 
-def gpu_ops(deterministic: bool = False) -> Ops:
+def gpu_ops(*, deterministic: bool = False) -> Ops:
     return Ops(
         linear=products.invariant_linear if deterministic else products.linear,
         fp8_linear=fp8.fp8_linear,

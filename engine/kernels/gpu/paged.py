@@ -11,6 +11,7 @@ from engine.kernels.gpu.overlap import await_inputs
 
 ITEM = tl.constexpr(6)  # first token, tokens, slot, first position, end position, piece
 WHOLE = tl.constexpr(-1)  # The piece of an item that covers all that its tokens can see.
+MERGED_HEADS = tl.constexpr(4)  # By one program.
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -27,8 +28,8 @@ def attend(
     queries_ptr, query_stride, keys_ptr, values_ptr, out_ptr, pages_ptr, pages_stride,
     items_ptr, members_ptr, positions_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,
     scale, window, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item and one KV head; its rows are tokens times the GROUP query heads."""
     items_ptr += tl.program_id(0) // KV_HEADS * ITEM
@@ -59,7 +60,7 @@ def attend(
     for start in range(low, high, KEYS):
         seen = start + tl.arange(0, KEYS)
         page = tl.load(pages_ptr + seen // PAGE, seen < high, 0).to(tl.int64)
-        place = (((page * PAGE + seen % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + dim
+        place = (page * PAGE_STRIDE + (seen % PAGE * KV_HEADS + kv_head) * DIM)[:, None] + dim
         present = (seen < high)[:, None] & (dim < DIM)
         keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
         values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
@@ -100,9 +101,11 @@ def merge(
     await_inputs(OVERLAP)
     if first == end:
         return
-    head, dim = tl.program_id(1) * 4 + tl.arange(0, 4), tl.arange(0, BLOCK)
-    best = tl.full((4,), -1e30, tl.float32)
-    total, sums = tl.zeros((4,), tl.float32), tl.zeros((4, BLOCK), tl.float32)
+    head = tl.program_id(1) * MERGED_HEADS + tl.arange(0, MERGED_HEADS)
+    dim = tl.arange(0, BLOCK)
+    best = tl.full((MERGED_HEADS,), -1e30, tl.float32)
+    total = tl.zeros((MERGED_HEADS,), tl.float32)
+    sums = tl.zeros((MERGED_HEADS, BLOCK), tl.float32)
     for start in range(first, end, AT_ONCE):
         piece = start + tl.arange(0, AT_ONCE)[:, None]
         entry, present = piece * HEADS + head[None, :], (piece < end) & (head < HEADS)[None, :]

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.slot_table import Setting, SlotTable
+from engine.arithmetic import round_up
+from engine.kernels.slot_table import ALIGNMENT, Inputs, Setting, SlotTable
 
 BLOCK = tl.constexpr(256)
 ROPE_OFFSET = tl.constexpr(Setting.ROPE_OFFSET.value)
@@ -16,18 +17,25 @@ def write(table: SlotTable, changes: Tensor) -> None:
     _write[(triton.cdiv(count, BLOCK.value),)](table.rows, table.width, changes, count)
 
 
-def gather(table: SlotTable, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, table_rows, locations = (torch.empty_like(slots) for _ in range(3))
-    _gather[(triton.cdiv(len(slots), BLOCK.value),)](
-        table.rows, table.pages, table.tokens, table.width, slots, positions, len(slots),
-        tokens, table_rows, locations, table.page_size,
+def gather(table: SlotTable, slots: Tensor, positions: Tensor) -> Inputs:
+    count = len(slots)
+    groups = len(table.pages)
+    stride = round_up(count, ALIGNMENT)
+    inputs = Inputs(
+        tokens=torch.empty_like(slots),
+        rope_rows=torch.empty_like(slots),
+        locations=slots.new_empty(groups, stride)[:, :count],
+    )
+    _gather[(triton.cdiv(count, BLOCK.value),)](
+        table.rows, table.pages[0], table.tokens, table.width, slots, positions, count,
+        *inputs, stride, table.most_pages, groups, table.page_size,
     )  # fmt: skip
-    return tokens, table_rows, locations
+    return inputs
 
 
-def pack_pages(table: SlotTable, slots: Tensor, offsets: Tensor, out: Tensor) -> None:
-    """Copy the first pages of each slot to `out[offsets[row] : offsets[row + 1]]`."""
-    _pack_pages[(len(slots),)](table.pages, table.width, slots, offsets, out)
+def pack_pages(table: SlotTable, group: int, slots: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """Copy each slot's first pages in a cache group to `out[offsets[row] : offsets[row + 1]]`."""
+    _pack_pages[(len(slots),)](table.pages[group], table.width, slots, offsets, out)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -43,7 +51,8 @@ def _write(rows_ptr, width, changes_ptr, count):
 @triton.jit(do_not_specialize=["count"])
 def _gather(
     rows_ptr, pages_ptr, history_ptr, width, slots_ptr, positions_ptr, count,
-    tokens_ptr, table_rows_ptr, locations_ptr, PAGE: tl.constexpr,
+    tokens_ptr, table_rows_ptr, locations_ptr, locations_stride, most_pages,
+    GROUPS: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
@@ -51,8 +60,10 @@ def _gather(
     position = tl.load(positions_ptr + at, inside, 0)
     tl.store(tokens_ptr + at, tl.maximum(tl.load(history_ptr + row + position), 0), inside)
     tl.store(table_rows_ptr + at, position + tl.load(rows_ptr + row + ROPE_OFFSET), inside)
-    page = tl.load(pages_ptr + row + position // PAGE)
-    tl.store(locations_ptr + at, page * PAGE + position % PAGE, inside)
+    for group in tl.static_range(GROUPS):
+        page = tl.load(pages_ptr + row + group * most_pages + position // PAGE)
+        location = page * PAGE + position % PAGE
+        tl.store(locations_ptr + group * locations_stride + at, location, inside)
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import AttentionSpec, Layout
+from engine.arithmetic import ceil_div
+from engine.kernels.attention import AttentionSetup, Layout
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
 
@@ -18,8 +19,8 @@ class TorchAttention:
     capturable = False
     shares_prefixes = False
 
-    def __init__(self, spec: AttentionSpec, table: SlotTable) -> None:
-        self._spec = spec
+    def __init__(self, setup: AttentionSetup, table: SlotTable) -> None:
+        self._setup = setup
         self._table = table
         self._runs: list[tuple[slice, int, int]] = []  # (tokens, slot, the last one's length)
 
@@ -35,23 +36,27 @@ class TorchAttention:
     def prepare(self) -> None:
         pass
 
-    def run(self, layer: int, queries: Tensor, cache: Tensor) -> Tensor:
+    def run(self, group: int, cache: Tensor, queries: Tensor) -> Tensor:
+        size = self._table.page_size
         out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for tokens, slot, length in self._runs:
-            pages = self._table.pages[slot, : -(-length // self._table.page_size)]
-            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, :length].float()
-            out[tokens] = self._attend(queries[tokens].float(), keys, values, layer)
+            first_query = length - (tokens.stop - tokens.start)
+            first_key = max(first_query + 1 - (self._setup.window or length), 0)
+            pages = self._table.pages[group][slot, first_key // size : ceil_div(length, size)]
+            held = cache.index_select(1, pages).flatten(1, 2)
+            keys, values = held[:, first_key % size :][:, : length - first_key].float()
+            out[tokens] = self._attend(queries[tokens].float(), keys, values)
         return out
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: int) -> Tensor:
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The queries are those of the last positions; keys are [length, kv_heads, head_dim]."""
-        spec, window = self._spec, self._spec.windows[layer]
-        grouped = queries.unflatten(1, (spec.kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
-        if spec.cap is not None:
-            scores = spec.cap * torch.tanh(scores / spec.cap)
-        if len(queries) > 1 or window is not None:
+        setup = self._setup
+        grouped = queries.unflatten(1, (setup.kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * setup.scale
+        if setup.cap is not None:
+            scores = setup.cap * torch.tanh(scores / setup.cap)
+        if len(queries) > 1:
             positions = torch.arange(len(keys), device=keys.device)
             back = positions[-len(queries) :, None] - positions
-            scores.masked_fill_((back < 0) | (back >= (window or len(keys))), -torch.inf)
+            scores.masked_fill_((back < 0) | (back >= (setup.window or len(keys))), -torch.inf)
         return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)

@@ -51,7 +51,7 @@ def rotate_and_store(
     norm_kind: str = "rms",
 ) -> Tensor:
     """Apply RoPE in its half-split form, write keys and values, and return the queries."""
-    kv_heads, head_dim = cache.shape[-2:]
+    page_size, kv_heads, head_dim = cache.shape[-3:]
     heads = qkv.view(len(qkv), -1, head_dim)
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if head_norms is not None:
@@ -60,15 +60,22 @@ def rotate_and_store(
     if table is not None:
         angles = table[table_rows, None]
         queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-    stored = cache.flatten(1, 2)
-    stored[0, locations] = keys.to(cache.dtype)
-    stored[1, locations] = values.to(cache.dtype)
+    pages = locations // page_size
+    offsets = locations % page_size
+    cache[0, pages, offsets] = _narrow(keys, cache.dtype)
+    cache[1, pages, offsets] = _narrow(values, cache.dtype)
     return queries  # [tokens, heads, head_dim]
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An 8-bit float has no infinity, so what is too large for it stops at its largest value."""
+    largest = torch.finfo(dtype).max
+    return (x.clamp(-largest, largest) if dtype.itemsize == 1 else x).to(dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     half = cos.shape[-1]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    first, second, rest = x.tensor_split([half, 2 * half], dim=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin, rest]
     return torch.cat(rotated, dim=-1).to(x.dtype)

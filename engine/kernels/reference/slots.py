@@ -1,8 +1,9 @@
 """Writes to the slot table, and reads a batch's inputs from it."""
 
+import torch
 from torch import Tensor
 
-from engine.kernels.slot_table import Setting, SlotTable
+from engine.kernels.slot_table import Inputs, Setting, SlotTable
 
 
 def write(table: SlotTable, changes: Tensor) -> None:
@@ -10,11 +11,12 @@ def write(table: SlotTable, changes: Tensor) -> None:
     table.rows[changes[0], changes[1]] = changes[2]
 
 
-def gather(table: SlotTable, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: its id, its row of the RoPE table and its place in the KV cache."""
+def gather(table: SlotTable, slots: Tensor, positions: Tensor) -> Inputs:
+    """For each token: its id, its row of the RoPE table and its place in each cache group."""
     size = table.page_size
-    return (
-        table.tokens[slots, positions].clamp(min=0),
-        positions + table.rows[slots, int(Setting.ROPE_OFFSET)],
-        table.pages[slots, positions // size] * size + positions % size,
+    pages = torch.stack([group[slots, positions // size] for group in table.pages])
+    return Inputs(
+        tokens=table.tokens[slots, positions].clamp(min=0),
+        rope_rows=positions + table.rows[slots, int(Setting.ROPE_OFFSET)],
+        locations=pages * size + positions % size,
     )

@@ -1,0 +1,52 @@
+"""Compiles each request's grammar and makes its cursors, on threads that stall no step."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from engine.errors import GrammarError
+from engine.grammar.compiler import GrammarCompiler
+from engine.grammar.cursor import Cursor
+from engine.protocol.messages import Request
+
+THREADS = 2
+IDLE_WAIT_SECONDS = 0.02
+
+Job = tuple[Request, Future[dict[int, Cursor]]]  # The cursors are by choice.
+
+
+class CursorMaker:
+    def __init__(self, tokenizer_json: str | None, vocab_size: int, *, warm: bool) -> None:
+        self._compiler = GrammarCompiler(tokenizer_json, vocab_size) if tokenizer_json else None
+        self._threads = ThreadPoolExecutor(THREADS, "quire-grammar")
+        self._jobs: dict[str, Job] = {}
+        if warm and self._compiler:
+            self._threads.submit(self._compiler.warm)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, request: Request) -> None:
+        self._jobs[request.id] = request, self._threads.submit(self._make, request)
+
+    def cancel(self, request_id: str) -> None:
+        if job := self._jobs.pop(request_id, None):
+            job[1].cancel()
+
+    def take_finished(self, *, may_wait: bool) -> list[Job]:
+        if self._jobs and may_wait:
+            wait([future for _, future in self._jobs.values()], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        finished = [request.id for request, future in self._jobs.values() if future.done()]
+        return [self._jobs.pop(request_id) for request_id in finished]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _make(self, request: Request) -> dict[int, Cursor]:
+        if self._compiler is None or request.grammar is None:
+            raise GrammarError("this engine has no tokenizer")
+        grammar = self._compiler.compile(request.grammar, request.stop_ids)
+        cursors = {}
+        for choice, output in request.choices.items():
+            cursors[choice] = grammar.cursor()
+            for token in output:
+                cursors[choice].advance(token)
+        return cursors

@@ -1,0 +1,111 @@
+"""The driver's say in a step's samples: grammar masks, forced text and logits processors.
+
+A short grammar can force megabytes of text on thousands of choices, so a turn takes only so much of
+it. A choice that is left over waits for the next turn, and its output stays the same.
+"""
+
+import time
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from engine.arithmetic import ceil_div
+from engine.driver.choice import Choice
+from engine.driver.reporter import Reporter
+from engine.grammar.cursor import Cursor, fill_masks
+from engine.protocol.steps import MASK_BITS, Guidance, WorkerSetup
+from engine.scheduling.plan import Plan
+from engine.scheduling.scheduler import Scheduler
+
+LEAST_ALLOWANCE = 64  # Forced tokens a turn. Otherwise half of a step, which leaves others room.
+ROUND = 32  # Cursors of one grammar that are served between two looks at the clock.
+PATIENCE_SECONDS = 0.25  # For a step's masks, and as long again for the search for forced text.
+SIEVE_WORDS = 32
+
+Guided = tuple[int, Choice, Cursor]  # With its place among the step's guided rows.
+
+
+class Guide:
+    def __init__(self, scheduler: Scheduler, reporter: Reporter, setup: WorkerSetup) -> None:
+        self._scheduler = scheduler
+        self._reporter = reporter
+        self._full_allowance = max(setup.token_budget // 2, LEAST_ALLOWANCE)
+        self._allowance = self._full_allowance
+        # Kept from step to step, since fresh memory would cost a fault for each page.
+        self._masks = np.empty((setup.slots, ceil_div(setup.sampled_vocab, MASK_BITS)), np.int32)
+
+    def begin_turn(self) -> None:
+        self._allowance = self._full_allowance
+
+    def open(self, choices: list[Choice]) -> None:
+        """Text that a grammar begins with is computed along with the prompt."""
+        for choice in choices:
+            if choice.cursor is not None and choice.cursor.next_forced is not None:
+                self._jump(choice, choice.cursor)
+
+    def guidance(self, plan: Plan) -> tuple[Guidance, list[Guided]]:
+        """For a step whose predecessor is committed. Also returns the owners of the masks."""
+        awaited = self._awaited(plan)
+        masked: list[Guided] = []
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for guided in _in_rounds(awaited):
+            if masked and time.monotonic() > deadline:
+                for row, choice, _ in guided:
+                    assert choice.sequence.slot is not None
+                    self._scheduler.postpone(choice.sequence.slot)
+                    del awaited[row]
+                continue
+            cursors = [cursor for _, _, cursor in guided]
+            may_stop = [choice.may_stop for _, choice, _ in guided]
+            fill_masks(cursors, may_stop, self._masks[len(masked) :][: len(guided)])
+            masked += guided
+        mask_rows = np.full(np.count_nonzero(plan.step.guided), -1, np.int32)
+        mask_rows[[row for row, _, _ in masked]] = np.arange(len(masked))
+        processors = {
+            row: choice.bind_processors(self._scheduler.slots.tokens_of(choice.sequence))
+            for row, choice in awaited.items()
+            if choice.processors
+        }
+        return Guidance(self._masks[: len(masked)], mask_rows, processors), masked
+
+    def jump_forward(self, masked: list[Guided], masks: np.ndarray) -> None:
+        """Append forced tokens, which only a mask with a single token can begin."""
+        sparse = np.flatnonzero(np.count_nonzero(masks[:, :SIEVE_WORDS], axis=1) <= 1)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for index in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
+            _, choice, cursor = masked[index]
+            if cursor.next_forced is not None or time.monotonic() <= deadline:
+                self._jump(choice, cursor)
+
+    def _awaited(self, plan: Plan) -> dict[int, Choice]:
+        """By guided row, the choices whose sample will still be wanted."""
+        slots = self._scheduler.slots
+        step = plan.step
+        guided = step.slots[step.guided]
+        is_awaited = slots.epoch[guided] == plan.epochs[step.guided]
+        is_awaited &= slots.known[guided] == (step.starts + step.counts)[step.guided]
+        rows = np.flatnonzero(is_awaited)
+        choices = map(self._reporter.choice_in, guided[rows].tolist())
+        return dict(zip(rows.tolist(), choices, strict=True))
+
+    def _jump(self, choice: Choice, cursor: Cursor) -> None:
+        """Even a cursor that takes none remembers its forced tokens, and needs no mask for them."""
+        if forced := cursor.forced_tokens(most=self._allowance if choice.jumps else 0):
+            self._allowance -= len(forced)
+            self._reporter.force(choice, forced)
+
+
+def _in_rounds(choices: dict[int, Choice]) -> list[list[Guided]]:
+    """The first round has every cursor that costs nothing, and some of every grammar."""
+    rounds: dict[int, list[Guided]] = defaultdict(list)
+    seen: Counter[str | None] = Counter()
+    for row, choice in choices.items():
+        if (cursor := choice.cursor) is None:
+            continue
+        number = 0
+        if cursor.next_forced is None:
+            grammar = choice.sequence.request.grammar
+            number = seen[grammar] // ROUND
+            seen[grammar] += 1
+        rounds[number].append((row, choice, cursor))
+    return list(rounds.values())

@@ -1,0 +1,49 @@
+"""The attention mixer: its weights, its split over the ranks and its forward pass."""
+
+from torch import Tensor
+
+from engine.kernels.attention import LayerCache
+from engine.models.shard import Part, Shard
+from engine.protocol.spec import AttentionSpec
+
+
+class Attention:
+    """A rank has some of the heads, and returns its term of the output."""
+
+    def __init__(self, shard: Shard, prefix: str, spec: AttentionSpec) -> None:
+        group = shard.group
+        width = spec.heads * spec.head_dim
+        _, kv_heads = spec.local_heads(group.size)
+        first_kv = group.rank * spec.kv_heads // group.size
+        kept_kv = slice(first_kv * spec.head_dim, (first_kv + kv_heads) * spec.head_dim)
+        queries = Part(width, group.share(width))
+        keys = values = Part(spec.kv_heads * spec.head_dim, kept_kv)
+
+        self.ops = shard.ops
+        self.qkv = shard.by_outputs(
+            [prefix + name for name in spec.qkv_names], [queries, keys, values], bias=spec.qkv_bias
+        )
+        self.head_norms: tuple[Tensor, Tensor] | None = None
+        if spec.head_norm_names:
+            query_norm, key_norm = spec.head_norm_names
+            self.head_norms = (
+                shard.whole(f"{prefix}{query_norm}.weight", spec.head_dim),
+                shard.whole(f"{prefix}{key_norm}.weight", spec.head_dim),
+            )
+        self.norm_eps = shard.spec.norm_eps
+        self.norm_kind = shard.spec.norm
+        self.rope_table = shard.rope_table(spec.rope) if spec.rope else None
+        self.output = shard.by_inputs(prefix + spec.output_name, width, bias=spec.output_bias)
+
+    def forward(self, x: Tensor, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+        queries = self.ops.rotate_and_store(
+            self.qkv(x),
+            self.rope_table,
+            rope_rows,
+            cache.pages,
+            cache.locations,
+            self.head_norms,
+            self.norm_eps,
+            self.norm_kind,
+        )
+        return self.output(cache.attend(queries).flatten(1))

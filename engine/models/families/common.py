@@ -1,0 +1,107 @@
+"""What family functions are built from: Llama's keys, and changes to all of a spec's layers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import StartupError
+from engine.models.families.config_json import ConfigJson
+from engine.models.families.rope_parameters import read_rope
+from engine.protocol.spec import AttentionSpec, LayerSpec, MixtureSpec, MlpSpec, ModelSpec
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+SLIDES = {"full_attention": False, "sliding_attention": True}
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+def rotary_decoder(
+    config: ConfigJson, *, activation_key: str = "hidden_act", partial_rope: bool = False
+) -> ModelSpec:
+    """From the keys that every rotary family spells as Llama does. All its layers are alike."""
+    config = config.with_defaults(hidden_act="silu", rope_theta=1e4)
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise StartupError(f"config.json: num_key_value_heads {kv_heads} must divide {heads} heads")
+    head_dim = config.size("head_dim", hidden // heads)
+    max_positions = config.size("max_position_embeddings")
+    rope = read_rope(config.rope_parameters(), head_dim, max_positions, partial=partial_rope)
+    if rope.kind == "yarn":  # Users add YaRN to a config to reach past its stated length.
+        max_positions = max(max_positions, int(rope.factor * rope.original_max_positions))
+    layer = LayerSpec(
+        mixer=AttentionSpec(
+            heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5, rope=rope
+        ),
+        mlp=MlpSpec(
+            inner_size=config.size("intermediate_size"),
+            activation=config.choice(activation_key, ACTIVATIONS),
+        ),
+    )
+    return ModelSpec(
+        vocab_size=config.size("vocab_size"),
+        hidden_size=hidden,
+        max_positions=max_positions,
+        layers=(layer,) * config.size("num_hidden_layers"),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        tied_head=bool(config.get("tie_word_embeddings")),
+    )
+
+
+def with_layers(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:
+    """Change fields of every layer, or of those that `where` marks."""
+    return _change(spec, where, lambda layer: replace(layer, **changes))
+
+
+def with_mixers(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:
+    return _change(spec, where, lambda layer: replace(layer, mixer=replace(layer.mixer, **changes)))
+
+
+def with_mlps(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:
+    return _change(spec, where, lambda layer: replace(layer, mlp=replace(layer.mlp, **changes)))
+
+
+def with_attention_bias(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
+    has_bias = bool(config.get("attention_bias"))
+    return with_mixers(spec, qkv_bias=has_bias, output_bias=has_bias)
+
+
+def with_window(spec: ModelSpec, config: ConfigJson, where: list[bool] | None = None) -> ModelSpec:
+    """A `sliding_window` that is null, or covers the context, changes nothing."""
+    window = config.size("sliding_window", spec.max_positions)
+    return spec if window >= spec.max_positions else with_mixers(spec, where, window=window)
+
+
+def with_experts(
+    spec: ModelSpec, mixture: MixtureSpec, where: list[bool] | None = None
+) -> ModelSpec:
+    if mixture.top_k > mixture.experts:
+        raise StartupError(f"config.json: num_experts_per_tok can be {mixture.experts} at most")
+    return with_layers(spec, where, mlp=mixture)
+
+
+def sliding_layers(config: ConfigJson, by_default: Callable[[int], bool]) -> list[bool]:
+    """By `layer_types`, or without them by the family's own rule."""
+    layers = config.size("num_hidden_layers")
+    types = config.get("layer_types")
+    if types is None:
+        return [by_default(layer) for layer in range(layers)]
+    if len(types) != layers:
+        raise StartupError(f"config.json: layer_types lists {len(types)} layers, not {layers}")
+    return [ConfigJson(layer_types=kind).choice("layer_types", SLIDES) for kind in types]
+
+
+def _change(
+    spec: ModelSpec, where: Iterable[bool] | None, change: Callable[[LayerSpec], LayerSpec]
+) -> ModelSpec:
+    marks = [True] * len(spec.layers) if where is None else where
+    marked = zip(spec.layers, marks, strict=True)
+    return replace(spec, layers=tuple(change(layer) if mark else layer for layer, mark in marked))

@@ -1,0 +1,84 @@
+"""How a model's layers share one pool of KV pages (a hybrid KV cache).
+
+Layers that keep the same thing form groups of up to `depth`. A page holds `page_size` tokens of one
+group, so all pages have one size and any group can take any of them. A block is a page for each
+group, which is `page_size` tokens of the whole model.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engine.arithmetic import ceil_div, round_up
+from engine.protocol.spec import CacheSpec
+
+MOST_GROUPS = 8  # Each costs the host a page table and its upkeep.
+
+
+class LayerGroup(NamedTuple):
+    cache: CacheSpec
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    page_size: int
+    depth: int
+    groups: tuple[LayerGroup, ...]  # Those that keep every token come first.
+
+    @classmethod
+    def of(cls, caches: Sequence[CacheSpec], page_size: int) -> "CacheLayout":
+        """`caches` has an entry for each layer."""
+        alike: dict[CacheSpec, list[int]] = defaultdict(list)
+        for layer, cache in enumerate(caches):
+            alike[cache].append(layer)
+        depth = _choose_depth([len(layers) for layers in alike.values()])
+        groups = [
+            LayerGroup(cache, tuple(layers[start : start + depth]))
+            for cache, layers in alike.items()
+            for start in range(0, len(layers), depth)
+        ]
+        groups.sort(key=lambda group: group.cache.window is not None)
+        return cls(page_size, depth, tuple(groups))
+
+    @property
+    def layer_elements(self) -> int:
+        """One layer's part of a page."""
+        return self.page_size * max(group.cache.token_elements for group in self.groups)
+
+    @property
+    def block_elements(self) -> int:
+        return len(self.groups) * self.depth * self.layer_elements
+
+    def peak_pages(self, length: int, *, chunk: int = 1, cached: int = 0) -> int:
+        """The most pages held while `length` tokens are computed, `chunk` of them a step.
+
+        The pages of the first `cached` tokens are not counted.
+        """
+        whole = ceil_div(length - cached, self.page_size)
+        total = 0
+        for group in self.groups:
+            # A step reads the window behind its first token, and may start anywhere in a page.
+            read = (group.cache.window or length) - 1 + chunk
+            total += min(whole, ceil_div(read - 1, self.page_size) + 1)
+        return total
+
+    def longest_sequence(self, blocks: int, limit: int) -> int:
+        """The most tokens, up to `limit`, that a sequence can have in a pool of its own."""
+        lengths = range(1, limit + 1)
+        return bisect_right(lengths, blocks * len(self.groups), key=self.peak_pages)
+
+
+def _choose_depth(counts: list[int]) -> int:
+    """The depth that leaves the least of any kind's pages empty, and then has the fewest groups."""
+
+    def groups(depth: int) -> int:
+        return sum(ceil_div(count, depth) for count in counts)
+
+    def cost(depth: int) -> tuple[float, int]:
+        return max(round_up(count, depth) / count for count in counts), groups(depth)
+
+    most = max(MOST_GROUPS, len(counts))
+    return min((depth for depth in range(1, max(counts) + 1) if groups(depth) <= most), key=cost)

@@ -1,0 +1,104 @@
+"""The KV pool on one device, and the attention back ends that read it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout
+from engine.kernels.choose import choose_attention
+from engine.kernels.slot_table import SlotTable
+from engine.kernels.staging import Staging
+from engine.protocol.spec import AttentionSpec
+from engine.protocol.steps import WorkerSetup
+from engine.runtime.shapes import most_decodes
+
+# The pool begins with two pages that the driver doesn't know. Page 0 takes whatever padding writes.
+# Page 1 stays zero: `NO_PAGE` lands on it, and a masked NaN behind a window would still be a NaN.
+OWN_PAGES = 2
+
+
+def cache_dtype(setup: WorkerSetup) -> torch.dtype:
+    is_fp8 = setup.config.kv_cache_dtype == "fp8"
+    return torch.float8_e4m3fn if is_fp8 else getattr(torch, setup.dtype)
+
+
+def block_bytes(setup: WorkerSetup) -> int:
+    return setup.cache_layout.block_elements * cache_dtype(setup).itemsize
+
+
+class KvCache:
+    """Layers whose attention is alike share a back end. The pool is empty until `allocate`."""
+
+    def __init__(self, setup: WorkerSetup, table: SlotTable) -> None:
+        self._layout = setup.cache_layout
+        self._dtype = cache_dtype(setup)
+        self._device = table.rows.device
+        kinds = [_attention_setup(setup, layer.mixer) for layer in setup.spec.layers]
+        by_kind = {
+            kind: choose_attention(setup.config, kind, table, build=setup.build_kernels)
+            for kind in dict.fromkeys(kinds)
+        }
+        self.backends: list[AttentionBackend] = list(by_kind.values())
+        self._backend_of = [by_kind[kind] for kind in kinds]
+        self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
+        self.allocate(blocks=0)
+
+    @property
+    def backend_name(self) -> str:
+        return ", or ".join(dict.fromkeys(backend.name for backend in self.backends))
+
+    @property
+    def capturable(self) -> bool:
+        return all(backend.capturable for backend in self.backends)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return any(backend.shares_prefixes for backend in self.backends)
+
+    def allocate(self, blocks: int) -> None:
+        """The n-th layers of all groups lie in the same memory, and use different pages of it."""
+        layout = self._layout
+        pages = OWN_PAGES + blocks * len(layout.groups)
+        shape = layout.depth, 2, pages, layout.layer_elements // 2
+        # A CPU gives memory only once it is written to.
+        make = torch.zeros if self._device.type == "cuda" else torch.empty
+        pool = make(shape, dtype=self._dtype, device=self._device)
+        pool[:, :, :OWN_PAGES].zero_()
+        for group, (cache, layers) in enumerate(layout.groups):
+            page = torch.Size([layout.page_size, cache.kv_heads, cache.head_dim])
+            for layer, plane in zip(layers, pool, strict=False):
+                self._places[layer] = group, plane[..., : page.numel()].unflatten(-1, page)
+
+    def plan(self, layout: Layout, staging: Staging) -> None:
+        for backend in self.backends:
+            backend.plan(layout, staging)
+
+    def open(self, locations: Tensor) -> list[LayerCache]:
+        """Begin a forward pass, whose tokens go to `locations`: [groups, tokens]."""
+        for backend in self.backends:
+            backend.prepare()
+        by_group = locations.unbind()
+        caches = []
+        for layer, backend in enumerate(self._backend_of):
+            group, pages = self._places[layer]
+            caches.append(LayerCache(pages, by_group[group], partial(backend.run, group, pages)))
+        return caches
+
+
+def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec) -> AttentionSetup:
+    ranks = setup.config.tensor_parallel_size
+    heads, kv_heads = mixer.local_heads(ranks)
+    return AttentionSetup(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=mixer.head_dim,
+        scale=mixer.scale,
+        cap=mixer.cap,
+        window=mixer.cache(ranks, setup.max_model_len).window,
+        dtype=getattr(torch, setup.dtype),
+        fp8_cache=setup.config.kv_cache_dtype == "fp8",
+        max_tokens=setup.token_budget,
+        max_decodes=most_decodes(setup.max_samples, setup.token_budget),
+        max_prefills=setup.max_samples,
+    )

@@ -1,0 +1,168 @@
+"""The pages that each running sequence holds, in every cache group: look up, grow, publish, trim.
+
+Pages are published as soon as a step that fills them is planned. A layer writes all of a step's
+keys before it attends, so a sequence admitted later in the same step can read them. That is how the
+choices of a request, and requests that arrive together, compute what they share once.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine.arithmetic import ceil_div
+from engine.protocol.cache_layout import CacheLayout
+from engine.protocol.steps import NO_PAGE, PageChange
+from engine.scheduling.cache_groups import FullGroup, WindowGroup
+from engine.scheduling.pages import PagePool
+from engine.scheduling.sequence import NEVER
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """A cached prefix. It stands until the pool next hands out a page."""
+
+    length: int  # In tokens.
+    pages: list[list[int]]  # By group, with `NO_PAGE` behind a window.
+    held: list[int]  # The real ones among them.
+
+
+@dataclass(slots=True)
+class Holding:
+    pages: list[list[int]]  # By group, all equally long.
+    first: list[int]  # By group: where its real pages begin.
+    published: int  # Leading places that the prefix cache has been offered.
+    changes: list[PageChange] = field(default_factory=list)  # Not yet in a step.
+
+
+class Cache:
+    def __init__(self, layout: CacheLayout, blocks: int, slots: int) -> None:
+        self.page_size = size = layout.page_size
+        self.blocks = blocks
+        self.pool = pool = PagePool(blocks * len(layout.groups))
+        self.capacity = np.zeros(slots, np.int64)  # Positions that a slot's pages cover.
+        self.trim_from = np.full(slots, NEVER)  # Having computed so many, it has a page to free.
+        self._layout = layout
+        self._groups = [
+            WindowGroup(pool, number, size, cache.window)
+            if cache.window
+            else FullGroup(pool, number, size)
+            for number, (cache, _) in enumerate(layout.groups)
+        ]
+        self._holdings: dict[int, Holding] = {}
+        self._changed: set[int] = set()
+
+    @property
+    def free_blocks(self) -> int:
+        return self.pool.free // len(self._groups)
+
+    def look_up(self, hashes: list[bytes]) -> Hit:
+        """The longest prefix that every group accepts."""
+        while True:
+            pages = []
+            for group in self._groups:
+                pages.append(group.look_up(hashes))
+                hashes = hashes[: len(pages[-1])]
+            # Otherwise a later group has cut it short, and a window may lack pages at the new end.
+            if len(pages[0]) == len(hashes):
+                held = [page for own in pages for page in own if page != NO_PAGE]
+                return Hit(len(hashes) * self.page_size, pages, held)
+
+    def lacking(self, hit: Hit, length: int, chunk: int) -> int:
+        """How many more free pages it takes to go from `hit` to `length`, in steps of `chunk`.
+
+        A sequence that is alone can always go on, if need be in smaller steps.
+        """
+        fresh = self._layout.peak_pages(length, chunk=chunk, cached=hit.length)
+        return min(fresh + self.pool.count_idle(hit.held), self.pool.size) - self.pool.free
+
+    def count_held(self, slot: int) -> int:
+        holding = self._holdings[slot]
+        return sum(map(len, holding.pages)) - sum(holding.first)
+
+    def enter(self, slot: int, hit: Hit, end: int) -> list[list[int]]:
+        """Hold a hit's pages, and grow towards `end`. Returns the pages, by group."""
+        self.pool.acquire(hit.held, 0)
+        first = [group.first_read(hit.length) for group in self._groups]
+        holding = Holding(hit.pages, first, published=hit.length // self.page_size)
+        self._holdings[slot] = holding
+        self.capacity[slot] = hit.length
+        self._extend(slot, end)
+        self._note_next_trim(slot)
+        return [list(pages) for pages in holding.pages]
+
+    def reach(self, slot: int) -> int:
+        """How far it could grow now."""
+        return int(self.capacity[slot]) + self.free_blocks * self.page_size
+
+    def grow(self, slot: int, end: int) -> None:
+        """Cover the positions up to `end`, or as many as the free pages allow."""
+        holding = self._holdings[slot]
+        start = len(holding.pages[0])
+        self._extend(slot, end)
+        for group, pages in enumerate(holding.pages):
+            for place in range(start, len(pages)):
+                holding.changes.append(PageChange(slot, group, place, pages[place]))
+        self._changed.add(slot)
+
+    def unpublished(self, slot: int, end: int) -> range:
+        """The places of the full pages before position `end` that `publish` has not had."""
+        return range(self._holdings[slot].published, end // self.page_size)
+
+    def publish(
+        self, slot: int, places: range, hashes: list[bytes], scores: Mapping[int, np.ndarray]
+    ) -> None:
+        """Make pages findable. Prompt scores, by place, go with the first group's."""
+        holding = self._holdings[slot]
+        for group, pages in zip(self._groups, holding.pages, strict=True):
+            for place in places:
+                if pages[place] != NO_PAGE:
+                    self.pool.publish(pages[place], group.key(hashes[place]), scores.get(place))
+            scores = {}
+        holding.published = places.stop
+
+    def scores(self, digest: bytes, k: int) -> np.ndarray | None:
+        """The prompt scores that a page keeps of its tokens, if it has at least k candidates."""
+        page = self.pool.find(self._groups[0].key(digest))
+        return None if page is None else self.pool.scores(page, k)
+
+    def trim(self, slot: int, position: int) -> None:
+        """Free the pages that no token from `position` on reads. Publish them first."""
+        holding = self._holdings[slot]
+        for number, group in enumerate(self._groups):
+            pages = holding.pages[number]
+            for place in range(holding.first[number], group.first_read(position)):
+                self.pool.release([pages[place]])
+                pages[place] = NO_PAGE
+                holding.changes.append(PageChange(slot, number, place, NO_PAGE))
+                holding.first[number] = place + 1
+        self._changed.add(slot)
+        self._note_next_trim(slot)
+
+    def release(self, slot: int) -> None:
+        """In the order of their places, so that eviction shortens every group alike."""
+        by_place = zip(*self._holdings.pop(slot).pages, strict=True)
+        self.pool.release([page for pages in by_place for page in pages if page != NO_PAGE])
+        self._changed.discard(slot)
+
+    def take_changes(self) -> list[PageChange]:
+        """What `grow` and `trim` did to the slots that are still held."""
+        changes = []
+        while self._changed:
+            holding = self._holdings[self._changed.pop()]
+            changes += holding.changes
+            holding.changes.clear()
+        return changes
+
+    def _extend(self, slot: int, end: int) -> None:
+        holding = self._holdings[slot]
+        count = ceil_div(min(end, self.reach(slot)), self.page_size) - len(holding.pages[0])
+        for pages in holding.pages:
+            fresh = self.pool.acquire([], count)
+            assert fresh is not None
+            pages += fresh
+        self.capacity[slot] += count * self.page_size
+
+    def _note_next_trim(self, slot: int) -> None:
+        firsts = zip(self._groups, self._holdings[slot].first, strict=True)
+        self.trim_from[slot] = min(group.unread_from(first) for group, first in firsts)

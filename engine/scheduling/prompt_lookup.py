@@ -1,0 +1,79 @@
+"""Guesses the next tokens by finding a sequence's last few earlier in the same sequence.
+
+Checking a guess costs the overlap of host and device, so a sequence whose guesses fail pauses.
+"""
+
+import numpy as np
+
+from engine.scheduling.plan import Plan
+from engine.scheduling.sequence import Sequence, Slots
+
+MATCH_LENGTHS = (6, 3)  # Longest first.
+LONGEST_DRAFT = 8
+MOST_RUNNING = 16  # In a larger batch, extra tokens are no longer nearly free.
+LEAST_GAIN = 2  # A draft makes the device wait twice, so one that saves fewer steps is a miss.
+LONGEST_PAUSE = 64
+LOOK_BACK = 32768
+LEAST_MATCHING = 0.25  # The share of the sequences for which the device may wait.
+
+
+class Drafter:
+    def __init__(self, slots: Slots, max_samples: int) -> None:
+        self._slots = slots
+        self._max_samples = max_samples
+        self._awaited: list[Sequence] = []
+
+    def promising(self) -> bool:
+        """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
+        sequences, matches = self._slots.sequences, self._matches()
+        enough = len(matches) >= LEAST_MATCHING * max(len(sequences), 1)
+        self._awaited = [sequences[slot] for slot in matches] if enough else []
+        return enough
+
+    def guess(self) -> dict[int, np.ndarray]:
+        """Drafts by slot. No step may be in flight."""
+        slots, matches = self._slots, self._matches()
+        while self._awaited:  # A wait that ends in no match has cost as much as a miss.
+            if (slot := self._awaited.pop().slot) is not None and slot not in matches:
+                self._note(slot, missed=True)
+        # Every slot may sample in this step, and each guess adds a sample.
+        spare = self._max_samples - len(slots.sequences)
+        length = min(spare // max(len(matches), 1), LONGEST_DRAFT)
+        return {
+            slot: np.resize(slots.tokens[slot, start : slots.known[slot]][:length], length)
+            for slot, start in matches.items()
+            if length > 0 and slots.computed[slot] == slots.known[slot] - 1
+        }
+
+    def review(self, plan: Plan) -> None:
+        """After a commit, note how far each draft held."""
+        slots, step = self._slots, plan.step
+        for row in plan.drafts:
+            if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
+                held = slots.known[slot] - step.starts[row] - 2
+                self._note(slot, missed=held < min(LEAST_GAIN, len(plan.drafts[row])))
+
+    def _note(self, slot: int, *, missed: bool) -> None:
+        """Each miss in a row quadruples a sequence's pause."""
+        sequence = self._slots.sequences[slot]
+        sequence.pause = min(4 * sequence.pause + 2, LONGEST_PAUSE) if missed else 0
+        sequence.guess_from = int(self._slots.known[slot]) + sequence.pause
+
+    def _matches(self) -> dict[int, int]:
+        """By slot, where the continuation of its latest earlier match begins."""
+        slots, found = self._slots, {}
+        if len(slots.sequences) > MOST_RUNNING:
+            return {}
+        for slot, sequence in slots.sequences.items():
+            known = int(slots.known[slot])
+            if known <= max(sequence.guess_from - 1, slots.prompt_length[slot]) or sequence.guided:
+                continue
+            first = max(known - LOOK_BACK, 0)
+            data = slots.tokens[slot, first:known].tobytes()
+            width = slots.tokens.itemsize
+            for length in MATCH_LENGTHS:
+                at = data.rfind(data[-width * length :], 0, -width)
+                if at >= 0 and at % width == 0:
+                    found[slot] = first + at // width + length
+                    break
+        return found

@@ -1,0 +1,258 @@
+"""A toy model whose every token and score is a hash of the whole context, and a driver on it.
+
+A KV entry holds the context that it was computed from, and is read back through the page table of
+its cache group. So an entry that is wrong, stale, unwritten or freed too soon is found at once.
+"""
+
+import gc
+import re
+import zlib
+from collections import deque
+from concurrent.futures import wait
+from types import FunctionType, ModuleType, SimpleNamespace
+
+import numpy as np
+import tokenizers
+
+from engine import EngineConfig, SamplingParams
+from engine.driver.choice import Choice
+from engine.driver.loop import Driver, DriverSetup
+from engine.protocol.messages import SCORE, Request
+from engine.protocol.spec import AttentionSpec, LayerSpec, ModelSpec
+from engine.protocol.steps import NO_PAGE, Guidance, StepResult, WorkerSetup, WorkersLost
+from engine.scheduling.sequence import Sequence
+
+VOCAB, EOS = 12, 11
+LETTERS = "abcdefghijk"
+
+
+def next_token(context, long_rope, key):
+    """Mostly a copy of what came three before, so that some drafts hold."""
+    draw = zlib.crc32(repr((context, long_rope, key)).encode())
+    return context[-3] if len(context) > 2 and draw % 4 else draw // 4 % VOCAB
+
+
+def score(context, long_rope):
+    return -(zlib.crc32(repr((context, long_rope)).encode()) % 1000)
+
+
+def nearest(token, allowed):
+    return token if allowed is None else min(allowed, key=lambda other: abs(other - token))
+
+
+def spell(tokens):
+    return "".join(LETTERS[token] for token in tokens if token != EOS)
+
+
+class ToyWorker:
+    def __init__(self, setup, crash_at):
+        self.setup, self.crash_at = setup, crash_at
+        self.blocks = setup.config.num_gpu_blocks_override
+        self.slots = setup.config.max_num_seqs or 256
+        self.max_samples = setup.with_settings(max_num_seqs=self.slots).max_samples
+        self.windows = [group.cache.window for group in setup.cache_layout.groups]
+        self.size = setup.config.block_size
+        self.rows, self.cache, self.results = {}, {}, deque()
+        self.updates, self.unsampled = [], None
+
+    def control(self, command):
+        self.updates.append(command.weights)
+
+    def send(self, step):
+        if isinstance(step, Guidance):
+            return self.sample(step)
+        assert step.counts.sum() <= self.setup.token_budget
+        assert step.samples.sum() <= self.max_samples
+        self.write_slots(step)
+        rows = [self.rows[slot] for slot in step.slots.tolist()]
+        ends = (step.starts + step.counts).tolist()
+        for row, start, end in zip(rows, step.starts.tolist(), ends, strict=True):
+            context = tuple(row.tokens[at] for at in range(end))
+            for group in range(len(self.windows)):
+                for at in range(start, end):
+                    entry = context[: at + 1], row.entry.long_rope, group
+                    self.cache[self.place(row, group, at)] = entry
+        for row, start, end in zip(rows, step.starts.tolist(), ends, strict=True):
+            self.attend(row, start, end)
+        prompt_scores = [
+            self.table([self.scored(rows[each.row], each.start + 1 + n) for n in range(each.count)])
+            for each in step.scorings
+        ]
+        self.unsampled = step, rows, ends, prompt_scores
+        if not step.guided.any():
+            self.sample(None)
+
+    def write_slots(self, step):
+        for entry in step.admissions:
+            tokens = dict(enumerate(entry.tokens.tolist()))
+            pages = [dict(enumerate(own)) for own in entry.pages]
+            self.rows[entry.slot] = SimpleNamespace(tokens=tokens, pages=pages, entry=entry)
+        # The device makes all of a step's writes at once.
+        admitted = {entry.slot for entry in step.admissions}
+        assert admitted.isdisjoint(change.slot for change in step.new_pages)
+        assert len({change[:3] for change in step.new_pages}) == len(step.new_pages)
+        for slot, group, place, page in step.new_pages:
+            self.rows[slot].pages[group][place] = page
+        for slot, position, token in step.new_tokens:
+            self.rows[slot].tokens[position] = token
+
+    def attend(self, row, start, end):
+        context = tuple(row.tokens[at] for at in range(end))
+        for group, window in enumerate(self.windows):
+            first = max(start + 1 - (window or end), 0)
+            for at in range(first, end):
+                expected = context[: at + 1], row.entry.long_rope, group
+                assert self.cache[self.place(row, group, at)] == expected
+            assert {row.pages[group][place] for place in range(first // self.size)} <= {NO_PAGE}
+
+    def sample(self, guidance):
+        (step, rows, ends, prompt_scores), self.unsampled = self.unsampled, None
+        mask_rows = iter(guidance.mask_rows.tolist() if guidance else ())
+        samples = []
+        for row, end, count, guided in zip(rows, ends, step.samples, step.guided, strict=True):
+            allowed = None
+            if guided and (mask_row := next(mask_rows)) >= 0:
+                mask = int(guidance.masks[mask_row, 0])
+                allowed = [token for token in range(VOCAB) if mask >> token & 1]
+            for at in range(end - count + 1, end + 1):
+                token = next_token(self.context(row, at), row.entry.long_rope, row.entry.key)
+                row.tokens[at] = nearest(token, allowed)
+                samples.append(self.scored(row, at))
+        self.results.append(StepResult(self.table(samples), prompt_scores))
+
+    def place(self, row, group, at):
+        page = row.pages[group][at // self.size]
+        assert 0 <= page < self.blocks * len(self.windows)
+        return page, at % self.size
+
+    def context(self, row, length):
+        return list(self.cache[self.place(row, 0, length - 1)][0])
+
+    def scored(self, row, at):
+        token = row.tokens[at]
+        return token, score([*self.context(row, at), token], row.entry.long_rope), 1
+
+    def table(self, entries):
+        return np.array(entries, SCORE).reshape(-1, 1)
+
+    def collect(self):
+        if self.crash_at():
+            raise WorkersLost("a test's crash")
+        return self.results.popleft()
+
+    def check(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def tokenizer_json():
+    """A token for each letter."""
+    vocabulary = {letter: token for token, letter in enumerate(LETTERS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    return tokenizer.to_str()
+
+
+def start(
+    budget=16,
+    after=None,
+    crash_at=lambda: False,
+    *,
+    windows=(None,),
+    has_text=False,
+    max_length=64,
+    **settings,
+):
+    """`after` is LongRoPE's limit, and `windows` has an entry for each layer."""
+    config = EngineConfig(
+        model="toy", **{"num_gpu_blocks_override": 64, "block_size": 4} | settings
+    )
+    rope = after and SimpleNamespace(kind="longrope", original_max_positions=after)
+    mixers = [
+        AttentionSpec(heads=1, kv_heads=1, head_dim=1, scale=1, rope=rope, window=window)
+        for window in windows
+    ]
+    spec = ModelSpec(
+        vocab_size=VOCAB, hidden_size=1, max_positions=max_length, norm_eps=1, tied_head=True,
+        layers=tuple(LayerSpec(mixer=mixer, mlp=None) for mixer in mixers),
+    )  # fmt: skip
+    setup = WorkerSetup(
+        config=config, spec=spec, device="cpu", dtype="float32", max_model_len=max_length,
+        token_budget=budget, sampled_vocab=VOCAB,
+    )  # fmt: skip
+    text = tokenizer_json() if has_text else None
+    return Driver(DriverSetup(setup, text, frozenset([EOS])), lambda s: ToyWorker(s, crash_at))
+
+
+def request(
+    name, prompt, max_tokens, *, stream=False, priority=0, salt=None, pattern=None, **params
+):
+    """`pattern` is a regex of letters and classes of them, with no repeats."""
+    params = SamplingParams(max_tokens=max_tokens, **params)
+    return Request(
+        id=str(name), prompt=prompt, params=params, max_tokens=max_tokens, seed=1, stream=stream,
+        stop_ids=frozenset(() if params.ignore_eos else [EOS]), priority=priority, cache_salt=salt,
+        grammar=pattern and f"start: /{pattern}/",
+    )  # fmt: skip
+
+
+def add(driver, request):
+    """Waits for its grammar, so that a seed fixes the turn in which it starts."""
+    driver.add(request)
+    wait([future for _, future in driver._cursors._jobs.values()])
+
+
+def drain(driver):
+    deltas = []
+    for _ in range(20000):
+        if not driver.busy:
+            return deltas
+        deltas += driver.turn()
+    raise AssertionError("the driver never finished")
+
+
+def allowed_tokens(request):
+    """For each position of a constrained output, by Python's own regexes."""
+    classes = re.findall(r"\[.*?\]|\w", request.grammar.split("/")[1])
+    return [[LETTERS.index(letter) for letter in re.findall(each, LETTERS)] for each in classes]
+
+
+def check_choice(request, choice, deltas, after):
+    key, tokens, scores = Sequence(request, choice, None, None, None).key, list(request.prompt), []
+    allowed = allowed_tokens(request) if request.grammar else [None] * (request.max_tokens + 1)
+    reason = "length"
+    while len(scores) < request.max_tokens and reason == "length":
+        long_rope = len(tokens) > after
+        tokens.append(nearest(next_token(tokens, long_rope, key), allowed[len(scores)]))
+        scores.append(score(tokens, long_rope))
+        if tokens[-1] in request.stop_ids or len(scores) == len(allowed):
+            reason = "stop"
+    assert [token for delta in deltas for token in delta.token_ids] == tokens[len(request.prompt) :]
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [reason]
+    if request.params.logprobs is not None:
+        assert [x for delta in deltas for x in delta.scores.table["logprob"][:, 0]] == scores
+    prompt_scores = [delta.prompt_scores for delta in deltas if delta.prompt_scores]
+    assert len(prompt_scores) == (request.params.prompt_logprobs is not None and choice == 0)
+    for sent in prompt_scores:
+        prompt = request.prompt
+        expected = [score(prompt[:end], len(prompt) > after) for end in range(2, len(prompt) + 1)]
+        assert sent.table["logprob"][:, 0].tolist() == expected
+
+
+def held_by(driver):
+    """What an idle driver keeps alive: any part of a request, and every whole table of scores."""
+    seen, stack = {}, [driver]
+    while stack:
+        item = stack.pop()
+        if id(item) in seen or isinstance(item, type | ModuleType | FunctionType | ToyWorker):
+            continue
+        seen[id(item)] = item
+        stack += [item.base] if isinstance(item, np.ndarray) else gc.get_referents(item)
+    arrays = [item for item in seen.values() if isinstance(item, np.ndarray)]
+    return (
+        [item for item in seen.values() if isinstance(item, Request | Sequence | Choice)],
+        [array for array in arrays if array.dtype == SCORE and array.base is None],
+    )

@@ -14,11 +14,14 @@ from tests.tiny import save_tiny
 RELEASED = json.loads((Path(__file__).parent / "7f16b24" / "surface.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+# Defaults that have changed on purpose. Each still takes every value that it took.
+NEW_DEFAULTS = {"max_num_seqs": "None"}
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_a_released_call_still_binds_as_it_did(name):
     old, new = RELEASED["signatures"][name], surface.signatures()[name]
+    old = [[*each[:2], NEW_DEFAULTS[each[0]]] if each[0] in NEW_DEFAULTS else each for each in old]
     by_place = [parameter for parameter in old if parameter[1] in POSITIONAL]
     assert new[: len(by_place)] == by_place
     assert [parameter for parameter in old if parameter not in new] == []

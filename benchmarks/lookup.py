@@ -31,7 +31,8 @@ TASKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model, params = parser.parse_args().model, SamplingParams(temperature=0, max_tokens=160)
+    model = parser.parse_args().model
+    params = SamplingParams(temperature=0, max_tokens=160)
     for lookup in (False, True):
         with LLM(model, prompt_lookup=lookup, max_num_seqs=16, max_model_len=2048) as llm:
             for task, text in TASKS.items():

@@ -48,7 +48,8 @@ def _post(url: str, body: dict[str, Any]) -> None:
 
 async def _measure(work: Any, url: str, scale: int) -> tuple[float, int]:
     """Seconds, and the most memory that the server held, in MiB."""
-    start, peak = time.monotonic(), 0
+    start = time.monotonic()
+    peak = 0
     task = asyncio.create_task(asyncio.to_thread(work, url, scale))
     while not (await asyncio.wait([task], timeout=0.2))[0]:
         peak = max(peak, server_bytes())

@@ -29,7 +29,8 @@ SHORT_SCHEMA = 800  # Characters, so that reading the prompts is not most of the
 
 def follow(grammar: Grammar, tokens: list[int], vocab_size: int) -> tuple[bool, int]:
     """Whether the masks let `tokens` through as a whole output, and how many of them they force."""
-    cursor, forced = grammar.cursor(), 0
+    cursor = grammar.cursor()
+    forced = 0
     mask = np.empty((1, ceil_div(vocab_size, MASK_BITS)), np.int32)
     for token in tokens:
         fill_masks([cursor], [False], mask)
@@ -96,11 +97,13 @@ def generate(cases: Iterable[dict[str, Any]], model: str, count: int) -> None:
                 for output in constraints
             ]
             llm.chat(chats, params, use_tqdm=False)  # The matchers build their tables on first use.
-            before, start = llm.get_stats(), time.perf_counter()
+            before = llm.get_stats()
+            start = time.perf_counter()
             # One at a time, since a batch lasts as long as its longest output.
             pairs = zip(chats, params, strict=True)
             results = [llm.chat(chat, each, use_tqdm=False)[0] for chat, each in pairs]
-            seconds, after = time.perf_counter() - start, llm.get_stats()
+            seconds = time.perf_counter() - start
+            after = llm.get_stats()
             tokens = sum(len(result.outputs[0].token_ids) for result in results)
             print(f"{label}: {tokens} tokens for {len(chats)} schemas in {seconds:.2f} s")
             if forced := after.forced_tokens - before.forced_tokens:

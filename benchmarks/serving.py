@@ -62,7 +62,10 @@ class Stream(asyncio.Protocol):
     """One request. It parses only the stream's end, to keep up with the server."""
 
     def __init__(self, request: bytes, timing: Timing, tokens: int, done: asyncio.Future) -> None:
-        self._request, self._timing, self._tokens, self._done = request, timing, tokens, done
+        self._request = request
+        self._timing = timing
+        self._tokens = tokens
+        self._done = done
         self._tail = b""
 
     def connection_made(self, transport: Any) -> None:
@@ -70,7 +73,8 @@ class Stream(asyncio.Protocol):
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
-        timing, self._tail = self._timing, self._tail[-1024:] + data
+        timing = self._timing
+        self._tail = self._tail[-1024:] + data
         if b"data: {" in data:
             timing.last = time.monotonic()
             timing.first = timing.first or timing.last
@@ -89,14 +93,17 @@ def run_load(load: Load) -> list[Timing]:
 
 
 async def _send_all(load: Load) -> list[Timing]:
-    loop, draw, url = asyncio.get_running_loop(), random.Random(load.seed), urlsplit(load.url)
+    loop = asyncio.get_running_loop()
+    draw = random.Random(load.seed)
+    url = urlsplit(load.url)
     requests = [_request(load, draw) for _ in range(load.requests)]
     timings: list[Timing] = []
 
     async def send(due: float) -> None:
         request = requests.pop()
         await asyncio.sleep(due - time.monotonic())
-        timing, done = Timing(min(due, time.monotonic())), loop.create_future()
+        timing = Timing(min(due, time.monotonic()))
+        done = loop.create_future()
         timings.append(timing)
         stream = Stream(request, timing, load.output_tokens, done)
         await loop.create_connection(lambda: stream, str(url.hostname), url.port or 80)
@@ -139,7 +146,8 @@ def measure(
     rate: float | None,
     run: int = 0,
 ) -> dict[str, Any]:
-    parts, start = options.processes, time.monotonic() + LEAD_TIME_S
+    parts = options.processes
+    start = time.monotonic() + LEAD_TIME_S
     loads = [
         Load(
             url,

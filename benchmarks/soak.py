@@ -70,10 +70,12 @@ def draw_request(draw: random.Random) -> tuple[str, dict[str, Any], int]:
     text = shared + draw.randbytes(draw.randint(1, 60)).hex()
     body: dict[str, Any] = {"max_tokens": draw.randint(4, 96), "stream": draw.random() < 0.5}
     if draw.random() < 0.5:
-        route, features = "/v1/chat/completions", FEATURES + CHAT_FEATURES
+        route = "/v1/chat/completions"
+        features = FEATURES + CHAT_FEATURES
         body["messages"] = [{"role": "user", "content": text}]
     else:
-        route, features = "/v1/completions", FEATURES + COMPLETION_FEATURES
+        route = "/v1/completions"
+        features = FEATURES + COMPLETION_FEATURES
         body["prompt"] = text
     if draw.random() < 0.1:
         return route, body | draw.choice(MISTAKES), 400
@@ -99,7 +101,8 @@ async def ask(http: httpx.AsyncClient, draw: random.Random) -> str:
 
 async def run_batch(http: httpx.AsyncClient, draw: random.Random) -> str:
     """Eight lines through /v1/batches. Exactly the mistakes and other routes must fail."""
-    url, drawn = "/v1/completions", [draw_request(draw) for _ in range(8)]
+    url = "/v1/completions"
+    drawn = [draw_request(draw) for _ in range(8)]
     lines = [
         json.dumps({"custom_id": str(number), "url": route, "body": body | {"stream": False}})
         for number, (route, body, _) in enumerate(drawn)
@@ -123,7 +126,9 @@ async def total(http: httpx.AsyncClient, name: str) -> float:
 
 
 async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, Any]:
-    outcomes, memory, end = Counter[str](), [], time.monotonic() + seconds
+    outcomes = Counter[str]()
+    memory = []
+    end = time.monotonic() + seconds
 
     async def keep_asking(client: int) -> None:
         draw = random.Random(f"{seed} {client}")
@@ -145,7 +150,8 @@ async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, A
                 break
             await asyncio.sleep(1)
         preemptions = await total(http, "preemptions_total")
-    warm, last = statistics.median(memory[15:25]), statistics.median(memory[-10:])
+    warm = statistics.median(memory[15:25])
+    last = statistics.median(memory[-10:])
     faults = any(outcome.startswith("FAULT") for outcome in outcomes)
     return {
         "passed": bool(pages) and not (faults or taken or last > MOST_GROWTH * warm),

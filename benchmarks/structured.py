@@ -13,7 +13,10 @@ from benchmarks.shapes import SHAPE_HELP, Shape
 from benchmarks.subjects import ENGINES, Subject
 from benchmarks.workloads import SAMPLED, Workloads
 
-SEQUENCES, SCHEMAS, PROMPT, OUTPUT = 256, 32, 512, 256
+SEQUENCES = 256
+SCHEMAS = 32
+PROMPT = 512
+OUTPUT = 256
 
 
 def usable_constraints(subject: Subject, engine: str, path: Path) -> list[Any]:
@@ -39,7 +42,8 @@ def generate(subject: Subject, settings: list[dict[str, Any]]) -> tuple[float, i
 
     prompts = [{"prompt_token_ids": subject.workloads.prompt(PROMPT)} for _ in settings]
     params = [subject.module.SamplingParams(**SAMPLED | each) for each in settings]
-    steps_before, start = steps(), time.perf_counter()
+    steps_before = steps()
+    start = time.perf_counter()
     results = subject.llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - start
     return seconds, steps() - steps_before, [len(r.outputs[0].token_ids) for r in results]

@@ -105,7 +105,8 @@ def _checked(setting: Field, value: Any) -> Any:
     """The value as a plain one of the setting's type. As in vLLM, None stands for the default."""
     if value is None and setting.default is not MISSING:
         return setting.default
-    kinds, least = get_args(setting.type) or (setting.type,), setting.metadata["at_least"]
+    kinds = get_args(setting.type) or (setting.type,)
+    least = setting.metadata["at_least"]
     if get_origin(setting.type) is Literal:
         if (name := str(value).removeprefix("torch.")) in kinds:
             return name

@@ -28,7 +28,8 @@ def run(options: dict[str, Any]) -> None:
     system = options.get("system_prompt")
     history = [{"role": "system", "content": system}] if system else []
     for message in [options["quick"]] if "quick" in options else _typed(body["model"]):
-        messages, answer = [*history, {"role": "user", "content": message}], ""
+        messages = [*history, {"role": "user", "content": message}]
+        answer = ""
         try:
             for delta in server.stream(body | {"messages": messages}):
                 answer += delta.get("content") or ""

@@ -17,7 +17,9 @@ from engine.config import EngineConfig
 from engine.errors import StartupError
 
 GIB = 2**30
-OK, NOTE, FAIL = "ok", "note", "FAIL"
+OK = "ok"
+NOTE = "note"
+FAIL = "FAIL"
 Finding = tuple[str, str, str]  # Verdict, subject, and what was found or what to do.
 
 
@@ -34,7 +36,8 @@ def run(options: dict[str, Any]) -> None:
 def _findings(config: EngineConfig | None, needs_gpu: bool) -> Iterator[Finding]:
     import torch
 
-    driver, has_gpu = _driver_version(), torch.cuda.is_available()
+    driver = _driver_version()
+    has_gpu = torch.cuda.is_available()
     if driver:
         yield OK, "driver", f"NVIDIA {driver}"
     else:
@@ -106,8 +109,11 @@ def _model_findings(config: EngineConfig) -> Iterator[Finding]:
     from engine.runtime.cache import block_bytes
     from engine.runtime.worker import checked_ops
 
-    setup, ranks = ModelInfo.load(config).setup, config.tensor_parallel_size
-    spec, dtype, length = setup.spec, getattr(torch, setup.dtype), setup.max_model_len
+    setup = ModelInfo.load(config).setup
+    ranks = config.tensor_parallel_size
+    spec = setup.spec
+    dtype = getattr(torch, setup.dtype)
+    length = setup.max_model_len
     yield OK, "model", f"{len(spec.layers)} layers, {length:,} positions, {setup.dtype}"
     if setup.device == "cuda" and ranks > torch.cuda.device_count() * config.ranks_per_gpu:
         yield FAIL, "GPUs", f"too few for {ranks} ranks; lower --tensor-parallel-size, or add nodes"

@@ -16,7 +16,8 @@ from engine.models.checkpoint.source import checkpoint_name
 
 
 def run(options: dict[str, Any]) -> None:
-    source, target = options.pop("input_file"), options.pop("output_file")
+    source = options.pop("input_file")
+    target = options.pop("output_file")
     address = options.pop("address", None)
     if address and options:
         flag = next(iter(options)).replace("_", "-")

@@ -48,7 +48,8 @@ class Relay:
         self._jobs: dict[str, tuple[asyncio.Task, asyncio.Queue]] = {}
 
     async def start(self, method: str, *arguments: Any) -> str:
-        job, queue = uuid.uuid4().hex, asyncio.Queue[Any]()
+        job = uuid.uuid4().hex
+        queue = asyncio.Queue[Any]()
         self._jobs[job] = asyncio.create_task(self._run(method, arguments, queue)), queue
         return job
 
@@ -81,7 +82,8 @@ class Relay:
 
     async def _generate(self, name: str | None, prompts: list[Prompt]) -> Results:
         """Prompts are handed out as there is room, so that new replicas get their share."""
-        model, running = self._directory.find(name), set[asyncio.Task]()
+        model = self._directory.find(name)
+        running = set[asyncio.Task]()
         done: asyncio.Queue[asyncio.Task] = asyncio.Queue()
         waiting = list(enumerate(prompts))[::-1]
         try:

@@ -41,7 +41,8 @@ def choose_device(config: EngineConfig) -> str:
 def model_application(
     model: ModelConfig, api_key: str | None, batch_dir: Path | None = None
 ) -> serve.Application:
-    config, replicas = model.engine, model.replicas
+    config = model.engine
+    replicas = model.replicas
     device = choose_device(config)
     deployment = serve.deployment(
         serve.ingress()(Replica),

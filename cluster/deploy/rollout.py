@@ -49,7 +49,8 @@ def deploy(settings: Settings) -> str:
             "or run `serve shutdown` first".format(*address)
         )
     confine_proxies(close_exporter=server.is_local)
-    plan, running = _plan(settings), serve.status().applications
+    plan = _plan(settings)
+    running = serve.status().applications
     for name in running:
         if name.startswith(PREFIX) and name not in plan:
             serve.delete(name)
@@ -81,7 +82,8 @@ def lone_application(arguments: dict[str, Any]) -> serve.Application:
 
 
 def _plan(settings: Settings) -> Plan:
-    server, key = settings.server, settings.server.api_key
+    server = settings.server
+    key = settings.server.api_key
     has_haproxy = haproxy_is_on()
     if not has_haproxy and len(settings.models) == 1:
         logger.warning("Without HAProxy: no prefix routing, and /metrics shows one replica.")
@@ -106,7 +108,8 @@ def _plan(settings: Settings) -> Plan:
 
 def _await_running(names: list[str], *, patient: bool) -> None:
     """Serve tries each replica three times, which is worth the wait where nodes come and go."""
-    started, told = time.monotonic(), 0
+    started = time.monotonic()
+    told = 0
     while True:
         found = serve.status().applications
         pending = [found[name] for name in names if found[name].status != "RUNNING"]

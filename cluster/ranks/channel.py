@@ -98,7 +98,8 @@ class Channel:
             self._move(self._socket.send, memoryview(piece), select.POLLOUT, watch)
 
     def receive(self, watch: Watch) -> Any:
-        parts, more = [], True
+        parts = []
+        more = True
         while more:
             size, more = HEADER.unpack(self._read(HEADER.size, watch))
             parts.append(self._read(size, watch))

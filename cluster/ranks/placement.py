@@ -24,7 +24,8 @@ def rank_bundles(config: EngineConfig, device: str, cpus: int) -> list[Bundle]:
 
 def check_capacity(bundles: Iterable[Bundle]) -> None:
     """Refuse what would otherwise wait for ever."""
-    bundles, resources = list(bundles), ray.cluster_resources()
+    bundles = list(bundles)
+    resources = ray.cluster_resources()
     for resource in ("GPU", "CPU"):
         needed = math.ceil(sum(bundle.get(resource, 0) for bundle in bundles))
         if needed > (present := resources.get(resource, 0)):

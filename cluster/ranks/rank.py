@@ -34,7 +34,8 @@ class Collect:
 @ray.remote
 class Rank:
     def __init__(self, rank: int, setup: WorkerSetup) -> None:
-        self._rank, self._setup = rank, setup
+        self._rank = rank
+        self._setup = setup
         self._size = setup.config.tensor_parallel_size
         self._ip = ray.util.get_node_ip_address()
         if rank == 0:
@@ -67,7 +68,7 @@ class Rank:
         listener = socket.create_server((self._ip, 0), family=family)
         port = listener.getsockname()[1]
         self._store = TCPStore(
-            self._ip, port, self._size, True, COLLECTIVE_TIMEOUT,
+            self._ip, port, self._size, is_master=True, timeout=COLLECTIVE_TIMEOUT,
             wait_for_workers=False, master_listen_fd=listener.detach(),
         )  # fmt: skip
         return self._ip, port
@@ -128,7 +129,9 @@ class Rank:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
         if self._rank > 0:
-            self._store = dist.TCPStore(*address, self._size, False, COLLECTIVE_TIMEOUT)
+            self._store = dist.TCPStore(
+                *address, self._size, is_master=False, timeout=COLLECTIVE_TIMEOUT
+            )
         use_nccl = self._setup.device == "cuda" and self._setup.config.ranks_per_gpu == 1
         dist.init_process_group(
             "nccl" if use_nccl else "gloo",

@@ -35,7 +35,8 @@ def http_address() -> tuple[str, int]:
 
 def bind_to_node_address() -> None:
     """Call from a constructor: Serve opens a replica's gRPC port next, on every interface."""
-    ip, bind = ray.util.get_node_ip_address(), replica.add_port_to_grpc_server
+    ip = ray.util.get_node_ip_address()
+    bind = replica.add_port_to_grpc_server
     address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
     replica.add_port_to_grpc_server = lambda server, _: bind(server, address)
 
@@ -124,10 +125,14 @@ class ProxyTargets:
         """A replica leaves at once, but joins only when the proxies have reloaded."""
         while await self._changed.wait():
             self._changed.clear()
-            version, wanted = self._version, self._wanted
+            version = self._version
+            wanted = self._wanted
             with suppress(ray.exceptions.RayError, TimeoutError):
                 proxies = (await _controller().get_proxies.remote()).values()
-                reloads = [proxy.serving.remote(True, version) for proxy in proxies]
+                reloads = [
+                    proxy.serving.remote(expected_routing_config_version=version)
+                    for proxy in proxies
+                ]
                 async with asyncio.timeout(PROXY_TIMEOUT_S):
                     await asyncio.gather(*reloads, return_exceptions=True)
             self.applications = {k: v for k, v in wanted.items() if k in self._wanted}
@@ -142,7 +147,7 @@ class ReplicaLink:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         actor = await self._find()
-        result = actor.handle_request.remote(_metadata(method, False), *arguments)
+        result = actor.handle_request.remote(_metadata(method, streaming=False), *arguments)
         try:
             return await result
         except asyncio.CancelledError:
@@ -152,7 +157,7 @@ class ReplicaLink:
     async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
         actor = await self._find()
         results = actor.handle_request_streaming.options(num_returns="streaming").remote(
-            _metadata(method, True), *arguments
+            _metadata(method, streaming=True), *arguments
         )
         try:
             async for result in results:
@@ -177,7 +182,7 @@ def _listen(callbacks: dict[Any, Callable]) -> LongPollClient:
     return LongPollClient(_controller(), callbacks, loop, client_id=f"quire-{uuid.uuid4().hex}")
 
 
-def _metadata(method: str, streaming: bool) -> bytes:
+def _metadata(method: str, *, streaming: bool) -> bytes:
     call_id = uuid.uuid4().hex
     return pickle.dumps(RequestMetadata(call_id, call_id, method, is_streaming=streaming))
 

@@ -29,7 +29,8 @@ class ActorHost:
 
     def __init__(self) -> None:
         # Made now, so that its process starts while the replica reads the tokenizer.
-        place: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+        here = ray.get_runtime_context().get_node_id()
+        place: Any = NodeAffinitySchedulingStrategy(here, soft=False)
         if group := ray.util.get_current_placement_group():
             place = PlacementGroupSchedulingStrategy(group, 0)
         self._actor = DriverActor.options(scheduling_strategy=place).remote()  # type: ignore[attr-defined]

@@ -38,7 +38,8 @@ class Replica(OwnApp):
     ) -> None:
         show_logs()
         bind_to_node_address()
-        self._model, self._origin = model, origin
+        self._model = model
+        self._origin = origin
         self._engine = await AsyncEngine.start(model.engine, ActorHost(), device=device)
         self._service = Service(
             self._engine, max_queued_requests=model.replicas.max_queued_requests
@@ -90,7 +91,8 @@ class Replica(OwnApp):
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = self._engine.stats
         # A request that came and went between two samples must still keep the last replica up.
-        worked, self._steps_seen = stats.steps > self._steps_seen, stats.steps
+        worked = stats.steps > self._steps_seen
+        self._steps_seen = stats.steps
         least = 1e-3 if worked or self._updating.locked() else 0.0
         need = engine_load(stats, self._engine.config) / self._model.replicas.target_load
         return {"need": max(need, least)}
@@ -177,7 +179,8 @@ class Replica(OwnApp):
         self._version = version
 
     def _request(self, prompt: Prompt, *, stream: bool) -> tuple[str | None, Any]:
-        intake, options = self._engine.intake, prompt.template_options
+        intake = self._engine.intake
+        options = prompt.template_options
         if options is None:
             return intake.requests([prompt.content], prompt.params, stream=stream)[0]
         return intake.chat_requests([prompt.content], prompt.params, stream=stream, **options)[0]

@@ -113,7 +113,8 @@ class Model:
             demand.cancel()
 
     def _on_config(self, config: Any) -> None:
-        self.name, self._max_held = config.user_config["name"], config.user_config["max_held"]
+        self.name = config.user_config["name"]
+        self._max_held = config.user_config["max_held"]
         self.checkpoint = config.user_config["checkpoint"]
         scaling = config.autoscaling_config
         self.may_sleep = scaling is not None and scaling.min_replicas == 0
@@ -127,7 +128,9 @@ class Model:
                 member.sent.clear()
             self.max_model_len = report.max_model_len or self.max_model_len
             members[member.id] = member
-        self.members, self.failed, self.heard_from = members, not targets.is_available, True
+        self.members = members
+        self.failed = not targets.is_available
+        self.heard_from = True
         self._changed.set()
 
 

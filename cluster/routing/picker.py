@@ -123,5 +123,6 @@ def _chain(text: bytes) -> Iterator[int]:
     """Blocks grow with their offset, so that a megabyte takes only about 150."""
     key = start = 0
     while (end := start + max(BLOCK_BYTES, start // 16)) <= len(text):
-        key, start = hash((key, text[start:end])), end
+        key = hash((key, text[start:end]))
+        start = end
         yield key

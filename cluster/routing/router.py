@@ -58,7 +58,8 @@ class Router:
         return model.pick(glance.text, among=self._targets.applications)
 
     def _is_settled(self) -> bool:
-        models, known = self._directory.models.values(), self._targets.applications
+        models = self._directory.models.values()
+        known = self._targets.applications
         return all(model.healthy and {m.id for m in model.ready} <= {*known} for model in models)
 
     def _decision(self, replica_id: str) -> Response:

@@ -31,7 +31,8 @@ class Frame:
     def text_or_calls(self, form: CallFormat, names: Sequence[str], several: bool) -> str:
         """Free text, which gives way to calls once one opens. Without `names`, none can open."""
         banned = [f"{_regex(THINK)} {_ANYTHING}"]
-        openings, before = form.openings, ""
+        openings = form.openings
+        before = ""
         if form.marker is None:
             lead = form.header.partition(' "%s')[0]
             banned += [f"{_regex(opening + lead)} {_ANYTHING}" for opening in openings]
@@ -72,7 +73,7 @@ class Frame:
             return f"({' | '.join(options)}) {self._text(form.footer)}"
 
         first = call(openings, like_json and form.marker is None)
-        more = f"({self._text(form.separator)} {call([''], False)})*" if several else ""
+        more = f"({self._text(form.separator)} {call([''], like_json=False)})*" if several else ""
         return f"{first} {more} {self._text(form.closing)}"
 
     def _until(self, text: str, marker: str) -> str:

@@ -31,7 +31,8 @@ class ReplyParser:
     """Turns one choice's text into OpenAI deltas. However the text is cut, they join the same."""
 
     def __init__(self, thinking: Thinking, calls: CallReader | None) -> None:
-        self._reasoning, self._calls = ReasoningReader(thinking), calls
+        self._reasoning = ReasoningReader(thinking)
+        self._calls = calls
         self._deltas: list[dict[str, Any]] = []
 
     def push(self, text: str, last: bool = False) -> dict[str, Any]:
@@ -97,7 +98,9 @@ class ReplyPlanner:
             raise StartupError(
                 f"tool_call_parser must be one of {', '.join(FORMATS)}; got {tool_call_parser!r}"
             )
-        self._tokenizer, self._grammars, self._parser = tokenizer, grammars, tool_call_parser
+        self._tokenizer = tokenizer
+        self._grammars = grammars
+        self._parser = tool_call_parser
         controls = control_tokens(json.loads(tokenizer.json))
         self._markers = {m: controls[m] for m in MARKERS if m in controls}
 
@@ -160,7 +163,8 @@ class ReplyPlanner:
         if parallel_tool_calls is None:
             # A model that was never taught to call tools repeats its call until it is cut off.
             parallel_tool_calls = _takes_tools(template)
-        names, several = tuple(arguments), parallel_tool_calls and choice != "named"
+        names = tuple(arguments)
+        several = parallel_tool_calls and choice != "named"
         answers = ["@output"] if "output" in parts and not must_call else []
         if form and free_text:
             answers.append(frame.text_or_calls(form, names, several))

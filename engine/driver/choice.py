@@ -61,7 +61,8 @@ class Choice:
 
     def push(self, token: int) -> None:
         """Take the next token. The cursor, if any, has moved past it already."""
-        request, cursor = self._request, self.cursor
+        request = self._request
+        cursor = self.cursor
         if token in request.stop_ids or token == NO_TOKEN or not request.max_tokens:
             return self.end_with([token])
         self.generated += 1
@@ -89,7 +90,8 @@ class Choice:
 
     def end_with(self, tokens: list[int]) -> None:
         """Take the last tokens, of which only the final one can be a stop id."""
-        request, last = self._request, tokens[-1]
+        request = self._request
+        last = tokens[-1]
         if last == NO_TOKEN:
             raise NotANumberError
         if request.max_tokens == 0:
@@ -106,7 +108,8 @@ class Choice:
 
     def delta(self, weights_version: int) -> Delta:
         """Everything since the last delta."""
-        sequence, k = self.sequence, self._request.params.logprobs
+        sequence = self.sequence
+        k = self._request.params.logprobs
         delta = Delta(
             self._request.id,
             sequence.choice,
@@ -124,7 +127,8 @@ class Choice:
                 raise NotANumberError
             delta.prompt_scores = Scores(table.shape[1] - 1, table[1:].tobytes())
             sequence.prompt_scores = None
-        self._tokens, self._text = [], []
+        self._tokens = []
+        self._text = []
         self.score_bytes.clear()
         return delta
 

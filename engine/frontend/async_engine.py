@@ -83,7 +83,8 @@ class AsyncEngine:
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields all deltas that are waiting. Closing it early aborts the requests."""
-        inbox, ids = _Inbox(), {request.id for request in requests}
+        inbox = _Inbox()
+        ids = {request.id for request in requests}
         if len(ids) < len(requests) or not ids.isdisjoint(self._inboxes):
             raise RequestError("a request can be submitted only once")
         unfinished = sum(len(request.choices) for request in requests)
@@ -183,7 +184,8 @@ class AsyncEngine:
         """
         while await self._has_unhurried.wait():
             self._has_unhurried.clear()
-            start, inboxes, self._unhurried = time.monotonic(), self._unhurried, set()
+            start = time.monotonic()
+            inboxes, self._unhurried = self._unhurried, set()
             for inbox in inboxes:
                 inbox.filled.set()
             await asyncio.sleep(0)  # Their readers run,

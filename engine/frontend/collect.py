@@ -16,7 +16,8 @@ class Collector:
 
     def add(self, delta: Delta) -> None:
         delta.raise_error()
-        output, choice = self.output, self.output.outputs[delta.choice]
+        output = self.output
+        choice = self.output.outputs[delta.choice]
         choice.text += delta.text
         choice.token_ids += delta.token_ids
         if delta.scores is not None:
@@ -31,7 +32,8 @@ class Collector:
             output.num_cached_tokens = delta.cached_tokens
         output.weights_version = delta.weights_version
         if delta.finish_reason is not None:
-            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            choice.finish_reason = delta.finish_reason
+            choice.stop_reason = delta.stop_reason
             self._unfinished -= 1
             output.finished = not self._unfinished
 
@@ -42,7 +44,8 @@ class Collector:
             tokens = column["token"].tolist()
             fields = [column["logprob"].tolist(), column["rank"].tolist()]
             if self._tokenizer is not None:
-                texts, size = self._tokenizer.token_texts, self._tokenizer.size
+                texts = self._tokenizer.token_texts
+                size = self._tokenizer.size
                 fields.append([texts[token] if token < size else "" for token in tokens])
             made = map(Logprob, *fields)
             if not entries:

@@ -86,7 +86,8 @@ class Intake:
         made = []
         for prompt, given in zip(prompts, per_prompt(params, len(prompts)), strict=True):
             settings = given or SamplingParams(**self.info.sampling_defaults)
-            text, extra = prompt if isinstance(prompt, str) else None, {}
+            text = prompt if isinstance(prompt, str) else None
+            extra = {}
             if isinstance(prompt, Mapping):
                 if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
                     raise RequestError(f"a prompt can't have {sorted(unknown)}", "prompt")
@@ -134,7 +135,8 @@ class Intake:
         return tokens
 
     def _output_length(self, prompt_length: int, params: SamplingParams, clip: bool) -> int:
-        wanted, room = params.max_tokens, self.max_model_len - prompt_length
+        wanted = params.max_tokens
+        room = self.max_model_len - prompt_length
         limited_by_pool = self.max_model_len < self.info.setup.max_model_len
         if wanted is None or (clip and not limited_by_pool):
             wanted = max(min(room, room if wanted is None else wanted), params.min_tokens)

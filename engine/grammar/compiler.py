@@ -20,7 +20,8 @@ class GrammarCompiler:
     """Translates (in the front end) and compiles (in the driver) for one model. Thread-safe."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
-        self._tokenizer_json, self._vocab_size = tokenizer_json, vocab_size
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
         self._translate = lru_cache(_CACHED)(Children().translate)

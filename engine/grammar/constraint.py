@@ -67,7 +67,8 @@ def schema_constraint(schema: Any, whitespace: str | None = None, param: str = P
             raise too_deep from None
         except ValueError as error:
             raise RequestError(f"the JSON schema is not JSON: {error}", param) from None
-    level, values = [schema], 0
+    level = [schema]
+    values = 0
     for _ in range(MAX_DEPTH + 1):
         level = [
             child

@@ -83,7 +83,8 @@ class Cursor:
 
     def _can_only_end(self) -> bool:
         """Some ends show only in the mask, which without stop ids would have no token to offer."""
-        matcher, end = self._matcher, self._grammar.vocabulary.end
+        matcher = self._matcher
+        end = self._grammar.vocabulary.end
         return (
             matcher.is_accepting()
             and int.from_bytes(matcher.compute_bitmask(), "little") == 1 << end
@@ -96,7 +97,8 @@ class Cursor:
 
     def _settle_stops(self, mask: np.ndarray, may_stop: bool) -> None:
         """Put the request's stop ids, or none, in place of llguidance's end token."""
-        grammar, matcher = self._grammar, self._matcher
+        grammar = self._grammar
+        matcher = self._matcher
         end = grammar.vocabulary.end
         if matcher.is_error():
             self._fail()
@@ -115,7 +117,8 @@ class Cursor:
 
     def _respell(self, mask: np.ndarray) -> bool:
         """Allow other spellings of forced text whose usual first token is a stop id."""
-        grammar, forced = self._grammar, self._matcher.compute_ff_bytes()
+        grammar = self._grammar
+        forced = self._matcher.compute_ff_bytes()
         tokens = [
             token
             for token in grammar.vocabulary.starting_with.get(forced[:1], ())

@@ -80,7 +80,9 @@ def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
 
 
 def _load(text: str) -> tuple[dict[str, Tree], dict[str, Pattern], list[str]]:
-    grammar, _ = load_grammar.load_grammar(text, "<grammar>", [_import_library], False)
+    grammar, _ = load_grammar.load_grammar(
+        text, "<grammar>", [_import_library], global_keep_all_tokens=False
+    )
     to_pattern = load_grammar.PrepareLiterals() * load_grammar.TerminalTreeToPattern()
     copy = load_grammar.nr_deepcopy_tree  # Terminals share subtrees, and these work in place.
     terminals = [

@@ -46,7 +46,8 @@ class Regex:
 
     def __init__(self, pattern: str, *, in_json: bool = False) -> None:
         self.is_lazy = False
-        self._pattern, self._in_json = pattern, in_json
+        self._pattern = pattern
+        self._in_json = in_json
         self._properties: dict[int, str] = {}  # By the character that stands in for each.
         try:
             with warnings.catch_warnings(action="ignore"):

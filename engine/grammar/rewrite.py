@@ -27,7 +27,8 @@ _OBJECT = {"type": ["object"]}
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 _OF_STRINGS = {"enum", "pattern", "format", "minLength", "maxLength"}
 _PROOF_DEPTH = 6
-_EXACT, _LARGEST = 2**53, 9e18  # llguidance holds numbers as doubles, and integers in 64 bits.
+_EXACT = 2**53  # llguidance holds numbers as doubles,
+_LARGEST = 9e18  # and integers in 64 bits.
 # llguidance's formats allow 29 February and a 60th second at any time, and the year 0.
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(?:0[48]|[2468][048]|[13579][26])"
@@ -58,7 +59,8 @@ class _Rewriter:
     def __init__(
         self, definitions: dict[str, Schema], is_unsatisfiable: Callable[[Schema], bool]
     ) -> None:
-        self._definitions, self._is_unsatisfiable = definitions, is_unsatisfiable
+        self._definitions = definitions
+        self._is_unsatisfiable = is_unsatisfiable
 
     def lower(self, schema: Schema, _path: str = "") -> Schema:
         """`schema` without the keywords that llguidance refuses."""
@@ -70,7 +72,8 @@ class _Rewriter:
             rest = {key: value for key, value in schema.items() if key != "oneOf"}
             options = self._exclusive(schema["oneOf"], rest)
             if "anyOf" in schema:
-                schema, extra = rest, [{"anyOf": options}]
+                schema = rest
+                extra = [{"anyOf": options}]
             else:  # In place, because the order of keywords sets the order of properties.
                 schema["oneOf"] = options
                 schema = {"anyOf" if k == "oneOf" else k: v for k, v in schema.items()}
@@ -180,7 +183,9 @@ class _Rewriter:
 
     def _conjuncts(self, schemas: Iterable[Schema]) -> list[dict[str, Any]]:
         """All that a value must satisfy, through `allOf` and `$ref`."""
-        waiting, seen, found = list(schemas), set(), []
+        waiting = list(schemas)
+        seen = set()
+        found = []
         for schema in waiting:
             if schema is not True and id(schema) not in seen:
                 seen.add(id(schema))

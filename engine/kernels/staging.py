@@ -29,7 +29,8 @@ class Staging:
         return len(self._device) - self._used
 
     def begin(self) -> None:
-        self.turn, self._used = 1 - self.turn, 0
+        self.turn = 1 - self.turn
+        self._used = 0
 
     def put(self, values: np.ndarray, size: int | None = None, fill: int = 0) -> Tensor:
         """Where `values` will be after `upload`, flat, and padded with `fill` to `size`."""

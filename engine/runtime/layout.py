@@ -23,10 +23,12 @@ def lay_out(step: Step, shapes: Shapes, sharing: Sharing | None) -> tuple[Layout
         short = step.counts == 1
     # The longest decodes start first, so that the kernel doesn't end on one of them alone.
     order = np.argsort(np.where(short, -step.starts, 1), kind="stable")
-    counts, short_rows = step.counts[order], int(short.sum())
+    counts = step.counts[order]
+    short_rows = int(short.sum())
     first_tokens = np.empty_like(order)
     first_tokens[order] = np.cumsum(counts) - counts
-    slots, positions = np.repeat(step.slots[order], counts), spread(step.starts[order], counts)
+    slots = np.repeat(step.slots[order], counts)
+    positions = spread(step.starts[order], counts)
     prefill_counts = counts[short_rows:]
     decodes = len(slots) - int(prefill_counts.sum())
     shared = sharing.find(slots[:decodes], positions[:decodes]) if sharing else []

@@ -52,7 +52,8 @@ class Pending:
     def wait(self) -> StepResult:
         if self.copied is not None:
             self.copied.synchronize()
-        prompt_scores, start = [], self.first_prompt_row
+        prompt_scores = []
+        start = self.first_prompt_row
         for scoring in self.step.scorings:
             prompt_scores.append(self._table(start, scoring.count, scoring.k))
             start += scoring.count
@@ -101,7 +102,8 @@ class Sampler:
         self, step: Step, first_tokens: np.ndarray, ks: np.ndarray, size: int, staging: Staging
     ) -> Targets:
         """Padded to `size`. Call it first, so that its addresses never depend on the batch."""
-        skipped, slots = step.counts - step.samples, np.repeat(step.slots, step.samples)
+        skipped = step.counts - step.samples
+        slots = np.repeat(step.slots, step.samples)
         return Targets(
             staging.put(spread(first_tokens + skipped, step.samples), self._rows)[:size],
             staging.put(slots, self._rows, fill=self._table.padding_slot)[:size],
@@ -128,7 +130,8 @@ class Sampler:
     def score_prompts(self, targets: Targets) -> None:
         for start in range(0, len(targets.slots), self.chunk):
             part = targets.cut(start, start + self.chunk)
-            logits, results = self._logits[: len(part.slots)], self._results[self._rows + start :]
+            logits = self._logits[: len(part.slots)]
+            results = self._results[self._rows + start :]
             self._decoder.logits(self._hidden.index_select(0, part.hidden_rows), logits)
             self._ops.score(logits, self._table, part.slots, part.positions, part.ks, results)
 
@@ -164,8 +167,12 @@ class Sampler:
         return places[0], places[1].view(count, self._mask_words)
 
     def _sample(self, targets: Targets, processors: dict) -> None:
-        ops, table, group = self._ops, self._table, self._decoder.group
-        slots, positions, results = targets.slots, targets.positions, self._results
+        ops = self._ops
+        table = self._table
+        group = self._decoder.group
+        slots = targets.slots
+        positions = targets.positions
+        results = self._results
         logits = self._planes[:, : len(slots)]
         self._decoder.logits(self._hidden.index_select(0, targets.hidden_rows), logits[0])
         ops.adjust(logits, table, slots, positions, self._mask_rows, self._masks, self._vocab)

@@ -43,7 +43,8 @@ class Sharing:
 
     def _regroup(self, slots: np.ndarray, positions: np.ndarray) -> None:
         """Group by the page at one depth, trying each power of two and keeping the best."""
-        self._groups[:], self._lengths = -1, []
+        self._groups[:] = -1
+        self._lengths = []
         self._unseen[:] = True
         self._unseen[slots] = False
         # A slot's tokens are in order, so its first has the lowest position.
@@ -55,7 +56,8 @@ class Sharing:
         while groups := self._groups_at(depth, slots, full_pages):
             saved = sum((len(members) - 1) * pages for members, pages in groups)
             if saved > most_saved:
-                best, most_saved = groups, saved
+                best = groups
+                most_saved = saved
             depth *= 2
         for members, pages in best:
             self._groups[members] = len(self._lengths)
@@ -65,7 +67,9 @@ class Sharing:
         self, depth: int, slots: np.ndarray, full_pages: np.ndarray
     ) -> list[tuple[np.ndarray, int]]:
         """Sequences with a page in common have the same tokens up to it: its hash covers them."""
-        slots, full_pages = slots[full_pages >= depth], full_pages[full_pages >= depth]
+        is_deep = full_pages >= depth
+        slots = slots[is_deep]
+        full_pages = full_pages[is_deep]
         if len(slots) < LEAST_SHARERS:
             return []
         marks = self._pages[slots, depth - 1]

@@ -57,7 +57,8 @@ class SlotWriter:
         return [_run(slot, start, values) for start, values in runs.items() if len(values)]
 
     def _settings(self, admission: Admission) -> np.ndarray:
-        params, row = admission.params, np.zeros(len(Setting), np.int32)
+        params = admission.params
+        row = np.zeros(len(Setting), np.int32)
         floats = row.view(np.float32)
         if params.temperature >= GREEDY_BELOW:
             floats[Setting.TEMPERATURE] = params.temperature

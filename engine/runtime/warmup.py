@@ -13,7 +13,8 @@ PRODUCT_SIZES = (1, 16, 48, 96, 192, 384)
 
 def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
     """Every kernel runs at least once here, at the sizes that need the most memory."""
-    budget, slot = setup.token_budget, runner.table.padding_slot
+    budget = setup.token_budget
+    slot = runner.table.padding_slot
     k = min(setup.config.max_logprobs, setup.spec.vocab_size)
     sizes = {min(budget, size) for size in (*PRODUCT_SIZES, runner.sampler.chunk + 1)}
     if setup.config.deterministic:  # Its products choose among tiles, up to large sizes.
@@ -35,7 +36,8 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
 
 
 def record_graphs(runner: Runner) -> None:
-    shapes, slot = runner.shapes, runner.table.padding_slot
+    shapes = runner.shapes
+    slot = runner.table.padding_slot
     if not shapes.samples:
         return
     with runner.graphs.recording():

@@ -25,14 +25,16 @@ class Drafter:
 
     def promising(self) -> bool:
         """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
-        sequences, matches = self._slots.sequences, self._matches()
+        sequences = self._slots.sequences
+        matches = self._matches()
         enough = len(matches) >= LEAST_MATCHING * max(len(sequences), 1)
         self._awaited = [sequences[slot] for slot in matches] if enough else []
         return enough
 
     def guess(self) -> dict[int, np.ndarray]:
         """Drafts by slot. No step may be in flight."""
-        slots, matches = self._slots, self._matches()
+        slots = self._slots
+        matches = self._matches()
         while self._awaited:  # A wait that ends in no match has cost as much as a miss.
             if (slot := self._awaited.pop().slot) is not None and slot not in matches:
                 self._note(slot, missed=True)
@@ -47,7 +49,8 @@ class Drafter:
 
     def review(self, plan: Plan) -> None:
         """After a commit, note how far each draft held."""
-        slots, step = self._slots, plan.step
+        slots = self._slots
+        step = plan.step
         for row in plan.drafts:
             if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
                 held = slots.known[slot] - step.starts[row] - 2
@@ -61,7 +64,8 @@ class Drafter:
 
     def _matches(self) -> dict[int, int]:
         """By slot, where the continuation of its latest earlier match begins."""
-        slots, found = self._slots, {}
+        slots = self._slots
+        found = {}
         if len(slots.sequences) > MOST_RUNNING:
             return {}
         for slot, sequence in slots.sequences.items():

@@ -2,7 +2,8 @@
 
 from enum import Enum
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 GAP = "\n\n"  # Between the closing tag and the answer; it belongs to neither.
 
 
@@ -24,18 +25,22 @@ class ReasoningReader:
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """The thinking and the answer that `text` completes."""
-        text, self._held, thought = self._held + text, "", ""
+        text = self._held + text
+        self._held = thought = ""
         if self._thinking is Thinking.MAYBE:
             if text.startswith(THINK):
-                text, self._thinking = text[len(THINK) :], Thinking.OPENED
+                text = text[len(THINK) :]
+                self._thinking = Thinking.OPENED
             elif THINK.startswith(text) and not last:
-                text, self._held = "", text
+                self._held = text
+                text = ""
             else:
                 self._thinking = Thinking.NEVER
         if self._thinking is Thinking.OPENED:
             thought, closed, text = text.partition(END_THINK)
             if closed:
-                self._thinking, self._gap = Thinking.NEVER, GAP
+                self._thinking = Thinking.NEVER
+                self._gap = GAP
             elif not last:
                 safe = len(thought) - partial_marker(thought, END_THINK)
                 thought, self._held = thought[:safe], thought[safe:]

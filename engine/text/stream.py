@@ -24,7 +24,7 @@ class TextStream:
         """With `verbatim`, a first token keeps its leading space, as a grammar counts on."""
         self.stop: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
-        self._spelling = spelling_of(tokenizer, params.skip_special_tokens)
+        self._spelling = spelling_of(tokenizer, skip_special_tokens=params.skip_special_tokens)
         self._stops = sorted(params.stop_strings)
         self._keep_stop = params.include_stop_str_in_output
         self._tokens_before_stops = params.min_tokens
@@ -43,25 +43,30 @@ class TextStream:
         """Adds `tokens` without looking for stops, and returns all text not yet released."""
         if self.stop is not None:
             return ""
-        data, start = self._partial, 0
+        data = self._partial
+        start = 0
         while self._opens_text and start < len(tokens):
             data += self._opening(tokens[start])
             start += 1
         data += b"".join(map(self._spelling.__getitem__, tokens[start:]))
         text = self._held + data.decode(errors="replace")
-        self._partial, self._held = b"", ""
+        self._partial = b""
+        self._held = ""
         return text
 
     def _opening(self, token: int) -> bytes:
         """A token with no text before it, where SentencePiece leaves out the leading space."""
         data = self._spelling[token]
         self._opens_text = not data
-        if data.startswith(b" ") and not self._tokenizer.decode([token], False).startswith(" "):
+        if data.startswith(b" ") and not self._tokenizer.decode(
+            [token], skip_special_tokens=False
+        ).startswith(" "):
             return data[1:]
         return data
 
     def _release(self, new: str) -> str:
-        text, old = self._held + new, len(self._held)
+        text = self._held + new
+        old = len(self._held)
         self._tokens_before_stops -= 1
         if self._tokens_before_stops < 0:
             found = [

@@ -22,7 +22,7 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._spelling = spelling_of(self._backend, False)
+        self._spelling = spelling_of(self._backend, skip_special_tokens=False)
         templates = chat_template or pretrained.chat_template
         self._templates = templates if isinstance(templates, dict) else {"default": templates}
         self.chat_template: str | None = self._templates.get("tool_use", self._templates["default"])
@@ -89,14 +89,17 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
-            return self._backend.encode_batch_fast([text], False, add_special_tokens)[0].ids
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         except (TypeError, UnicodeError) as error:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from error
 
     def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode` begins in the text. A BOS or EOS takes no room."""
-        (encoding,) = self._backend.encode_batch([text], False, add_special_tokens)
-        starts, reached = [], 0
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts = []
+        reached = 0
         for id, (start, end), is_added in zip(
             encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True
         ):

@@ -95,12 +95,15 @@ class CallReader:
     def __init__(self, form: CallFormat, names: Sequence[str], *, after_text: bool) -> None:
         """With `after_text`, calls may follow content; otherwise a reply is one or the other."""
         self.calls = 0
-        self._form, self._names = form, names
+        self._form = form
+        self._names = names
         self._leads = form.openings  # What may come before the next header.
         self._marker = form.marker if after_text else None
         self._state = self._read_text if self._marker else self._read_header
         self._held = ""
-        self._depth, self._in_string, self._escaped = 0, False, -1
+        self._depth = 0
+        self._in_string = False
+        self._escaped = -1
         self._content: list[str] = []
         self._deltas: list[dict[str, Any]] = []
 
@@ -112,7 +115,8 @@ class CallReader:
     def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
         """The content and the deltas that `text` completes."""
         self._held += text
-        self._content, self._deltas = [], []
+        self._content = []
+        self._deltas = []
         while self._held and self._state():
             pass
         if last and not self.calls:
@@ -126,7 +130,8 @@ class CallReader:
         before, marker, after = self._held.partition(self._marker)
         if marker:
             self._content.append(before.rstrip())
-            self._held, self._state = marker + after, self._read_header
+            self._held = marker + after
+            self._state = self._read_header
             return True
         # Whitespace waits too, since before a call it is layout and not content.
         content = before[: len(before) - partial_marker(before, self._marker)].rstrip()
@@ -162,7 +167,8 @@ class CallReader:
         self._state = self._read_arguments
 
     def _read_arguments(self) -> bool:
-        text, end = self._held, len(self._held)
+        text = self._held
+        end = len(self._held)
         for found in _STRUCTURE.finditer(text):
             character = found[0]
             if found.start() == self._escaped:
@@ -174,7 +180,8 @@ class CallReader:
             elif not self._in_string:
                 self._depth += 1 if character == "{" else -1
                 if self._depth == 0:
-                    end, self._state = found.end(), self._read_header
+                    end = found.end()
+                    self._state = self._read_header
                     break
         self._escaped -= end
         self._held = text[end:]
@@ -195,7 +202,8 @@ def describe_tools(
     """A conversation with tools, past calls and results as text, for a template that has none."""
     plain: list[dict[str, Any]] = []
     for message in messages:
-        role, text = message.get("role"), _text_of(message.get("content"))
+        role = message.get("role")
+        text = _text_of(message.get("content"))
         if text is None:  # Not ours to judge: rendering refuses it by name.
             plain.append(message)
         elif role == "tool":

@@ -106,7 +106,8 @@ class _Rejoined(io.RawIOBase):
     """A file with the bytes already read put back, since a pipe can't seek."""
 
     def __init__(self, head: bytes, file: Any) -> None:
-        self._head, self._file = io.BytesIO(head), file
+        self._head = io.BytesIO(head)
+        self._file = file
 
     def readable(self) -> bool:
         return True

@@ -109,7 +109,8 @@ class BatchQueue:
                 log.error("%s failed: %s", id, error, exc_info=not isinstance(error, BatchError))
                 # The server's paths are no business of the client's.
                 message = str(error).replace(str(self._batches.path(id, "input")), "the input file")
-                status, record["errors"] = "failed", _errors("batch_failed", message)
+                status = "failed"
+                record["errors"] = _errors("batch_failed", message)
             await asyncio.to_thread(self._publish, record, status)
 
     async def _run_until_cancelled(self, record: Record) -> str:

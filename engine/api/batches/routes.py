@@ -64,7 +64,8 @@ def batches_router(
             if others := sorted(form.keys() - {"file", "purpose"}):
                 raise ApiError(400, f"{others[0]:.64} is not supported; leave it out")
             content = iter(lambda: file.file.read(2**20), b"")
-            id, name = store.files.new_id(), file.filename or ""
+            id = store.files.new_id()
+            name = file.filename or ""
             return await asyncio.to_thread(store.add_file, id, name, "batch", content)
 
     # Plain functions run in FastAPI's threads, where the disk delays no stream.

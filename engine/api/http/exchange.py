@@ -49,13 +49,15 @@ class Exchange(Response):
                 await self._start(send, 200, _EVENTS)
 
         self._call.write = write
-        status, headers = 200, _JSON
+        status = 200
+        headers = _JSON
         try:
             body = await self._service.run(self._call)
         except ApiError as error:
             # No [DONE] follows an error: a cut stream must not look finished.
             body = b"data: " + error.body + b"\n\n" if is_open else error.body
-            status, headers = error.status, _JSON | error.headers
+            status = error.status
+            headers = _JSON | error.headers
         finally:
             self._call.write = None  # Breaks a cycle that would keep the reply until a collection.
         if not is_open:

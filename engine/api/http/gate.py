@@ -36,7 +36,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        start, status = time.monotonic(), _CLIENT_LEFT
+        start = time.monotonic()
+        status = _CLIENT_LEFT
         headers = dict(scope["headers"])
         id = headers.get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(id):

@@ -188,7 +188,7 @@ class CompletionReply(Reply):
     def _opening(self, index: int, is_next: bool) -> Json | None:
         if is_next:
             return None
-        logprobs = self._logprobs(Delta("", 0), Offsets(None, False))
+        logprobs = self._logprobs(Delta("", 0), Offsets(tokenizer=None, skip_special_tokens=False))
         return {"index": index, "text": "", "logprobs": logprobs, "finish_reason": None}
 
     def _choice(self, index: int, delta: Delta) -> Json:
@@ -258,7 +258,8 @@ class ChatReply(Reply):
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        parser, reason = self._parsers[index], delta.finish_reason
+        parser = self._parsers[index]
+        reason = delta.finish_reason
         choice: Json = {
             "index": index,
             "delta": parser.push(delta.text, reason is not None),

@@ -50,7 +50,8 @@ class Offsets:
             # Decoding may have dropped a space before the text.
             dropped = max(0, self._length + bool(self._partial) - len(echo.text))
             starts = [max(0, start - dropped) for start in spelt]
-        self._length, self._partial = len(echo.text), b""
+        self._length = len(echo.text)
+        self._partial = b""
         return starts
 
     def _advance(self, data: bytes) -> int:

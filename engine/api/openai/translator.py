@@ -108,7 +108,8 @@ class Translator:
             raise RequestError("send either prompt or messages", "prompt")
         text = self._render(body) if body.prompt is None else body.prompt
         check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
-        tokenizer, special = self._tokenizer(), body.add_special_tokens
+        tokenizer = self._tokenizer()
+        special = body.add_special_tokens
         tokens = tokenizer.encode(text, not body.messages if special is None else special)
         names = [tokenizer.token_texts[id] for id in tokens] if body.return_token_strs else None
         reply = {"count": len(tokens), "max_model_len": self._intake.max_model_len}
@@ -148,7 +149,8 @@ class Translator:
 
     def _check_ending(self, body: Chat) -> None:
         """Spares the template the rest of a conversation whose last turns alone are too long."""
-        room, messages = 2 * max(_LONG_TOKEN * self._intake.max_model_len, _PIECE), body.messages
+        room = 2 * max(_LONG_TOKEN * self._intake.max_model_len, _PIECE)
+        messages = body.messages
         for start in range(len(messages) - 1, 1, -1):
             room -= len(content_text(messages[start].content))
             if room < 0 and messages[start].role == "user":
@@ -193,7 +195,8 @@ class Translator:
             return text
         tokens = 0
         for start in range(len(text) - _PIECE, 0, -_PIECE):
-            tokens += len(self._tokenizer().encode(text[start : start + _PIECE], False)) - _CUT
+            piece = text[start : start + _PIECE]
+            tokens += len(self._tokenizer().encode(piece, add_special_tokens=False)) - _CUT
             if tokens > context:
                 if body.truncate_prompt_tokens is not None:
                     return text[start:]

@@ -56,12 +56,14 @@ def _adjust(
         return
     raw_ptr += row * stride
     out_ptr += row * stride
-    position, penalised = tl.load(positions_ptr + row), tl.load(state_ptr + PENALISED) != 0
+    position = tl.load(positions_ptr + row)
+    penalised = tl.load(state_ptr + PENALISED) != 0
     if penalised:
         prompt_length = tl.load(state_ptr + PROMPT_LENGTH)
         _count_tokens(out_ptr, history_ptr + slot * width, prompt_length, position, VOCAB)
     repetition = load_float(state_ptr + REPETITION)
-    frequency, presence = load_float(state_ptr + FREQUENCY), load_float(state_ptr + PRESENCE)
+    frequency = load_float(state_ptr + FREQUENCY)
+    presence = load_float(state_ptr + PRESENCE)
     mask_row = tl.where(tl.load(state_ptr + GUIDED) != 0, tl.load(mask_rows_ptr + row), -1)
     masks_ptr += mask_row * WORDS
     for start in range(0, VOCAB, BLOCK):

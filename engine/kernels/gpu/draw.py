@@ -43,7 +43,8 @@ def _summarise(
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """For one block of a row: its largest logit, its mass, and its winner's score and token."""
-    block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
     state_ptr = rows_ptr + tl.load(slots_ptr + row).to(tl.int64) * width
     logits_ptr += row * stride + tl.load(state_ptr + ADJUSTED).to(tl.int64) * plane
     temperature = load_float(state_ptr + TEMPERATURE)
@@ -71,7 +72,8 @@ def _choose(
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    slot, position = tl.load(slots_ptr + row).to(tl.int64), tl.load(positions_ptr + row)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    position = tl.load(positions_ptr + row)
     state_ptr = rows_ptr + slot * width
     raw_ptr = logits_ptr + row * stride
     x_ptr = raw_ptr + tl.load(state_ptr + ADJUSTED).to(tl.int64) * plane
@@ -91,7 +93,8 @@ def _choose(
     floor = -float("inf")  # Tokens below it are filtered out.
     if (total > 0) & (best > LOWEST):  # Not so for a NaN, or a row with no token left.
         if temperature > 0:
-            top_k, top_p = tl.load(state_ptr + TOP_K), load_float(state_ptr + TOP_P)
+            top_k = tl.load(state_ptr + TOP_K)
+            top_p = load_float(state_ptr + TOP_P)
             if top_k > 0:
                 floor = _kth_largest(x_ptr, top_k, best, VOCAB, DEPTH)
                 if top_p < 1:
@@ -134,7 +137,8 @@ def _draw_from(x_ptr, floor, best, scale, first, second, VOCAB: tl.constexpr):
         x = tl.load(x_ptr + at, at < VOCAB, -float("inf"))
         score = (x - best) * scale + _noise(at, first, second)  # Finite for the best, always.
         better = (x >= floor) & (score > scores)
-        scores, tokens = tl.where(better, score, scores), tl.where(better, at, tokens)
+        scores = tl.where(better, score, scores)
+        tokens = tl.where(better, at, tokens)
     return tl.min(tl.where(scores == tl.max(scores), tokens, VOCAB - 1))
 
 

@@ -55,14 +55,17 @@ def experts(
     tiling: Tiling | None = None,
 ) -> Tensor:
     """With a fixed `tiling`, a token's result has the same bits in any batch."""
-    (tokens, top_k), (count, hidden, width) = ids.shape, down.shape
-    pairs, overlap = tokens * top_k, overlapped(x.device)
+    tokens, top_k = ids.shape
+    count, hidden, width = down.shape
+    pairs = tokens * top_k
+    overlap = overlapped(x.device)
     tiling = tiling or (FEW if pairs <= 8 * count else SOME if pairs <= 64 * count else MANY)
     # So few pairs seldom share an expert: each is then its own tile, which saves a launch.
     grouped = tokens > 1 and 4 * pairs > count
     members = sizes = ids
     if grouped:
-        members, sizes = ids.new_empty(count, tokens), ids.new_empty(count)
+        members = ids.new_empty(count, tokens)
+        sizes = ids.new_empty(count)
         choices = triton.next_power_of_2(top_k)
         _group[(count,)](ids, members, sizes, tokens, top_k, choices, 512, **overlap)
     tiles = min(pairs, pairs // tiling.rows + count) if grouped else pairs
@@ -102,13 +105,15 @@ def _route(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    expert, choice = tl.arange(0, EXPERTS_UP), tl.arange(0, TOP_K_UP)
+    expert = tl.arange(0, EXPERTS_UP)
+    choice = tl.arange(0, TOP_K_UP)
     left = tl.load(scores + token * stride + expert, expert < EXPERTS, 0.0).to(tl.float32)
     # -inf marks what can't be chosen, so no score may be -inf or NaN: padded rows hold anything.
     left = tl.where(expert < EXPERTS, tl.where(left > -3e38, left, -3e38), -float("inf"))
     highest = tl.max(left)
     total = tl.sum(tl.exp(left - highest))
-    chosen, shares = tl.zeros([TOP_K_UP], tl.int32), tl.zeros([TOP_K_UP], tl.float32)
+    chosen = tl.zeros([TOP_K_UP], tl.int32)
+    shares = tl.zeros([TOP_K_UP], tl.float32)
     for k in tl.static_range(TOP_K):
         best, best_expert = tl.max(left, 0, return_indices=True)
         if KIND == "sparsemixer":
@@ -134,8 +139,10 @@ def _group(
 ):  # fmt: skip
     """List one expert's pairs in its row of `members`. A token chooses an expert once at most."""
     await_inputs(OVERLAP)
-    expert, choice = tl.program_id(0), tl.arange(0, TOP_K_UP)[None, :]
-    size, start = 0, 0
+    expert = tl.program_id(0)
+    choice = tl.arange(0, TOP_K_UP)[None, :]
+    size = 0
+    start = 0
     while start < tokens:
         token = (start + tl.arange(0, BLOCK))[:, None]
         pairs = token * TOP_K + choice
@@ -157,7 +164,8 @@ def _multiply(
 ):  # fmt: skip
     """With an activation, tokens by gate and up; without, pairs by down, times their weights."""
     await_inputs(OVERLAP)
-    tile, block = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    block = tl.program_id(1)
     row = tl.arange(0, ROWS)
     if grouped:
         each = tl.arange(0, EXPERTS_UP)
@@ -175,9 +183,11 @@ def _multiply(
     if expert >= EXPERTS:
         return
 
-    column, step = block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)
+    column = block * COLUMNS + tl.arange(0, COLUMNS)
+    step = tl.arange(0, STEP)
     # Columns past the end wrap around, so the loop needs no mask for them.
-    matrix_row, input_row = column % OUTPUTS, pair
+    matrix_row = column % OUTPUTS
+    input_row = pair
     if ACTIVATION is not None:
         # Gate and up take turns, which leaves each two in one thread's registers.
         matrix_row = matrix_row // 2 + matrix_row % 2 * (OUTPUTS // 2)
@@ -187,7 +197,8 @@ def _multiply(
     product = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, DEPTH, STEP):
         if DEPTH % STEP == 0:
-            a, b = tl.load(left + start, live[:, None], 0.0), tl.load(right + start)
+            a = tl.load(left + start, live[:, None], 0.0)
+            b = tl.load(right + start)
         else:
             inside = start + step < DEPTH
             a = tl.load(left + start, live[:, None] & inside[None, :], 0.0)

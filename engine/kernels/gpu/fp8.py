@@ -12,8 +12,10 @@ from engine.kernels.reference.fp8 import FP8, FP8_MAX, LEAST_PEAK
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rows are padded to a multiple of 16, which suits every FP8 product; padding is unwritten."""
     tokens, width = x.shape
-    rows, block = triton.cdiv(tokens, 16) * 16, triton.next_power_of_2(width)
-    values, scales = x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32)
+    rows = triton.cdiv(tokens, 16) * 16
+    block = triton.next_power_of_2(width)
+    values = x.new_empty(rows, width, dtype=FP8)
+    scales = x.new_empty(rows, dtype=torch.float32)
     _quantize[(tokens,)](
         x, x.stride(0), values, scales, width, block, FP8_MAX, LEAST_PEAK,
         num_warps=min(max(block // 512, 1), 16), **overlapped(x.device),
@@ -35,7 +37,8 @@ def _quantize(
     x, stride, values, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     MAX: tl.constexpr, LEAST_PEAK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     await_inputs(OVERLAP)
     row = tl.load(x + token * stride + column, column < WIDTH, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(row)), LEAST_PEAK) / MAX

@@ -20,7 +20,8 @@ def norm(
     kind: str,
     residual: Tensor | None = None,
 ) -> Tensor:
-    out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(x.shape[1])
     _norm[(len(x),)](
         x, weight, bias, residual, out, eps, x.shape[1], block, kind,
         num_warps=min(max(block // 512, 1), 16), **overlapped(x.device),
@@ -128,10 +129,12 @@ def _rotate_and_store(
     PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes up to GROUP heads of one token: all queries, all keys or all values."""
-    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
     query_parts: tl.constexpr = (HEADS + GROUP - 1) // GROUP
     kv_parts: tl.constexpr = (KV_HEADS + GROUP - 1) // GROUP
-    head, dim = tl.arange(0, GROUP)[:, None], tl.arange(0, BLOCK)[None, :]
+    head = tl.arange(0, GROUP)[:, None]
+    dim = tl.arange(0, BLOCK)[None, :]
     qkv_ptr += token * ((HEADS + 2 * KV_HEADS) * DIM)
     await_inputs(OVERLAP)
     table_row = tl.load(table_rows_ptr + token).to(tl.int64)
@@ -177,10 +180,8 @@ def _rotate(
         other *= scale * (tl.load(norm_ptr + partner, dim < ROTARY, 0.0).to(tl.float32) + shift)
     if table_ptr is not None:
         angle_ptr = table_ptr + table_row * ROTARY + dim % half
-        cos, sin = (
-            tl.load(angle_ptr, dim < ROTARY, 1.0),
-            tl.load(angle_ptr + half, dim < ROTARY, 0.0),
-        )
+        cos = tl.load(angle_ptr, dim < ROTARY, 1.0)
+        sin = tl.load(angle_ptr + half, dim < ROTARY, 0.0)
         x = x * cos + tl.where(dim < half, -other, other) * sin
     return x
 

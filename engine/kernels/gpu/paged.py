@@ -35,10 +35,12 @@ def attend(
     items_ptr += tl.program_id(0) // KV_HEADS * ITEM
     kv_head = tl.program_id(0) % KV_HEADS
     # The plan was on the device before the step's first kernel, so it needs no wait.
-    count, piece = tl.load(items_ptr + 1), tl.load(items_ptr + 5)
+    count = tl.load(items_ptr + 1)
+    piece = tl.load(items_ptr + 5)
     low, high = tl.load(items_ptr + 3), tl.load(items_ptr + 4)
     pages_ptr += tl.load(items_ptr + 2).to(tl.int64) * pages_stride
-    row, dim = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    row = tl.arange(0, ROWS)
+    dim = tl.arange(0, BLOCK)[None, :]
     live = row // GROUP < count
     token = tl.load(items_ptr) + row // GROUP
     if members_ptr is not None:
@@ -74,8 +76,10 @@ def attend(
         scores = tl.where(visible, scores, -float("inf"))
         # Keys that a row can't see change none of its bits, which determinism relies on.
         new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        best, total = new_best, total * kept + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_best[:, None])
+        kept = tl.exp2(best - new_best)
+        best = new_best
+        total = total * kept + tl.sum(weights, 1)
         sums = tl.dot(
             weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
         )
@@ -97,7 +101,8 @@ def merge(
 ):  # fmt: skip
     """Average each token's pieces by their weights, which are base-2 logarithms."""
     token = tl.program_id(0)
-    first, end = tl.load(first_pieces_ptr + token), tl.load(first_pieces_ptr + token + 1)
+    first = tl.load(first_pieces_ptr + token)
+    end = tl.load(first_pieces_ptr + token + 1)
     await_inputs(OVERLAP)
     if first == end:
         return
@@ -108,13 +113,16 @@ def merge(
     sums = tl.zeros((MERGED_HEADS, BLOCK), tl.float32)
     for start in range(first, end, AT_ONCE):
         piece = start + tl.arange(0, AT_ONCE)[:, None]
-        entry, present = piece * HEADS + head[None, :], (piece < end) & (head < HEADS)[None, :]
+        entry = piece * HEADS + head[None, :]
+        present = (piece < end) & (head < HEADS)[None, :]
         logs = tl.load(piece_weights_ptr + entry, present, -float("inf"))
         at = entry[:, :, None] * DIM + dim[None, None, :]
         values = tl.load(pieces_ptr + at, present[:, :, None] & (dim < DIM)[None, None, :], 0.0)
         new_best = tl.maximum(best, tl.max(logs, 0))
-        weights, kept = tl.exp2(logs - new_best[None, :]), tl.exp2(best - new_best)
-        best, total = new_best, total * kept + tl.sum(weights, 0)
+        weights = tl.exp2(logs - new_best[None, :])
+        kept = tl.exp2(best - new_best)
+        best = new_best
+        total = total * kept + tl.sum(weights, 0)
         sums = sums * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)
     at = (token * HEADS + head)[:, None] * DIM + dim[None, :]
     tl.store(out_ptr + at, sums / total[:, None], (head < HEADS)[:, None] & (dim < DIM)[None, :])

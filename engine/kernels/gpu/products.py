@@ -1,5 +1,7 @@
 """Matrix products: cuBLAS, but for one token at a time and for results that ignore the batch."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.gpu.overlap import await_inputs, overlapped
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+    def cover(self, tokens: int, outputs: int) -> int:
+        """How many of them make up a result."""
+        return triton.cdiv(tokens, self.rows) * triton.cdiv(outputs, self.columns)
+
+
+LARGE_TILES = (
+    ProductTile(rows=128, columns=256, depth_bytes=128, warps=8, stages=4),
+    ProductTile(rows=128, columns=128, depth_bytes=128, warps=8, stages=4),
+    ProductTile(rows=64, columns=128, depth_bytes=256, warps=4, stages=4),
+)
+SMALL_TILE = ProductTile(rows=64, columns=64, depth_bytes=256, warps=4, stages=5)
+NARROW_TILE = ProductTile(rows=64, columns=32, depth_bytes=512, warps=4, stages=4)
+ENOUGH_TILES = 96
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,7 +62,8 @@ def invariant_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
 
 def vector_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     outputs, inputs = weight.shape
-    rows, columns = 2, min(1024 if inputs <= 8192 else 2048, triton.next_power_of_2(inputs))
+    rows = 2
+    columns = min(1024 if inputs <= 8192 else 2048, triton.next_power_of_2(inputs))
     _vector_product[(triton.cdiv(outputs, rows),)](
         x, weight, bias, out, outputs, inputs, rows, columns, **overlapped(x.device)
     )
@@ -46,22 +71,22 @@ def vector_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 
 def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Each result sums its terms in one order, first to last, whatever the tile."""
-    tokens, (outputs, inputs) = len(x), weight.shape
-    rows, columns, depth, warps, stages = _tile(tokens, outputs)
-    _tiled_product[(triton.cdiv(tokens, rows) * triton.cdiv(outputs, columns),)](
-        x, weight, bias, out, tokens, x.stride(0), out.stride(0), outputs, inputs,
-        rows, columns, depth * 2 // x.itemsize,
-        num_warps=warps, num_stages=stages, **overlapped(x.device),
+    tokens = len(x)
+    outputs, inputs = weight.shape
+    tile = _tile(tokens, outputs)
+    _tiled_product[(tile.cover(tokens, outputs),)](
+        x, weight, bias, out, tokens, x.stride(0), out.stride(0), OUTPUTS=outputs, INPUTS=inputs,
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth_bytes // x.itemsize,
+        num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
     )  # fmt: skip
 
 
-def _tile(tokens: int, outputs: int) -> tuple[int, int, int, int, int]:
+def _tile(tokens: int, outputs: int) -> ProductTile:
     """The largest tile that still gives most multiprocessors one."""
-    for tile in ((128, 256, 64, 8, 4), (128, 128, 64, 8, 4), (64, 128, 128, 4, 4)):
-        tiles = triton.cdiv(tokens, tile[0]) * triton.cdiv(outputs, tile[1])
-        if tokens > tile[0] // 2 and tiles >= 96:
+    for tile in LARGE_TILES:
+        if tokens > tile.rows // 2 and tile.cover(tokens, outputs) >= ENOUGH_TILES:
             return tile
-    return (64, 64, 128, 4, 5) if tokens > 64 or outputs > 8192 else (64, 32, 256, 4, 4)
+    return SMALL_TILE if tokens > SMALL_TILE.rows or outputs > 8192 else NARROW_TILE
 
 
 @triton.jit
@@ -69,7 +94,8 @@ def _vector_product(
     x_ptr, weight_ptr, bias_ptr, out_ptr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     weight_ptr += tl.minimum(row, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS + column
     # The first weights load while the kernel that makes `x` is still running.
     weights = tl.load(weight_ptr, column < INPUTS, 0.0, eviction_policy="evict_first")
@@ -97,7 +123,8 @@ def _tiled_product(
 ):  # fmt: skip
     # Programs that run together take a band of 8 row tiles, whose inputs stay in the L2 cache.
     band_size: tl.constexpr = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    first, place = tl.program_id(0) // band_size * 8, tl.program_id(0) % band_size
+    first = tl.program_id(0) // band_size * 8
+    place = tl.program_id(0) % band_size
     height = tl.minimum(tl.cdiv(tokens, ROWS) - first, 8)
     row = ((first + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
@@ -108,7 +135,8 @@ def _tiled_product(
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
-            x, weights = tl.load(x_ptr + start, row < tokens, 0.0), tl.load(weight_ptr + start)
+            x = tl.load(x_ptr + start, row < tokens, 0.0)
+            weights = tl.load(weight_ptr + start)
         else:
             inside = start + depth < INPUTS
             x = tl.load(x_ptr + start, (row < tokens) & inside[None, :], 0.0)

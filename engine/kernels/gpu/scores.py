@@ -11,7 +11,8 @@ from engine.kernels.slot_table import SlotTable
 def score(
     logits: Tensor, table: SlotTable, slots: Tensor, positions: Tensor, ks: Tensor, results: Tensor
 ) -> None:
-    vocab, entries = logits.shape[1], results.shape[1]
+    vocab = logits.shape[1]
+    entries = results.shape[1]
     _score[(len(slots),)](
         logits, logits.stride(0), table.tokens, table.width, slots, positions, ks, results,
         vocab, entries, triton.next_power_of_2(entries + 1), depth_of(vocab), num_warps=16,
@@ -50,7 +51,9 @@ def _score(
     tokens = tl.where(entry == 0, own_token, 0)
     values = tl.where(entry == 0, own, float("inf"))
     ranks = tl.zeros((BLOCK,), tl.int32)
-    value, token, kth = float("inf"), -1, float("inf")
+    value = float("inf")
+    token = -1
+    kth = float("inf")
     # One more than k is taken, to see whether the last is tied with tokens that are left out.
     for place in range(1, tl.where(k > 0, k + 2, 0)):
         kth = value

@@ -25,7 +25,8 @@ class TorchAttention:
         self._runs: list[tuple[slice, int, int]] = []  # (tokens, slot, the last one's length)
 
     def plan(self, layout: Layout, staging: Staging) -> None:
-        slots, positions = layout.slots, layout.positions
+        slots = layout.slots
+        positions = layout.positions
         breaks = np.flatnonzero((np.diff(slots) != 0) | (np.diff(positions) != 1)) + 1
         edges = sorted({*breaks.tolist(), *range(0, len(slots), QUERIES_AT_ONCE), len(slots)})
         self._runs = [

@@ -28,7 +28,7 @@ def norm(
     if kind == "layer":
         values = values - values.mean(-1, keepdim=True)
     values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
-    values = values * (weight.float() + (kind == "rms_plus_one"))
+    values = values * (weight.float() + 1 if kind == "rms_plus_one" else weight.float())
     return (values if bias is None else values + bias).to(x.dtype)
 
 
@@ -59,7 +59,8 @@ def rotate_and_store(
         keys = norm(keys, head_norms[1], None, eps, norm_kind)
     if table is not None:
         angles = table[table_rows, None]
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        queries = _rotate(queries, angles)
+        keys = _rotate(keys, angles)
     pages = locations // page_size
     offsets = locations % page_size
     cache[0, pages, offsets] = _narrow(keys, cache.dtype)

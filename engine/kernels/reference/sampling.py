@@ -24,15 +24,14 @@ def adjust(
 ) -> None:
     """Apply penalties, then biases, then bans. Tokens from `vocab` on are never sampled."""
     for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        state, setting = table.rows[slot], _settings(table, slot)
+        state = table.rows[slot]
+        setting = _settings(table, slot)
         if not setting[Setting.ADJUSTED]:
             continue
         x = logits[0, row].clone()
         if setting[Setting.PENALISED]:
-            history, penalty = (
-                table.tokens[slot, :position].clamp(min=0),
-                setting[Setting.REPETITION],
-            )
+            history = table.tokens[slot, :position].clamp(min=0)
+            penalty = setting[Setting.REPETITION]
             x[history] = torch.where(x > 0, x / penalty, x * penalty)[history]
             counts = history[int(setting[Setting.PROMPT_LENGTH]) :].bincount(minlength=len(x))
             x -= setting[Setting.FREQUENCY] * counts + setting[Setting.PRESENCE] * (counts > 0)

@@ -8,17 +8,18 @@ GRAPH_TOKENS = 2048  # A larger step keeps the device busy for longer than its l
 GRAPH_PREFILLS = 32
 LEAST_SHARING = 8
 LEAST_DECODES = 16
-MOST_EXTRA_DECODES = 256
-# Steps grow with the size, since each graph adds to the start-up.
-DECODE_SIZES = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 512, 32), *range(512, 4096, 128)]
-SAMPLE_SIZES = [1, 2, 4, 8, 16, 32, *range(64, 512, 64), *range(512, 4096, 128)]
+MOST_WITH_SHORT_RUNS = 512
+# Each graph adds to the start-up, and cuBLAS is no quicker at the sizes between these.
+LARGE_SIZES = [256, 320, *range(384, 4096, 128)]
+DECODE_SIZES = [1, 2, 4, 8, *range(16, 256, 16), *LARGE_SIZES]
+SAMPLE_SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 192, *LARGE_SIZES]
 MIXED_SIZES = [32, *range(64, 1024, 64), *range(1024, GRAPH_TOKENS, 128)]
 
 
 def most_decodes(max_samples: int, token_budget: int) -> int:
     """Short runs of forced or guessed tokens count as several decodes."""
-    extra = min(max_samples, MOST_EXTRA_DECODES)
-    return min(max(max_samples + extra, LEAST_DECODES), token_budget)
+    with_short_runs = min(2 * max_samples, MOST_WITH_SHORT_RUNS)
+    return min(max(max_samples, with_short_runs, LEAST_DECODES), token_budget)
 
 
 class Shapes:

@@ -40,14 +40,14 @@ def record_graphs(runner: Runner) -> None:
     slot = runner.table.padding_slot
     if not shapes.samples:
         return
+    work: list[tuple[int, Layout | None]] = [(1, _layout(slot, shape)) for shape in shapes.all()]
+    work += [(samples, None) for samples in reversed(shapes.samples)]
     with runner.graphs.recording():
-        for shape in Progress(shapes.all(), desc="Recording CUDA graphs"):
-            runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, shape))
-            runner.collect()
-        for size in reversed(shapes.samples):
-            step = _step(slot, np.ones(min(size, shapes.max_decodes), np.int64))
-            runner.forward(step)
-            runner.collect()
+        for index, (rows, layout) in enumerate(Progress(work, desc="Recording CUDA graphs")):
+            runner.forward(_step(slot, np.ones(rows, np.int64)), layout)
+            if index > 0:  # As in the driver's loop, the host stays one step ahead.
+                runner.collect()
+        runner.collect()
 
 
 def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = None) -> Step:

@@ -19,7 +19,8 @@ def engine_load(stats: Stats, config: EngineConfig) -> float:
     every stream, so they are no reason to go without another replica.
     """
     slots = (stats.running + stats.waiting) / (config.max_num_seqs or FULL_BATCH)
-    pages = stats.pages - stats.free_pages + stats.waiting_tokens / config.block_size
+    awaited = (stats.waiting_tokens - stats.spared_tokens) / config.block_size
+    pages = stats.pages - stats.free_pages + awaited
     return max(slots, pages / max(stats.pages, 1))
 
 

@@ -48,9 +48,8 @@ class Choice:
         # Text that nobody needs token by token is made all at once, at the end.
         is_read_early = self._request.stream or params.stop or sequence.resumed
         self._stream = self._new_stream() if is_read_early else None
-        if self._stream is not None:  # The caller has this text, but for what a stream holds back.
-            for token in sequence.tokens[sequence.prompt_length :].tolist():
-                self._stream.push(token)
+        if self._stream is not None and sequence.resumed:
+            self._stream.replay(sequence.tokens[sequence.prompt_length :].tolist())
         self._stop_reason: str | int | None = None
         self._tokens: list[int] = []
         self._text: list[str] = []

@@ -19,7 +19,7 @@ from engine.scheduling.scheduler import Scheduler
 
 LEAST_ALLOWANCE = 64  # Forced tokens a turn. Otherwise half of a step, which leaves others room.
 ROUND = 32  # Cursors of one grammar that are served between two looks at the clock.
-PATIENCE_SECONDS = 0.25  # For a step's masks, and as long again for the search for forced text.
+PATIENCE_SECONDS = 0.1  # For a step's masks, and as long again for the search for forced text.
 SIEVE_WORDS = 32
 
 Guided = tuple[int, Choice, Cursor]  # With its place among the step's guided rows.
@@ -79,13 +79,10 @@ class Guide:
 
     def _awaited(self, plan: Plan) -> dict[int, Choice]:
         """By guided row, the choices whose sample will still be wanted."""
-        slots = self._scheduler.slots
         step = plan.step
-        guided = step.slots[step.guided]
-        is_awaited = slots.epoch[guided] == plan.epochs[step.guided]
-        is_awaited &= slots.known[guided] == (step.starts + step.counts)[step.guided]
-        rows = np.flatnonzero(is_awaited)
-        choices = map(self._reporter.choice_in, guided[rows].tolist())
+        is_awaited = plan.is_awaited(self._scheduler.slots, step.starts + step.counts)
+        rows = np.flatnonzero(is_awaited[step.guided])
+        choices = map(self._reporter.choice_in, step.slots[step.guided][rows].tolist())
         return dict(zip(rows.tolist(), choices, strict=True))
 
     def _jump(self, choice: Choice, cursor: Cursor) -> None:

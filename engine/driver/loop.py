@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import tokenizers
 
+from engine.arithmetic import ceil_div
 from engine.driver.cursors import CursorMaker
 from engine.driver.guidance import Guide
 from engine.driver.recovery import Recovery, find_suspects
 from engine.driver.reporter import Reporter
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 from engine.grammar.cursor import Cursor
 from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
 from engine.protocol.messages import Delta, Limits, Request, Stats
@@ -43,7 +44,7 @@ class Driver:
             num_gpu_blocks_override=workers.blocks, max_num_seqs=workers.slots
         )
         config = settled.config
-        layout = settled.cache_layout
+        self._layout = layout = settled.cache_layout
         longest = layout.longest_sequence(workers.blocks, settled.max_model_len)
         self.limits = Limits(max_num_seqs=workers.slots, longest_sequence=longest)
         self._recovery = Recovery(launch, settled)
@@ -102,9 +103,9 @@ class Driver:
             case UpdateWeights():
                 return self._update_weights(command)
             case ResetPrefixCache():
-                self.scheduler.cache.pool.forget()
+                self.scheduler.cache.forget()
                 return None
-        raise TypeError(f"the driver can't obey {type(command).__name__}")
+        raise RequestError(f"the driver can't obey {type(command).__name__}")
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -112,6 +113,7 @@ class Driver:
             running=len(scheduler.slots.sequences),
             waiting=len(scheduler.waiting) + len(self._cursors),
             waiting_tokens=scheduler.waiting.tokens,
+            spared_tokens=self._spared_tokens(),
             pages=scheduler.cache.blocks,
             free_pages=scheduler.cache.free_blocks,
             preemptions=scheduler.preemptions,
@@ -126,6 +128,13 @@ class Driver:
     @property
     def _is_stepping(self) -> bool:
         return self._flying is not None or self.scheduler.busy
+
+    def _spared_tokens(self) -> int:
+        """As if all that wait were of their mean length."""
+        if not (waiting := self.scheduler.waiting):
+            return 0
+        blocks = len(waiting) * self._layout.blocks_for(ceil_div(waiting.tokens, len(waiting)))
+        return max(waiting.tokens - blocks * self._layout.page_size, 0)
 
     def _start(self, request: Request, cursors: dict[int, Cursor]) -> None:
         self._guide.open(self._reporter.start(request, cursors))
@@ -173,7 +182,7 @@ class Driver:
             self._recover(loss)
             raise EngineError(f"the update failed, and the old weights are back: {loss}") from None
         self._recovery.remember(update)
-        self.scheduler.cache.pool.forget()
+        self.scheduler.cache.forget()
         following = self._reporter.weights_version + 1
         self._reporter.weights_version = following if update.version is None else update.version
         return self._reporter.weights_version

@@ -146,7 +146,7 @@ class Reporter:
             self.fail(choice.sequence.request.id, str(error), by_grammar=by_grammar)
             if isinstance(error, NotANumberError):
                 # It may have spread to earlier tokens of its step, whose pages others could find.
-                self._scheduler.cache.pool.forget()
+                self._scheduler.cache.forget()
 
     def _report(self, choice: Choice) -> None:
         sequence = choice.sequence

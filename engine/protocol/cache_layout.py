@@ -40,6 +40,9 @@ class CacheLayout:
             for cache, layers in alike.items()
             for start in range(0, len(layers), depth)
         ]
+        sliding = sum(cache.window is not None for cache in caches)
+        if 0 < sliding <= depth * len(groups) - len(caches):  # Padding would cost more than that.
+            return cls.of([cache._replace(window=None) for cache in caches], page_size)
         groups.sort(key=lambda group: group.cache.window is not None)
         return cls(page_size, depth, tuple(groups))
 
@@ -64,6 +67,10 @@ class CacheLayout:
             read = (group.cache.window or length) - 1 + chunk
             total += min(whole, ceil_div(read - 1, self.page_size) + 1)
         return total
+
+    def blocks_for(self, length: int) -> int:
+        """The least pool for a sequence."""
+        return ceil_div(self.peak_pages(length), len(self.groups))
 
     def longest_sequence(self, blocks: int, limit: int) -> int:
         """The most tokens, up to `limit`, that a sequence can have in a pool of its own."""

@@ -43,6 +43,8 @@ class Request:
         """
         outputs = {choice: list(tokens) for choice, tokens in self.choices.items()}
         for delta in deltas:
+            if delta.error is not None:
+                break
             outputs[delta.choice] += delta.token_ids
             if delta.finish_reason is not None:
                 del outputs[delta.choice]
@@ -100,6 +102,7 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     running: int = 0  # Sequences.
     waiting: int = 0
     waiting_tokens: int = 0
+    spared_tokens: int = 0  # About how much of their KV sliding windows will free.
     pages: int = 0  # In blocks: `block_size` tokens of every layer.
     free_pages: int = 0  # Cached pages that no sequence holds count as free.
     steps: int = 0

@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from engine.errors import StartupError
+from engine.errors import RequestError, StartupError
 from engine.kernels.choose import choose_ops
 from engine.kernels.ops import Ops
 from engine.models.checkpoint.weights import load_weights, update_weights
@@ -76,7 +76,7 @@ class Worker:
             case UpdateWeights(weights):
                 update_weights(self._decoder, weights)
             case _:
-                raise TypeError(f"a worker can't obey {type(command).__name__}")
+                raise RequestError(f"a worker can't obey {type(command).__name__}")
 
     def close(self) -> None:
         del self.runner, self._decoder

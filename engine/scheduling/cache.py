@@ -3,9 +3,13 @@
 Pages are published as soon as a step that fills them is planned. A layer writes all of a step's
 keys before it attends, so a sequence admitted later in the same step can read them. That is how the
 choices of a request, and requests that arrive together, compute what they share once.
+
+A window is freed as it slides on, but for the one where a prompt parted from what the cache knew.
+Others are likely to part there too, and without that window the whole prefix would be of no use.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +17,7 @@ import numpy as np
 from engine.arithmetic import ceil_div
 from engine.protocol.cache_layout import CacheLayout
 from engine.protocol.steps import NO_PAGE, PageChange
-from engine.scheduling.cache_groups import FullGroup, WindowGroup
+from engine.scheduling.cache_groups import CacheGroup, FullGroup, WindowGroup
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import NEVER
 
@@ -25,6 +29,7 @@ class Hit:
     length: int  # In tokens.
     pages: list[list[int]]  # By group, with `NO_PAGE` behind a window.
     held: list[int]  # The real ones among them.
+    parting: int  # The length that the first group alone would have given.
 
 
 @dataclass(slots=True)
@@ -32,7 +37,15 @@ class Holding:
     pages: list[list[int]]  # By group, all equally long.
     first: list[int]  # By group: where its real pages begin.
     published: int  # Leading places that the prefix cache has been offered.
+    parting: int  # The position whose window it keeps.
+    kept: list[int] = field(default_factory=list)  # That window's pages, once it has slid on.
     changes: list[PageChange] = field(default_factory=list)  # Not yet in a step.
+
+    @property
+    def held(self) -> list[int]:
+        """In the order in which they should stay cached: by place, across the groups."""
+        by_place = zip(*self.pages, strict=True)
+        return self.kept + [page for pages in by_place for page in pages if page != NO_PAGE]
 
 
 class Cache:
@@ -43,7 +56,7 @@ class Cache:
         self.capacity = np.zeros(slots, np.int64)  # Positions that a slot's pages cover.
         self.trim_from = np.full(slots, NEVER)  # Having computed so many, it has a page to free.
         self._layout = layout
-        self._groups = [
+        self._groups: list[CacheGroup] = [
             WindowGroup(pool, number, size, cache.window)
             if cache.window
             else FullGroup(pool, number, size)
@@ -58,15 +71,17 @@ class Cache:
 
     def look_up(self, hashes: list[bytes]) -> Hit:
         """The longest prefix that every group accepts."""
+        parting = 0
         while True:
             pages = []
             for group in self._groups:
                 pages.append(group.look_up(hashes))
                 hashes = hashes[: len(pages[-1])]
+            parting = max(parting, len(pages[0]) * self.page_size)
             # Otherwise a later group has cut it short, and a window may lack pages at the new end.
             if len(pages[0]) == len(hashes):
                 held = [page for own in pages for page in own if page != NO_PAGE]
-                return Hit(len(hashes) * self.page_size, pages, held)
+                return Hit(len(hashes) * self.page_size, pages, held, parting)
 
     def lacking(self, hit: Hit, length: int, chunk: int) -> int:
         """How many more free pages it takes to go from `hit` to `length`, in steps of `chunk`.
@@ -76,15 +91,19 @@ class Cache:
         fresh = self._layout.peak_pages(length, chunk=chunk, cached=hit.length)
         return min(fresh + self.pool.count_idle(hit.held), self.pool.size) - self.pool.free
 
-    def count_held(self, slot: int) -> int:
-        holding = self._holdings[slot]
-        return sum(map(len, holding.pages)) - sum(holding.first)
+    def count_freed(self, slots: Iterable[int], hit: Hit) -> int:
+        """How many pages the release of these slots would free, besides those of `hit`."""
+        holds = Counter(page for slot in slots for page in self._holdings[slot].held)
+        for page in hit.held:
+            del holds[page]
+        return sum(self.pool.holders(page) == count for page, count in holds.items())
 
-    def enter(self, slot: int, hit: Hit, end: int) -> list[list[int]]:
+    def enter(self, slot: int, hit: Hit, end: int, *, keep_parting: bool) -> list[list[int]]:
         """Hold a hit's pages, and grow towards `end`. Returns the pages, by group."""
         self.pool.acquire(hit.held, 0)
         first = [group.first_read(hit.length) for group in self._groups]
-        holding = Holding(hit.pages, first, published=hit.length // self.page_size)
+        published = hit.length // self.page_size
+        holding = Holding(hit.pages, first, published, parting=hit.parting if keep_parting else 0)
         self._holdings[slot] = holding
         self.capacity[slot] = hit.length
         self._extend(slot, end)
@@ -131,19 +150,31 @@ class Cache:
         holding = self._holdings[slot]
         for number, group in enumerate(self._groups):
             pages = holding.pages[number]
+            to_keep = range(group.first_read(holding.parting), holding.parting // self.page_size)
             for place in range(holding.first[number], group.first_read(position)):
-                self.pool.release([pages[place]])
+                if place in to_keep:
+                    holding.kept.append(pages[place])
+                else:
+                    self.pool.release([pages[place]])
                 pages[place] = NO_PAGE
                 holding.changes.append(PageChange(slot, number, place, NO_PAGE))
                 holding.first[number] = place + 1
         self._changed.add(slot)
         self._note_next_trim(slot)
 
+    def give_up_parting(self, slot: int) -> None:
+        holding = self._holdings[slot]
+        self.pool.release(holding.kept)
+        holding.kept = []
+        holding.parting = 0
+
     def release(self, slot: int) -> None:
-        """In the order of their places, so that eviction shortens every group alike."""
-        by_place = zip(*self._holdings.pop(slot).pages, strict=True)
-        self.pool.release([page for pages in by_place for page in pages if page != NO_PAGE])
+        self.pool.release(self._holdings.pop(slot).held)
         self._changed.discard(slot)
+
+    def forget(self) -> None:
+        """Empty the prefix cache. Running sequences keep their pages."""
+        self.pool.forget()
 
     def take_changes(self) -> list[PageChange]:
         """What `grow` and `trim` did to the slots that are still held."""

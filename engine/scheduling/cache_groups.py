@@ -1,13 +1,13 @@
 """The policies of cache groups: which pages a group's layers still read, and what is a hit."""
 
+from abc import ABC, abstractmethod
+
 from engine.protocol.steps import NO_PAGE
 from engine.scheduling.pages import PagePool
 from engine.scheduling.sequence import NEVER
 
 
-class FullGroup:
-    """Layers that read every earlier token."""
-
+class CacheGroup(ABC):
     def __init__(self, pool: PagePool, number: int, page_size: int) -> None:
         self._pool = pool
         self._tag = number.to_bytes(2)
@@ -17,16 +17,29 @@ class FullGroup:
         """What the pool knows this group's page by. Other groups have pages of the same tokens."""
         return digest + self._tag
 
+    @abstractmethod
     def first_read(self, position: int) -> int:
-        """The first page that a token at `position` reads."""
+        """The place of the first page that a token at `position` reads."""
+
+    @abstractmethod
+    def unread_from(self, place: int) -> int:
+        """The first position that no longer reads the page at `place`."""
+
+    @abstractmethod
+    def look_up(self, hashes: list[bytes]) -> list[int]:
+        """The pages of the longest prefix that a sequence can go on from."""
+
+
+class FullGroup(CacheGroup):
+    """Layers that read every earlier token."""
+
+    def first_read(self, position: int) -> int:
         return 0
 
     def unread_from(self, place: int) -> int:
-        """The first position that no longer reads the page at `place`."""
         return NEVER
 
     def look_up(self, hashes: list[bytes]) -> list[int]:
-        """The pages of the longest prefix that a sequence can go on from."""
         pages = []
         for digest in hashes:
             if (page := self._pool.find(self.key(digest))) is None:
@@ -35,7 +48,7 @@ class FullGroup:
         return pages
 
 
-class WindowGroup(FullGroup):
+class WindowGroup(CacheGroup):
     """Layers with a sliding window. A hit needs only the pages inside it."""
 
     def __init__(self, pool: PagePool, number: int, page_size: int, window: int) -> None:

@@ -29,6 +29,9 @@ class PagePool:
         table = self._scores.get(page)
         return table[:, : 1 + k] if table is not None and table.shape[1] > k else None
 
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
     def count_idle(self, pages: list[int]) -> int:
         """How many of them count as free."""
         return sum(page in self._idle for page in pages)

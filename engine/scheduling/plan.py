@@ -6,6 +6,7 @@ import numpy as np
 
 from engine.protocol.steps import Admission, Step
 from engine.scheduling.prompt_scores import ScoreMoves
+from engine.scheduling.sequence import Slots
 
 
 class Outline:
@@ -37,6 +38,11 @@ class Plan:
     epochs: np.ndarray  # [rows]
     drafts: dict[int, np.ndarray]  # By row: the guessed tokens that end it.
     score_moves: ScoreMoves
+
+    def is_awaited(self, slots: Slots, positions: np.ndarray) -> np.ndarray:
+        """By row, whether its sequence is still there and its next token is at `positions`."""
+        rows = self.step.slots
+        return (slots.epoch[rows] == self.epochs) & (slots.known[rows] == positions)
 
 
 @dataclass(frozen=True, slots=True)

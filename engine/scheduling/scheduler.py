@@ -51,6 +51,8 @@ class Scheduler:
         self._least_chunk = min(LEAST_CHUNK, token_budget)
         self._prefix_caching = prefix_caching
         self._arrivals = 0
+        # Who last found no room. Plain decoding makes none, so it needn't look again meanwhile.
+        self._blocked: Urgency | None = None
         self._new_tokens: dict[int, list[TokenChange]] = {}  # By slot, for the next step.
 
     @property
@@ -110,7 +112,7 @@ class Scheduler:
         for sequence in self.waiting:
             sequence.scored = 1
         self._scores.take_moves()
-        self.cache.pool.forget()
+        self.cache.forget()
 
     def plan(self, drafts: Drafts) -> Plan | None:
         """The next step. Within one priority, those that run come before those that wait."""
@@ -135,8 +137,7 @@ class Scheduler:
         first_positions = step.starts + step.counts - step.samples + 1
         valid = count_valid(plan, sampled, first_samples)
         for offset in range(int(valid.max())):
-            is_awaited = slots.epoch[step.slots] == plan.epochs
-            is_awaited &= slots.known[step.slots] == first_positions + offset
+            is_awaited = plan.is_awaited(slots, first_positions + offset)
             rows = np.flatnonzero(is_awaited & (valid > offset))
             samples = first_samples[rows] + offset
             new = Committed(step.slots[rows], sampled[samples], samples)
@@ -161,13 +162,16 @@ class Scheduler:
             size = bisect_right(outline.unplanned, up_to, key=self._priority_at)
         if size == 0:
             return
+        # The tier stays at the front of `unplanned` while it grows, so that its own last
+        # sequences can be preempted once all of a lower priority have been.
         tier = outline.unplanned[:size]
         counts = self._share_budget(tier, outline.budget, drafts)
         short_of_pages = self.slots.computed[tier] + counts > self.cache.capacity[tier]
         for index in np.flatnonzero(short_of_pages).tolist():
             if index < len(outline.unplanned):  # Otherwise it has been preempted.
                 counts[index] = self._grow(outline, int(tier[index]), int(counts[index]))
-        chosen = np.flatnonzero(counts[: len(outline.unplanned)])
+        survivors = counts[: len(outline.unplanned)]
+        chosen = np.flatnonzero(survivors)
         outline.unplanned = outline.unplanned[size:]
         self._add_rows(outline, tier[chosen], counts[chosen])
 
@@ -193,6 +197,8 @@ class Scheduler:
             self._preempt(victim)
             if victim == slot:
                 return 0
+        if self.cache.reach(slot) < least:
+            self.cache.give_up_parting(slot)
         self.cache.grow(slot, start + count)
         return min(count, int(self.cache.capacity[slot]) - start)
 
@@ -201,10 +207,11 @@ class Scheduler:
     def _admit(self, outline: Outline) -> bool:
         """Give the first waiting sequence a slot and a row, if there is room for all its tokens."""
         sequence = self.waiting.first
-        if not (self.slots.vacant or len(outline.unplanned)):
+        if sequence.urgency == self._blocked or not (self.slots.vacant or len(outline.unplanned)):
             return False
-        hit = self._look_up(sequence)
+        hit = self._recall(sequence)
         if not self._make_way(outline, hit, len(sequence.tokens)):
+            self._blocked = sequence.urgency
             return False
         self.waiting.remove(sequence)
         if sequence.cached_tokens is None:
@@ -212,13 +219,14 @@ class Scheduler:
         regime_end = self._regimes.end_of(sequence)
         slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
         end = min(len(sequence.tokens), hit.length + outline.budget)
-        pages = self.cache.enter(slot, hit, end)
+        pages = self.cache.enter(slot, hit, end, keep_parting=hit.parting <= sequence.prompt_length)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
         outline.admissions.append(_admission(sequence, slot, hit.length, pages))
         self._add_rows(outline, np.array([slot]), np.array([count]))
         return True
 
-    def _look_up(self, sequence: Sequence) -> Hit:
+    def _recall(self, sequence: Sequence) -> Hit:
+        """Look a sequence up in the prefix cache. It keeps the scores, even if it can't enter."""
         self._regimes.assign(sequence)
         hashes = sequence.chain.covering(sequence.tokens)
         skippable = self._scores.recall(sequence, hashes)
@@ -227,7 +235,7 @@ class Scheduler:
     def _make_way(self, outline: Outline, hit: Hit, length: int) -> bool:
         """Free a slot and enough pages. All that are still unplanned have a lower priority."""
         lacking = self.cache.lacking(hit, length, self._least_chunk)
-        if lacking > 0 and lacking > sum(map(self.cache.count_held, outline.unplanned)):
+        if lacking > 0 and lacking > self.cache.count_freed(outline.unplanned.tolist(), hit):
             return False  # They would lose their work for nothing.
         while lacking > 0 or not self.slots.vacant:
             if not len(outline.unplanned):
@@ -260,6 +268,8 @@ class Scheduler:
             self._write(int(slots[row]), int(lengths[row]), draft.tolist())
         self.slots.computed[slots] = starts + counts
         self.slots.length[slots] = lengths + samples
+        if self._token_budget - outline.budget > outline.size:  # Some row has several tokens.
+            self._blocked = None
         score_moves = self._scores.take_moves()
         step = Step(
             slots=slots,
@@ -291,6 +301,7 @@ class Scheduler:
     def _release(self, slot: int) -> None:
         self._publish(slot, self.slots.settled(slot))
         self.cache.release(slot)
+        self._blocked = None
         self._new_tokens.pop(slot, None)
         self.slots.leave(slot)
 

@@ -43,16 +43,27 @@ class TextStream:
         """Adds `tokens` without looking for stops, and returns all text not yet released."""
         if self.stop is not None:
             return ""
+        text = self._held + self._spell(tokens).decode(errors="replace")
+        self._partial = b""
+        self._held = ""
+        return text
+
+    def replay(self, tokens: Sequence[int]) -> None:
+        """Begin where another stream stood after `tokens`, having released all that it had."""
+        data = self._spell(tokens)
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        self._tokens_before_stops -= len(tokens)
+        if self._stops:
+            self._hold_back(text[-max(map(len, self._stops)) :])
+
+    def _spell(self, tokens: Sequence[int]) -> bytes:
         data = self._partial
         start = 0
         while self._opens_text and start < len(tokens):
             data += self._opening(tokens[start])
             start += 1
-        data += b"".join(map(self._spelling.__getitem__, tokens[start:]))
-        text = self._held + data.decode(errors="replace")
-        self._partial = b""
-        self._held = ""
-        return text
+        return data + b"".join(map(self._spelling.__getitem__, tokens[start:]))
 
     def _opening(self, token: int) -> bytes:
         """A token with no text before it, where SentencePiece leaves out the leading space."""
@@ -78,6 +89,9 @@ class TextStream:
                 # The stop that ends first wins, so that the cut doesn't depend on the tokenization.
                 end, start, self.stop = min(found)
                 return text[: end if self._keep_stop else start]
+        return self._hold_back(text)
+
+    def _hold_back(self, text: str) -> str:
         safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -9,6 +9,7 @@ from cluster.replica.autoscaling import engine_load
 from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
 from engine.config import EngineConfig
 from engine.protocol.messages import Stats
+from tests.driver import toy
 
 
 def replicas(*requests):
@@ -83,3 +84,11 @@ def test_slots_beyond_a_full_batch_delay_neither_scaling_nor_the_move_of_a_prefi
         reports = Report(requests=requests, slots=1024), Report(slots=1024)
         candidates = [Candidate(str(index), report) for index, report in enumerate(reports)]
         assert pick(picker, candidates, prompt=prompt) == expected
+
+
+@pytest.mark.parametrize(("windows", "load"), [([None], 1.0), ([5, None], 0.5625), ([5], 0.125)])
+def test_waiting_prompts_count_for_the_pages_that_they_will_keep(windows, load):
+    driver = toy.start(windows=windows, max_length=100)
+    for name in range(4):
+        driver.add(toy.request(name, [name] * 64, 1))
+    assert engine_load(driver.stats(), EngineConfig(model="m", block_size=4)) == load

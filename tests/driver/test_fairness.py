@@ -1,5 +1,6 @@
 """What one request may cost the others: memory, turns, preemptions and the driver's time."""
 
+import random
 from itertools import pairwise
 
 import pytest
@@ -111,3 +112,36 @@ def test_a_request_that_another_engine_accepted_is_refused_if_it_cannot_fit():
     driver = start(num_gpu_blocks_override=4)
     driver.add(request("a", [EOS] * 10, 7))
     assert [delta.error for delta in driver.turn()] == ["this engine holds 16 tokens at most"]
+
+
+def test_nobody_is_preempted_for_pages_that_others_would_go_on_holding():
+    driver, prefix = start(budget=200, num_gpu_blocks_override=24), [2] * 16
+    driver.add(request("first", [1] * 40, 8, ignore_eos=True))
+    for name in range(4):
+        driver.add(request(name, [*prefix, name], 3, priority=1, ignore_eos=True))
+    driver.turn()
+    driver.add(request("second", [3] * 60, 1))
+    assert drain(driver)[-1].request_id == "second"
+    assert driver.stats().preemptions == 0
+
+
+def test_a_sequence_that_found_no_room_is_not_looked_up_again_while_others_only_decode(monkeypatch):
+    driver = start(budget=200, num_gpu_blocks_override=16)
+    cache, look_ups = driver.scheduler.cache, []
+    look_up = cache.look_up
+    monkeypatch.setattr(cache, "look_up", lambda found: (look_ups.append(1), look_up(found))[1])
+    driver.add(request("first", [1] * 20, 40, ignore_eos=True))
+    driver.add(request("second", [2] * 60, 1))
+    assert len(drain(driver)) == 2
+    assert len(look_ups) <= 4
+
+
+@pytest.mark.parametrize("windows", [[8, 8, None], [8]], ids=["some slide", "all slide"])
+def test_a_shared_prefix_stays_usable_in_a_full_pool_after_the_window_has_left_it(windows):
+    driver = start(windows=windows, max_length=200, num_gpu_blocks_override=40)
+    draw = random.Random(0)
+    prefix = draw.choices(range(EOS), k=80)
+    for name in range(30):
+        own = [name % EOS, name // EOS, *draw.choices(range(EOS), k=30)]
+        driver.add(request(name, prefix + own, 30, ignore_eos=True))
+    assert min(delta.cached_tokens for delta in drain(driver) if delta.request_id != "0") == 80

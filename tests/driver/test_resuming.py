@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from engine import SamplingParams, StructuredOutputsParams
+from engine.protocol.messages import Delta
 from tests.servers import EngineThread
 from tests.tiny import save_tiny
 
@@ -48,6 +49,9 @@ def test_the_rest_of_a_stream_is_what_would_have_followed(engines, settings):
     whole = answer(first, request)
     assert request.after(whole) is None
     assert len(whole) > 10
+    assert request.after([*whole[:-1], Delta(request.id, 0, error="gone")]) == request.after(
+        whole[:-1]
+    )
     for cut in range(len(whole)):
         pieced = whole[:cut] + answer(second, request.after(whole[:cut]))
         for choice in range(2):

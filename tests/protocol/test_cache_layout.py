@@ -30,6 +30,11 @@ def test_every_layer_is_in_one_group_of_its_own_kind(windows, depth, groups):
     assert (layout.groups[0].cache.window is None) == (None in windows)
 
 
+def test_a_few_sliding_layers_keep_their_pages_if_a_group_of_their_own_would_cost_more():
+    (group,) = layout_of([None] * 27 + [4096]).groups
+    assert (group.cache.window, len(group.layers)) == (None, 28)
+
+
 def test_the_longest_sequence_follows_from_the_pages_that_are_never_freed():
     assert layout_of([None]).longest_sequence(10, 1000) == 160
     assert layout_of([None]).longest_sequence(10, 100) == 100

@@ -102,3 +102,19 @@ def test_a_verbatim_text_keeps_the_space_that_opens_it(backend):
     spelt = b"".join(spelling_of(backend, True)[token] for token in tokens).decode()
     assert spelt.startswith(" ")
     assert TextStream(backend, [], SamplingParams(), verbatim=True).finish(tokens) == spelt
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_replayed_stream_goes_on_as_the_one_that_was_cut_off(backend, seed):
+    draw = random.Random(seed)
+    tokens = backend.encode("".join(draw.choices(PIECES, k=12))).ids
+    params = SamplingParams(stop=["ab a", "é🙂x", "語語"], min_tokens=draw.randrange(9))
+    stream, pieces = TextStream(backend, [], params), []
+    while len(pieces) < len(tokens) and stream.stop is None:
+        pieces.append(stream.push(tokens[len(pieces)]))
+    last = stream.finish()
+    for cut in range(len(pieces)):
+        resumed = TextStream(backend, [], params)
+        resumed.replay(tokens[:cut])
+        assert [resumed.push(token) for token in tokens[cut : len(pieces)]] == pieces[cut:]
+        assert resumed.finish() == last

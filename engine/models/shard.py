@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, round_up
-from engine.errors import StartupError
 from engine.kernels.ops import Ops
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Piece, Stored
@@ -69,7 +68,7 @@ class Destination:
     """Where one weight of the checkpoint goes."""
 
     stored: Stored
-    format: type[Format]
+    reader: type[Format]  # It takes the weight from the checkpoint, whatever the copies hold.
     copies: list[Copy] = field(default_factory=list)
 
 
@@ -176,23 +175,18 @@ class Shard:
         return gate_ups, downs
 
     def _format_of(self, modules: Sequence[str]) -> type[Format]:
-        """Modules that are multiplied together must share one."""
-        examples = {self.spec.quantization.format_of(module): module for module in modules}
-        if len(examples) > 1:
-            described = " and ".join(f"{module} is {name}" for name, module in examples.items())
-            raise StartupError(
-                f"{described}, but they run as one product; "
-                f"quantization {self.spec.quantization.format!r} converts both"
-            )
-        (name,) = examples
-        return FORMATS[name]
+        """Modules that run as one product are plain if any of them is."""
+        name, *others = {self.spec.quantization.format_of(module) for module in modules}
+        return Plain if others else FORMATS[name]
 
     def _allocate(self, kind: type[Format], name: str, shape: tuple[int, ...]) -> Format:
         self.weights.append(kind.allocate(name, shape, self.device, self.dtype))
         return self.weights[-1]
 
-    def _expect(self, stored: Stored, piece: Piece, target: Format) -> None:
-        destination = self.destinations.setdefault(stored.name, Destination(stored, type(target)))
+    def _expect(
+        self, stored: Stored, piece: Piece, target: Format, reader: type[Format] = Plain
+    ) -> None:
+        destination = self.destinations.setdefault(stored.name, Destination(stored, reader))
         destination.copies.append(Copy(piece, target))
 
     def _expect_matrix(
@@ -200,7 +194,7 @@ class Shard:
     ) -> None:
         transposed = self.spec.names.transposed
         stored = Stored(f"{module}.weight", shape[::-1] if transposed else shape, transposed)
-        self._expect(stored, piece, target)
+        self._expect(stored, piece, target, reader=FORMATS[self.spec.quantization.format])
 
 
 def _in_checkpoint(modules: Sequence[str], parts: Sequence[Part]) -> list[tuple[str, Part]]:

@@ -137,6 +137,11 @@ class Names:
     transposed: bool = False  # A layer's matrices are stored as [in, out].
 
 
+def unwrapped(name: str) -> str:
+    """A name as `Names` has it, without what a model around the decoder puts before it."""
+    return re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
+
+
 @dataclass(frozen=True)
 class Quantization:
     """Which format holds each matrix of the layers. All other weights keep the model's type."""

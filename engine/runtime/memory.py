@@ -3,7 +3,6 @@
 import psutil
 import torch
 
-from engine.arithmetic import ceil_div
 from engine.config import FULL_BATCH
 from engine.errors import StartupError
 from engine.kernels.slot_table import SlotTable
@@ -62,7 +61,9 @@ def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
     config = setup.config
     blocks = config.num_gpu_blocks_override or unused_bytes // block_bytes(setup)
     fillable = blocks * config.block_size // SHORT_SEQUENCE
-    affordable = FULL_BATCH + int(SLOTS_SHARE * unused_bytes) // _slot_bytes(setup)
+    promised = max(config.num_gpu_blocks_override or 0, _blocks_for(setup, config.max_model_len))
+    spare_bytes = unused_bytes - promised * block_bytes(setup)
+    affordable = FULL_BATCH + int(SLOTS_SHARE * spare_bytes) // _slot_bytes(setup)
     most = min(MOST_SLOTS, fillable, affordable, setup.token_budget)
     return max(most // FULL_BATCH, 1) * FULL_BATCH
 
@@ -77,13 +78,17 @@ def count_blocks(setup: WorkerSetup, pool_bytes: int) -> int:
         )
     wanted = setup.config.max_model_len
     if wanted and (longest := layout.longest_sequence(blocks, wanted)) < wanted:
-        needed = ceil_div(layout.peak_pages(wanted), len(layout.groups)) * block_bytes(setup)
+        needed = _blocks_for(setup, wanted) * block_bytes(setup)
         remedy = "gpu_memory_utilization" if setup.device == "cuda" else "num_gpu_blocks_override"
         raise StartupError(
             f"max_model_len {wanted} needs {needed / GIB:.1f} GiB of KV cache and "
             f"{pool_bytes / GIB:.1f} GiB is free; lower it to {longest} or raise {remedy}"
         )
     return blocks
+
+
+def _blocks_for(setup: WorkerSetup, length: int | None) -> int:
+    return setup.cache_layout.blocks_for(length) if length else 0
 
 
 def _slot_bytes(setup: WorkerSetup) -> int:

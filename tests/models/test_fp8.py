@@ -161,8 +161,10 @@ def test_layers_that_a_checkpoint_leaves_wide_are_converted_only_on_request(fold
         compressed_tensors(ignore=["lm_head", DOWN.removesuffix(".weight")]),
         compressed_tensors(ignore=[r"re:.*layers\.1\..*down_proj$"]),
         PER_TENSOR | {"ignored_layers": [DOWN.removesuffix(".weight")]},
+        PER_TENSOR | {"ignored_layers": ["language_model.model.layers.1.*.down_proj"]},
+        PER_TENSOR | {"modules_to_not_convert": ["1.mlp.down_proj"]},
     ],
-    ids=["name", "regex", "ignored_layers"],
+    ids=["name", "regex", "ignored_layers", "wrapped glob", "suffix"],
 )
 def test_a_module_that_the_checkpoint_lists_as_unquantized_stays_plain(folder, config):
     wide = load_file(folder / "model.safetensors")[DOWN].clone()
@@ -173,13 +175,13 @@ def test_a_module_that_the_checkpoint_lists_as_unquantized_stays_plain(folder, c
     assert load_decoder(folder, quantization="fp8").layers[1].mlp.down.matrix.weight.dtype == FP8
 
 
-@pytest.mark.parametrize(
-    ("ignored", "named"),
-    [("re:.*k_proj", "k_proj is plain.* one product"), ("re:(", "not a regex")],
-)
-def test_a_list_of_unquantized_modules_that_cannot_hold_is_refused(folder, ignored, named):
-    with pytest.raises(StartupError, match=named):
-        load_decoder(convert(folder, compressed_tensors(ignore=[ignored])))
+def test_a_listed_module_and_its_product_are_plain_even_if_the_file_has_them_in_fp8(folder):
+    queries = load_file(folder / "model.safetensors")["model.layers.0.self_attn.q_proj.weight"]
+    expected = rounded(queries, 1)
+    decoder = load_decoder(convert(folder, compressed_tensors(ignore=["re:.*k_proj"])))
+    assert torch.equal(decoder.layers[0].mixer.qkv.matrix.weight[:64], expected)
+    with pytest.raises(StartupError, match="not a regex"):
+        read_spec(edit_config(folder, quantization_config=compressed_tensors(ignore=["re:("])))
 
 
 def test_a_matrix_dequantizes_to_the_checkpoints_rounded_values(folder):

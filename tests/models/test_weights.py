@@ -133,6 +133,15 @@ def test_a_tied_head_that_differs_from_the_embedding_is_refused(folder):
         load_decoder(edit_config(folder, tie_word_embeddings=True))
 
 
+def test_a_tied_head_of_an_unreadable_type_is_refused_and_activation_scales_go_unread(tmp_path):
+    decoder = load_decoder(save_tiny(tmp_path, tokenizer=False, tie_word_embeddings=True))
+    embedding = {"model.embed_tokens.weight": torch.ones(301, 64)}
+    with pytest.raises(RequestError, match=r"lm_head\.weight is torch\.int8"):
+        update_weights(decoder, embedding | {"lm_head.weight": torch.ones(301, 64).char()})
+    update_weights(decoder, embedding | {"lm_head.input_scale": torch.ones(1)})
+    assert decoder.head.eq(1).all()
+
+
 def test_dummy_weights_need_only_the_config_and_repeat(folder):
     (folder / "model.safetensors").unlink()
     first, second = (load_decoder(folder, load_format="dummy").shard.tensors for _ in range(2))

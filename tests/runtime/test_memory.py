@@ -14,6 +14,8 @@ from engine.runtime.memory import GIB, count_slots
     ("shape", "changes", "settings", "unused_gib", "slots"),
     [
         ("8b", {}, {}, 57, 1024),
+        ("8b", {}, {}, 18.5, 512),
+        ("8b", {}, {"max_model_len": 131072}, 18.5, 256),
         ("8b", {}, {}, 6, 256),
         ("8b", {}, {}, 0, 256),
         ("qwen3-30b-a3b", {}, {}, 15, 512),
@@ -28,4 +30,4 @@ def test_slots_follow_what_the_pool_can_fill_and_afford(
 ):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | changes))
     config = EngineConfig(model=tmp_path, skip_tokenizer_init=True, **settings)
-    assert count_slots(ModelInfo.load(config, "cuda").setup, unused_gib * GIB) == slots
+    assert count_slots(ModelInfo.load(config, "cuda").setup, int(unused_gib * GIB)) == slots

@@ -60,8 +60,8 @@ class TritonAttention:
         self._table = table
         self._deterministic = deterministic
         self._window = setup.window or NO_WINDOW
-        self._group = setup.heads // setup.kv_heads
-        self._tile_tokens = self.prefill_tile.rows // self._group
+        self._heads_a_kv_head = setup.heads // setup.kv_heads
+        self._tile_tokens = self.prefill_tile.rows // self._heads_a_kv_head
         self._extra_items = ceil_div(PROGRAMS_A_PROCESSOR * processors, setup.kv_heads)
         self._shared_items = max(SHARED_PROGRAMS_A_PROCESSOR * processors // setup.kv_heads, 1)
         own_pieces = setup.max_decodes + self._extra_items
@@ -98,8 +98,8 @@ class TritonAttention:
                 table.pages[group], table.width, launch.items, launch.members, self._positions,
                 None if whole_only else self._first_pieces, self._pieces, self._piece_weights,
                 setup.scale, self._window, CAP=setup.cap, KV_HEADS=setup.kv_heads,
-                GROUP=self._group, DIM=setup.head_dim, BLOCK=block, PAGE=table.page_size,
-                PAGE_STRIDE=cache.stride(1), ROWS=tile.rows, KEYS=tile.keys,
+                GROUP=self._heads_a_kv_head, DIM=setup.head_dim, BLOCK=block,
+                PAGE=table.page_size, PAGE_STRIDE=cache.stride(1), ROWS=tile.rows, KEYS=tile.keys,
                 num_warps=tile.warps, num_stages=tile.stages, **options,
             )  # fmt: skip
         if self._first_pieces is not None:
@@ -193,19 +193,19 @@ def _tiles(
     setup: AttentionSetup, device: torch.device, *, deterministic: bool
 ) -> tuple[Tile, Tile]:
     """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
-    group = triton.next_power_of_2(setup.heads // setup.kv_heads)
+    least_rows = triton.next_power_of_2(setup.heads // setup.kv_heads)
     key_bytes = triton.next_power_of_2(setup.head_dim) * setup.dtype.itemsize
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    decode_rows = max(group, LEAST_DOT)
+    decode_rows = max(least_rows, LEAST_DOT)
     if is_hopper and key_bytes <= 512:
         keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
         decode = Tile(decode_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
-        prefill = Tile(max(group, 128), keys=64, warps=4 if key_bytes <= 256 else 8, stages=3)
+        prefill = Tile(max(least_rows, 128), keys=64, warps=4 if key_bytes <= 256 else 8, stages=3)
     else:
         decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
-        prefill = decode._replace(rows=max(group, 64 if key_bytes <= 512 else LEAST_DOT))
+        prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
     if deterministic:  # Only the same tile gives the same bits.
-        decode = prefill = prefill._replace(rows=max(group, min(prefill.rows, 64)), warps=4)
+        decode = prefill = prefill._replace(rows=max(least_rows, min(prefill.rows, 64)), warps=4)
     return decode, prefill
 
 

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from engine.errors import StartupError
+from engine.models.formats import READABLE_TYPES
 from engine.models.formats.base import Format
 from engine.models.shard import Shard
-from engine.protocol.spec import MixtureSpec, ModelSpec
+from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
 
-# Buffers that old checkpoints saved, and the parts of Gemma-3 that only images reach.
+# Buffers that old checkpoints saved, the parts of Gemma-3 that only images reach, and fixed scales
+# for activations, in place of which each token gets its own.
 NOT_WEIGHTS = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"|^(model\.)?(vision_tower|multi_modal_projector)\.|\.(input|activation)_scale$"
 )
-WRAPPERS = re.compile(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.")
 NAMES_SHOWN = 3
 
 
@@ -27,7 +28,7 @@ def match(shard: Shard, given: Mapping[str, Tensor], *, complete: bool) -> dict[
         _drop_tied_head(shard.spec, tensors)
     sources = {}
     for name, destination in shard.destinations.items():
-        if (source := destination.format.take(destination.stored, tensors)) is not None:
+        if (source := destination.reader.take(destination.stored, tensors)) is not None:
             sources[name] = source
     problems = []
     if tensors:
@@ -55,7 +56,11 @@ def _published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor
             continue
         if type(whole) not in (Tensor, torch.nn.Parameter) or whole.is_meta or whole.is_sparse:
             raise StartupError(f"weight {given_name} must be a whole, dense tensor with its data")
-        entry = WRAPPERS.sub("", given_name), whole.detach()
+        if whole.dtype not in READABLE_TYPES:
+            raise StartupError(
+                f"weight {given_name} is {whole.dtype}; of quantized types only e4m3 is read"
+            )
+        entry = unwrapped(given_name), whole.detach()
         for name, tensor in _unstack(mixtures[0], *entry) if mixtures else [entry]:
             if name in tensors:
                 raise StartupError(f"weight {name} is given twice, once as {given_name}")

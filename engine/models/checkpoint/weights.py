@@ -41,7 +41,12 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
         return _draw(shard)
     tensors = _open(find_weights(config.model, config.revision, config.load_format))
     sources = match(shard, tensors, complete=True)
-    wide = [name for name, to in shard.destinations.items() if type(sources[name]) is not to.format]
+    wide = {
+        name
+        for name, source in sources.items()
+        for copy in shard.destinations[name].copies
+        if isinstance(source, Plain) and not isinstance(copy.target, Plain)
+    }
     if wide and config.quantization == "auto":
         kind = decoder.spec.quantization.format
         raise StartupError(

@@ -4,7 +4,7 @@ import re
 
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
-from engine.protocol.spec import Quantization
+from engine.protocol.spec import Quantization, unwrapped
 
 UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")  # Each writer's own.
 
@@ -36,9 +36,10 @@ def _check_compressed_tensors(given: ConfigJson) -> None:
 
 
 def _pattern(entry: str) -> str:
-    """An entry names a module and all inside it, or is a regex behind "re:"."""
+    """An entry is a regex behind "re:", or else a module's name or its end, perhaps with stars."""
     if not entry.startswith("re:"):
-        return re.escape(entry) + r"(\.|$)"
+        name = ".*".join(map(re.escape, unwrapped(entry).split("*")))
+        return rf"(.*\.)?{name}(\.|$)"
     try:
         return re.compile(entry.removeprefix("re:")).pattern
     except re.error as error:

@@ -36,6 +36,7 @@ class Format(ABC):
     """
 
     name: ClassVar[str]  # As settings and specs spell it.
+    stored_types: ClassVar[tuple[torch.dtype, ...]]  # Of its tensors in a checkpoint.
     weight: Tensor
 
     @classmethod  # noqa: B027

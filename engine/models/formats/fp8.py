@@ -14,14 +14,14 @@ from engine.kernels.reference.fp8 import FP8, quantize
 from engine.models.formats.base import Format, Piece, Stored, reachable
 from engine.models.formats.plain import WIDE_TYPES, Plain
 
-ALIGNMENT = 16  # Of both sizes, for the GPU's product.
+SIZE_MULTIPLE = 16  # Of both sizes, for the GPU's product.
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # Both multiply.
-UNREAD_NAMES = ("input_scale", "activation_scale")  # Fixed scales for the activations.
 
 
 @dataclass(frozen=True)
 class Fp8(Format):
     name = "fp8"
+    stored_types = (FP8, *WIDE_TYPES)
 
     weight: Tensor  # [out, in]
     scales: Tensor  # [out] float32
@@ -42,22 +42,20 @@ class Fp8(Format):
         if len(shape) > 2:
             raise StartupError("FP8 weights are not supported for mixtures of experts")
         rows, columns = shape
-        if rows % ALIGNMENT or columns % ALIGNMENT:
+        if rows % SIZE_MULTIPLE or columns % SIZE_MULTIPLE:
             raise StartupError(
-                f"FP8 weights need sizes that are multiples of {ALIGNMENT}, and on each rank the "
-                f"product of {name} is {rows} by {columns}"
+                f"FP8 weights need sizes that are multiples of {SIZE_MULTIPLE}, and on each "
+                f"rank the product of {name} is {rows} by {columns}"
             )
         weight = torch.empty(shape, device=device, dtype=FP8)
         return cls(weight, weight.new_empty(rows, dtype=torch.float32))
 
     @classmethod
     def take(cls, stored: Stored, tensors: dict[str, Tensor]) -> Format | None:
-        module = stored.name.removesuffix("weight")
-        for name in UNREAD_NAMES:
-            tensors.pop(module + name, None)
         if stored.name not in tensors or tensors[stored.name].dtype != FP8:
             return Plain.take(stored, tensors)
         weight = stored.upright(tensors.pop(stored.name))
+        module = stored.name.removesuffix("weight")
         for name in SCALE_NAMES:
             if (scales := tensors.pop(module + name, None)) is not None:
                 return cls(weight, _row_scales(module + name, scales, len(weight)))

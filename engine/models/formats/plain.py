@@ -16,6 +16,7 @@ WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 @dataclass(frozen=True)
 class Plain(Format):
     name = "plain"
+    stored_types = WIDE_TYPES
 
     weight: Tensor
 
@@ -31,7 +32,7 @@ class Plain(Format):
             return None
         if tensor.dtype not in WIDE_TYPES:
             raise StartupError(
-                f"weight {stored.name} is {tensor.dtype}, and the model reads it only unquantized"
+                f"weight {stored.name} is {tensor.dtype}, and the model holds it unquantized"
             )
         return cls(stored.upright(tensor))
 

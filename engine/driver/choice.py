@@ -29,6 +29,7 @@ class Choice:
     ) -> None:
         params = sequence.request.params
         self.sequence = sequence
+        self.grammar = sequence.request.grammar
         self.cursor = cursor
         self.processors = copy.deepcopy(params.logits_processors or ())
         self.stop_ids = sequence.request.stop_ids
@@ -44,6 +45,7 @@ class Choice:
         self.score_bytes = bytearray()  # A row of `score_width` bytes for each unsent token.
         self.score_width = (1 + (params.logprobs or 0)) * SCORE.itemsize
         self._request = sequence.request
+        self._min_tokens = params.min_tokens
         self._tokenizer = tokenizer if params.detokenize else None
         # Text that nobody needs token by token is made all at once, at the end.
         is_read_early = self._request.stream or params.stop or sequence.resumed
@@ -56,7 +58,7 @@ class Choice:
 
     @property
     def may_stop(self) -> bool:
-        return self.generated >= self._request.params.min_tokens
+        return self.generated >= self._min_tokens
 
     def push(self, token: int) -> None:
         """Take the next token. The cursor, if any, has moved past it already."""

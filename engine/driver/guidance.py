@@ -22,8 +22,6 @@ ROUND = 32  # Cursors of one grammar that are served between two looks at the cl
 PATIENCE_SECONDS = 0.1  # For a step's masks, and as long again for the search for forced text.
 SIEVE_WORDS = 32
 
-Guided = tuple[int, Choice, Cursor]  # With its place among the step's guided rows.
-
 
 class Guide:
     def __init__(self, scheduler: Scheduler, reporter: Reporter, setup: WorkerSetup) -> None:
@@ -43,46 +41,46 @@ class Guide:
             if choice.cursor is not None and choice.cursor.next_forced is not None:
                 self._jump(choice, choice.cursor)
 
-    def guidance(self, plan: Plan) -> tuple[Guidance, list[Guided]]:
+    def guidance(self, plan: Plan) -> tuple[Guidance, list[Choice]]:
         """For a step whose predecessor is committed. Also returns the owners of the masks."""
         awaited = self._awaited(plan)
-        masked: list[Guided] = []
+        masked: list[int] = []
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for guided in _in_rounds(awaited):
+        for rows in _in_rounds(awaited):
             if masked and time.monotonic() > deadline:
-                for row, choice, _ in guided:
-                    assert choice.sequence.slot is not None
-                    self._scheduler.postpone(choice.sequence.slot)
-                    del awaited[row]
+                for row in rows:
+                    self._scheduler.postpone(awaited.pop(row).sequence)
                 continue
-            cursors = [cursor for _, _, cursor in guided]
-            may_stop = [choice.may_stop for _, choice, _ in guided]
-            fill_masks(cursors, may_stop, self._masks[len(masked) :][: len(guided)])
-            masked += guided
+            choices = [awaited[row] for row in rows]
+            cursors = [choice.cursor for choice in choices if choice.cursor]
+            may_stop = [choice.may_stop for choice in choices]
+            fill_masks(cursors, may_stop, self._masks[len(masked) :][: len(rows)])
+            masked += rows
         mask_rows = np.full(np.count_nonzero(plan.step.guided), -1, np.int32)
-        mask_rows[[row for row, _, _ in masked]] = np.arange(len(masked))
+        mask_rows[masked] = np.arange(len(masked))
         processors = {
             row: choice.bind_processors(self._scheduler.slots.tokens_of(choice.sequence))
             for row, choice in awaited.items()
             if choice.processors
         }
-        return Guidance(self._masks[: len(masked)], mask_rows, processors), masked
+        guidance = Guidance(self._masks[: len(masked)], mask_rows, processors)
+        return guidance, [awaited[row] for row in masked]
 
-    def jump_forward(self, masked: list[Guided], masks: np.ndarray) -> None:
+    def jump_forward(self, masked: list[Choice], masks: np.ndarray) -> None:
         """Append forced tokens, which only a mask with a single token can begin."""
         sparse = np.flatnonzero(np.count_nonzero(masks[:, :SIEVE_WORDS], axis=1) <= 1)
         deadline = time.monotonic() + PATIENCE_SECONDS
         for index in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
-            _, choice, cursor = masked[index]
-            if cursor.next_forced is not None or time.monotonic() <= deadline:
-                self._jump(choice, cursor)
+            cursor = masked[index].cursor
+            if cursor and (cursor.next_forced is not None or time.monotonic() <= deadline):
+                self._jump(masked[index], cursor)
 
     def _awaited(self, plan: Plan) -> dict[int, Choice]:
-        """By guided row, the choices whose sample will still be wanted."""
+        """By place among the guided rows, the choices whose sample will still be wanted."""
         step = plan.step
         is_awaited = plan.is_awaited(self._scheduler.slots, step.starts + step.counts)
         rows = np.flatnonzero(is_awaited[step.guided])
-        choices = map(self._reporter.choice_in, step.slots[step.guided][rows].tolist())
+        choices = self._reporter.choices_in(step.slots[step.guided][rows])
         return dict(zip(rows.tolist(), choices, strict=True))
 
     def _jump(self, choice: Choice, cursor: Cursor) -> None:
@@ -92,17 +90,16 @@ class Guide:
             self._reporter.force(choice, forced)
 
 
-def _in_rounds(choices: dict[int, Choice]) -> list[list[Guided]]:
-    """The first round has every cursor that costs nothing, and some of every grammar."""
-    rounds: dict[int, list[Guided]] = defaultdict(list)
-    seen: Counter[str | None] = Counter()
-    for row, choice in choices.items():
-        if (cursor := choice.cursor) is None:
-            continue
-        number = 0
-        if cursor.next_forced is None:
-            grammar = choice.sequence.request.grammar
-            number = seen[grammar] // ROUND
+def _in_rounds(choices: dict[int, Choice]) -> list[list[int]]:
+    """The rows that need a mask. The first round has some of every grammar."""
+    grammars = {row: choice.grammar for row, choice in choices.items() if choice.grammar}
+    if max(Counter(grammars.values()).values(), default=0) <= ROUND:
+        return [list(grammars)]
+    rounds: dict[int, list[int]] = defaultdict(list)
+    seen: dict[str, int] = defaultdict(int)
+    for row, grammar in grammars.items():
+        rounds[seen[grammar] // ROUND].append(row)
+        cursor = choices[row].cursor
+        if cursor and cursor.next_forced is None:  # A mask that is known costs nothing.
             seen[grammar] += 1
-        rounds[number].append((row, choice, cursor))
     return list(rounds.values())

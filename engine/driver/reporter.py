@@ -51,8 +51,9 @@ class Reporter:
         self._choices.update(zip(sequences, choices, strict=True))
         return choices
 
-    def choice_in(self, slot: int) -> Choice:
-        return self._choices[self._slots.sequences[slot]]
+    def choices_in(self, slots: np.ndarray) -> list[Choice]:
+        sequences = self._slots.sequences
+        return [self._choices[sequences[slot]] for slot in slots.tolist()]
 
     def drop(self, request_id: str) -> None:
         for sequence in self._requests.pop(request_id, {}).values():
@@ -72,14 +73,15 @@ class Reporter:
             self.counts["generated_tokens"] += len(new.slots)
             self._keep_scores(new, result.samples)
             known = self._slots.known[new.slots]
-            for slot in new.slots[known == self._slots.given_length[new.slots] + 1].tolist():
-                self.choice_in(slot).first_token_time = time.monotonic()
+            is_first = known == self._slots.given_length[new.slots] + 1
+            for choice in self.choices_in(new.slots[is_first]):
+                choice.first_token_time = time.monotonic()
             may_end = (known >= self._slots.limit[new.slots]) | self._may_end[new.tokens]
             watched = self._slots.watched[new.slots]
-            for choice in list(map(self.choice_in, new.slots[may_end & ~watched].tolist())):
+            for choice in self.choices_in(new.slots[may_end & ~watched]):
                 self._attempt(self._end_if_over, choice)
             if watched.any():
-                self._follow(new.slots[watched].tolist(), new.tokens[watched].tolist())
+                self._follow(self.choices_in(new.slots[watched]), new.tokens[watched].tolist())
 
     def force(self, choice: Choice, tokens: list[int]) -> None:
         """Give a choice tokens that its grammar leaves no way around."""
@@ -90,8 +92,7 @@ class Reporter:
             return
         data = table.tobytes()
         starts = new.samples[scored] * (table.shape[1] * table.itemsize)
-        for slot, start in zip(new.slots[scored].tolist(), starts.tolist(), strict=True):
-            choice = self.choice_in(slot)
+        for choice, start in zip(self.choices_in(new.slots[scored]), starts.tolist(), strict=True):
             choice.score_bytes += data[start : start + choice.score_width]
 
     def _end_if_over(self, choice: Choice) -> None:
@@ -102,9 +103,9 @@ class Reporter:
             choice.end_with(tokens[sequence.given_length :].tolist())
             self._report(choice)
 
-    def _follow(self, slots: list[int], tokens: list[int]) -> None:
+    def _follow(self, choices: list[Choice], tokens: list[int]) -> None:
         """Give watched sequences their tokens. Their cursors move first, on several threads."""
-        news = list(zip(map(self.choice_in, slots), tokens, strict=True))
+        news = list(zip(choices, tokens, strict=True))
         advance_all(
             [
                 (choice.cursor, token)

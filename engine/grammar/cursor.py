@@ -36,13 +36,14 @@ class Cursor:
     again for each mask.
     """
 
-    __slots__ = ("_forced", "_grammar", "_matcher", "_taken", "error", "is_finished")
+    __slots__ = ("_forced", "_grammar", "_matcher", "_taken", "error", "is_finished", "next_forced")
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher, forced: list[int]) -> None:
         self._grammar = grammar
         self._matcher = matcher
         self._forced = forced  # Never changed, so cursors may share it.
         self._taken = 0  # Of those.
+        self.next_forced = forced[0] if forced else None  # If the next token is known to be.
         self.error: str | None = None  # Once set, the sequence must end with this error.
         self.is_finished = matcher.is_stopped()  # The output matches, and nothing may follow.
 
@@ -58,23 +59,23 @@ class Cursor:
         if self.error is not None:
             raise GrammarError(self.error)
 
-    @property
-    def next_forced(self) -> int | None:
-        """The next token, if it is known to be forced."""
-        return self._forced[self._taken] if self._taken < len(self._forced) else None
-
     def forced_tokens(self, most: int | None = None) -> list[int]:
         """The tokens that the next masks would leave no choice about. The cursor stays put."""
         if self.next_forced is None:
             stops = self._grammar.early_stops
             run = self._matcher.compute_ff_tokens()
             self._forced = list(takewhile(lambda token: token not in stops, run)) if stops else run
-            self._taken = 0
+            self._skip_to(0)
         return self._forced[self._taken : None if most is None else self._taken + most]
 
+    def _skip_to(self, taken: int) -> None:
+        self._taken = taken
+        self.next_forced = self._forced[taken] if taken < len(self._forced) else None
+
     def _settle(self, token: int, *, consumed: bool) -> None:
-        is_on_run = consumed and token == self.next_forced
-        self._taken = self._taken + 1 if is_on_run else len(self._forced)
+        if self.next_forced is not None:
+            is_on_run = consumed and token == self.next_forced
+            self._skip_to(self._taken + 1 if is_on_run else len(self._forced))
         if not consumed:
             return self._fail()
         self.is_finished = self._matcher.is_stopped() or (
@@ -149,13 +150,12 @@ def fill_masks(cursors: Sequence[Cursor], may_stop: Sequence[bool], out: np.ndar
     vocabulary = cursors[0]._grammar.vocabulary
     masks = out if out.flags.c_contiguous else np.empty(out.shape, np.int32)
     words = masks.view(np.uint32)
-    unknown = []
-    for row, cursor in enumerate(cursors):
-        if (token := cursor.next_forced) is None:
-            unknown.append((cursor._matcher, row))
-        else:
-            words[row] = 0
-            _set_bits(words[row], [token], allowed=True)
+    unknown = [(each._matcher, row) for row, each in enumerate(cursors) if each.next_forced is None]
+    if len(unknown) < len(cursors):
+        for row, cursor in enumerate(cursors):
+            if cursor.next_forced is not None:
+                words[row] = 0
+                _set_bits(words[row], [cursor.next_forced], allowed=True)
     if unknown:
         fill_next_token_bitmask_par(vocabulary.executor, unknown, masks)
     # The end token is also all that a failed matcher allows.

@@ -100,29 +100,29 @@ class Cache:
 
     def enter(self, slot: int, hit: Hit, end: int, *, keep_parting: bool) -> list[list[int]]:
         """Hold a hit's pages, and grow towards `end`. Returns the pages, by group."""
-        self.pool.acquire(hit.held, 0)
+        self.pool.hold(hit.held)
         first = [group.first_read(hit.length) for group in self._groups]
         published = hit.length // self.page_size
         holding = Holding(hit.pages, first, published, parting=hit.parting if keep_parting else 0)
         self._holdings[slot] = holding
-        self.capacity[slot] = hit.length
         self._extend(slot, end)
         self._note_next_trim(slot)
         return [list(pages) for pages in holding.pages]
 
     def reach(self, slot: int) -> int:
         """How far it could grow now."""
-        return int(self.capacity[slot]) + self.free_blocks * self.page_size
+        return (len(self._holdings[slot].pages[0]) + self.free_blocks) * self.page_size
 
-    def grow(self, slot: int, end: int) -> None:
-        """Cover the positions up to `end`, or as many as the free pages allow."""
+    def grow(self, slot: int, end: int) -> int:
+        """Cover the positions up to `end`, or as many as the free pages allow. Returns how many."""
         holding = self._holdings[slot]
         start = len(holding.pages[0])
-        self._extend(slot, end)
+        capacity = self._extend(slot, end)
         for group, pages in enumerate(holding.pages):
             for place in range(start, len(pages)):
                 holding.changes.append(PageChange(slot, group, place, pages[place]))
         self._changed.add(slot)
+        return capacity
 
     def unpublished(self, slot: int, end: int) -> range:
         """The places of the full pages before position `end` that `publish` has not had."""
@@ -185,14 +185,13 @@ class Cache:
             holding.changes.clear()
         return changes
 
-    def _extend(self, slot: int, end: int) -> None:
-        holding = self._holdings[slot]
-        count = ceil_div(min(end, self.reach(slot)), self.page_size) - len(holding.pages[0])
-        for pages in holding.pages:
-            fresh = self.pool.acquire([], count)
-            assert fresh is not None
-            pages += fresh
-        self.capacity[slot] += count * self.page_size
+    def _extend(self, slot: int, end: int) -> int:
+        by_group = self._holdings[slot].pages
+        count = min(ceil_div(end, self.page_size) - len(by_group[0]), self.free_blocks)
+        for pages in by_group:
+            pages += self.pool.take(count)
+        self.capacity[slot] = capacity = len(by_group[0]) * self.page_size
+        return capacity
 
     def _note_next_trim(self, slot: int) -> None:
         firsts = zip(self._groups, self._holdings[slot].first, strict=True)

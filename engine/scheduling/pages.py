@@ -36,15 +36,16 @@ class PagePool:
         """How many of them count as free."""
         return sum(page in self._idle for page in pages)
 
-    def acquire(self, found: list[int], fresh: int) -> list[int] | None:
-        """Hold the `found` pages and `fresh` more; or, when they don't fit, change nothing."""
-        if fresh + self.count_idle(found) > self.free:
-            return None
+    def hold(self, found: list[int]) -> None:
         for page in found:
             self._idle.pop(page, None)
-        pages = found + [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
-        for page in pages:
             self._holders[page] += 1
+
+    def take(self, count: int) -> list[int]:
+        """Hold `count` fresh pages, which must be free."""
+        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for page in pages:
+            self._holders[page] = 1
         return pages
 
     def release(self, pages: list[int]) -> None:

@@ -100,10 +100,11 @@ class Scheduler:
         self.slots.known[slot] = self.slots.length[slot] = start + len(tokens)
         self._write(slot, start, tokens)
 
-    def postpone(self, slot: int) -> None:
-        """Drop the slot's sample under way, so that the next step draws it again."""
-        self.slots.epoch[slot] += 1
-        self.slots.rewind(slot)
+    def postpone(self, sequence: Sequence) -> None:
+        """Drop a running sequence's sample under way, so that the next step draws it again."""
+        assert sequence.slot is not None
+        self.slots.epoch[sequence.slot] += 1
+        self.slots.rewind(sequence.slot)
 
     def restart(self) -> None:
         """The workers lost their state: queue every sequence again, with nothing cached."""
@@ -192,15 +193,15 @@ class Scheduler:
         """Find pages for up to `count` tokens, preempting if need be. Returns for how many."""
         start = int(self.slots.computed[slot])
         least = start + min(count, self._least_chunk)
-        while self.cache.reach(slot) < least and len(self.slots.sequences) > 1:
+        while self.cache.reach(slot) < least:
+            if len(self.slots.sequences) == 1:  # What is left then always covers a token.
+                self.cache.give_up_parting(slot)
+                break
             victim = outline.drop_least_urgent()
             self._preempt(victim)
             if victim == slot:
                 return 0
-        if self.cache.reach(slot) < least:
-            self.cache.give_up_parting(slot)
-        self.cache.grow(slot, start + count)
-        return min(count, int(self.cache.capacity[slot]) - start)
+        return min(count, self.cache.grow(slot, start + count) - start)
 
     # Sequences that wait.
 

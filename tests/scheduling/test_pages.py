@@ -10,25 +10,33 @@ from engine.scheduling.hashes import chain_hashes, root_hash
 from engine.scheduling.pages import PagePool
 
 
+def acquire(pool, found, fresh):
+    """As an admission does it: all of the pages, or none."""
+    if fresh + pool.count_idle(found) > pool.free:
+        return None
+    pool.hold(found)
+    return found + pool.take(fresh)
+
+
 def test_the_least_recently_released_page_goes_first_and_a_prefix_outlives_its_tail():
     pool = PagePool(4)
-    old, new = pool.acquire([], 2), pool.acquire([], 2)
+    old, new = acquire(pool, [], 2), acquire(pool, [], 2)
     for page in old + new:
         pool.publish(page, bytes([page]), None)
     pool.release(old)
     pool.release(new)
-    assert pool.acquire([], 3) == [old[1], old[0], new[1]]
+    assert acquire(pool, [], 3) == [old[1], old[0], new[1]]
     assert [pool.find(bytes([page])) for page in old + new] == [None, None, new[0], None]
 
 
 def test_scores_need_enough_candidates_and_leave_with_their_page():
     pool = PagePool(1)
-    (page,) = pool.acquire([], 1)
+    (page,) = acquire(pool, [], 1)
     pool.publish(page, b"a", np.zeros((4, 3)))
     assert pool.scores(page, 1).shape == (4, 2)
     assert pool.scores(page, 3) is None
     pool.release([page])
-    assert pool.scores(*pool.acquire([], 1), 0) is None
+    assert pool.scores(*acquire(pool, [], 1), 0) is None
 
 
 def test_a_hash_covers_the_scope_and_everything_before_its_page():
@@ -48,7 +56,7 @@ def test_no_page_is_lost_or_handed_out_while_held(actions):
         digests = [bytes([name % 6]) for name in names]
         if action == "a":
             found = list({pool.find(digest) for digest in digests} - {None})
-            if (pages := pool.acquire(found, count)) is not None:
+            if (pages := acquire(pool, found, count)) is not None:
                 fresh = pages[len(found) :]
                 assert len(set(pages)) == len(found) + count
                 assert not any(page in other for other in held for page in fresh)

@@ -17,8 +17,12 @@ from benchmarks.shapes import SHAPE_HELP, Shape
 from benchmarks.subjects import ENGINES, Subject, setting
 from benchmarks.workloads import NAMES
 
+# These take long, and none is so near a tie that it needs a median.
+RUN_ONCE = ("short", "mixed_logprobs", "prefixed", "choices")
 
-def measure(subject: Subject, workload: str, runs: int) -> dict[str, Any]:
+
+def measure(subject: Subject, workload: str, runs: int | None) -> dict[str, Any]:
+    runs = runs or (1 if workload in RUN_ONCE else 3)
     subject.run(subject.workloads.warm_up(workload))
     timings = [subject.run(subject.workloads.batch(workload)) for _ in range(runs)]
     seconds = [round(seconds, 4) for seconds, _ in timings]
@@ -42,14 +46,14 @@ def main() -> None:
     parser.add_argument("shape", type=Shape.find, help=SHAPE_HELP)
     parser.add_argument("workloads", nargs="*", help=f"default: all of startup, {', '.join(NAMES)}")
     parser.add_argument("--engine", choices=ENGINES, default="quire")
-    parser.add_argument("--runs", type=int, default=3, help="timed runs (default: %(default)s)")
+    parser.add_argument("--runs", type=int, help=f"default: 3, or 1 for {', '.join(RUN_ONCE)}")
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--results", type=Path, default=RESULTS, help="default: the committed file")
     options = parser.parse_intermixed_args()
     workloads = options.workloads or ["startup", *NAMES]
     if unknown := set(workloads) - {"startup", *NAMES}:
         parser.error(f"no such workload: {', '.join(unknown)}")
-    if options.runs < 1:
+    if options.runs is not None and options.runs < 1:
         parser.error("--runs must be at least 1")
 
     settings = dict(options.set)

@@ -10,13 +10,16 @@ EXTRAS := dev,cuda
 TORCH := torch
 endif
 
-.PHONY: serve test test-all lint
+.PHONY: serve test test-faults test-all lint
 
 serve: .venv/installed
 	$(BIN)/quire serve $(MODEL) $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-faults: .venv/installed
+	$(BIN)/pytest -m fault $(ARGS)
 
 test-all: .venv/installed
 	$(BIN)/pytest $(ARGS)

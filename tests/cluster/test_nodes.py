@@ -147,6 +147,7 @@ def test_load_adds_replicas_and_nodes_and_no_request_fails(cluster, checkpoints)
     assert set(endings) == {("finished", 300, True)}
 
 
+@pytest.mark.fault
 @pytest.mark.parametrize("victim", ["worker", "replica", "node"])
 def test_no_stream_hangs_or_looks_finished_when_it_was_cut(cluster, victim):
     cluster.serve(2, "--min-replicas", 2)
@@ -197,6 +198,7 @@ def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):
     assert not old & set(metric(cluster, "quire_kv_pages"))
 
 
+@pytest.mark.fault
 def test_an_update_outlives_a_replica_that_dies_while_starting(cluster):
     cluster.serve(1)
     old = set(cluster.running.processes("QuireReplica"))

@@ -96,6 +96,7 @@ def test_without_haproxy_the_gateway_serves_several_models(checkpoints, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.fault
 def test_nothing_outlives_a_server_that_is_killed(checkpoints):
     with quire_serve(checkpoints[0], "--device", "cpu") as server:
         assert server.running.processes("haproxy")

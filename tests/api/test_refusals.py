@@ -150,7 +150,12 @@ def test_a_refused_body_is_freed_without_the_cycle_collector(engine_thread, serv
 def test_a_refusal_tokenizes_little_of_what_it_refuses(server, monkeypatch, last):
     tokenizer, lengths = server.service.engine.intake.tokenizer, []
     encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda t, s: lengths.append(len(t)) or encode(t, s))
+
+    def counted(text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(text, add_special_tokens)
+
+    monkeypatch.setattr(tokenizer, "encode", counted)
     error_of(server.post(prompt=["word " * 100] * 1000 + [last]), 400)
     assert 0 < len(lengths) <= 2
     assert sum(lengths) < 100_000

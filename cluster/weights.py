@@ -102,9 +102,8 @@ class Keeper:
     """Owns the tensors, and runs updates one at a time, also if their client goes away."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
-        from cluster.routing.directory import (
-            Directory,  # Ranks import this module, and need no Serve.
-        )
+        # Ranks import this module, and need no Serve.
+        from cluster.routing.directory import Directory
 
         self._directory = Directory()
         self._lock = asyncio.Lock()

@@ -34,7 +34,7 @@ def _standalone(settings: Settings) -> None:
     from engine.api.standalone import serve_standalone
 
     server = settings.server
-    (model, *others) = settings.models
+    model, *others = settings.models
     queue = model.replicas.max_queued_requests
     if others or server.address or model.replicas != ReplicaConfig(max_queued_requests=queue):
         raise StartupError("--standalone runs one replica of one model; leave it out for more")

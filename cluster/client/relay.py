@@ -40,9 +40,8 @@ class Relay:
     """The client owns it, so a client that dies leaves no request running."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
-        from cluster.routing.directory import (
-            Directory,  # The client imports this module, without Serve.
-        )
+        # The client imports this module, without Serve.
+        from cluster.routing.directory import Directory
 
         self._directory = Directory()
         self._jobs: dict[str, tuple[asyncio.Task, asyncio.Queue]] = {}

@@ -8,7 +8,7 @@ A window is freed as it slides on, but for the one where a prompt parted from wh
 Others are likely to part there too, and without that window the whole prefix would be of no use.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -39,7 +39,6 @@ class Holding:
     published: int  # Leading places that the prefix cache has been offered.
     parting: int  # The position whose window it keeps.
     kept: list[int] = field(default_factory=list)  # That window's pages, once it has slid on.
-    changes: list[PageChange] = field(default_factory=list)  # Not yet in a step.
 
     @property
     def held(self) -> list[int]:
@@ -63,7 +62,7 @@ class Cache:
             for number, (cache, _) in enumerate(layout.groups)
         ]
         self._holdings: dict[int, Holding] = {}
-        self._changed: set[int] = set()
+        self._changes: dict[int, list[PageChange]] = defaultdict(list)  # By slot, until taken.
 
     @property
     def free_blocks(self) -> int:
@@ -120,8 +119,7 @@ class Cache:
         capacity = self._extend(slot, end)
         for group, pages in enumerate(holding.pages):
             for place in range(start, len(pages)):
-                holding.changes.append(PageChange(slot, group, place, pages[place]))
-        self._changed.add(slot)
+                self._changes[slot].append(PageChange(slot, group, place, pages[place]))
         return capacity
 
     def unpublished(self, slot: int, end: int) -> range:
@@ -157,9 +155,8 @@ class Cache:
                 else:
                     self.pool.release([pages[place]])
                 pages[place] = NO_PAGE
-                holding.changes.append(PageChange(slot, number, place, NO_PAGE))
+                self._changes[slot].append(PageChange(slot, number, place, NO_PAGE))
                 holding.first[number] = place + 1
-        self._changed.add(slot)
         self._note_next_trim(slot)
 
     def give_up_parting(self, slot: int) -> None:
@@ -170,7 +167,7 @@ class Cache:
 
     def release(self, slot: int) -> None:
         self.pool.release(self._holdings.pop(slot).held)
-        self._changed.discard(slot)
+        self._changes.pop(slot, None)
 
     def forget(self) -> None:
         """Empty the prefix cache. Running sequences keep their pages."""
@@ -178,11 +175,8 @@ class Cache:
 
     def take_changes(self) -> list[PageChange]:
         """What `grow` and `trim` did to the slots that are still held."""
-        changes = []
-        while self._changed:
-            holding = self._holdings[self._changed.pop()]
-            changes += holding.changes
-            holding.changes.clear()
+        changes = [change for own in self._changes.values() for change in own]
+        self._changes.clear()
         return changes
 
     def _extend(self, slot: int, end: int) -> int:

@@ -82,7 +82,6 @@ class Slots:
     """The running sequences as columns, so that a step of plain decoding has no loop over them."""
 
     def __init__(self, size: int, max_length: int) -> None:
-        self.size = size
         self.sequences: dict[int, Sequence] = {}
         self.vacant = list(reversed(range(size)))
         self.tokens = np.zeros((size, max_length + 1), np.int32)

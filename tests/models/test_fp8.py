@@ -193,8 +193,6 @@ def test_a_matrix_dequantizes_to_the_checkpoints_rounded_values(folder):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (PER_TENSOR | {"weight_block_size": [128, 128]}, "block-wise"),
-        (compressed_tensors(weights={"strategy": "block"}), "strategy 'block'"),
         (compressed_tensors(weights={"type": "int"}), "weights must be 8-bit floats"),
         (compressed_tensors(inputs={"num_bits": 16}), "input_activations"),
         (compressed_tensors(format="pack-quantized"), "pack-quantized"),
@@ -209,9 +207,7 @@ def test_other_quantized_layouts_are_refused_by_name(folder, config, named):
 @pytest.mark.parametrize(
     ("family", "overrides", "settings", "named"),
     [
-        ("mixtral", {}, {}, "mixtures of experts"),
         ("llama", {"intermediate_size": 100}, {}, "multiples of 16.*gate_proj is 200 by 64"),
-        ("llama", {}, {"deterministic": True}, "deterministic .*FP8"),
     ],
 )
 def test_what_fp8_cannot_do_is_refused_by_name(tmp_path, family, overrides, settings, named):

@@ -94,6 +94,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128},
+        }
+    },
+}
+_FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head", *(f"model.layers.{n}.mlp.gate" for n in range(48))],
+}
+SHAPES["8b-int4"] = SHAPES["8b"] | {"quantization_config": _INT4}
+SHAPES["70b-int4"] = SHAPES["8b-int4"] | _sizes(8192, 28672, 80, 64, 8, 128)
+SHAPES["qwen3-30b-a3b-fp8"] = SHAPES["qwen3-30b-a3b"] | {"quantization_config": _FP8_BLOCKS}
 
 
 SHAPE_HELP = f"a config.json, a folder that holds one, or one of {', '.join(SHAPES)}"

@@ -35,7 +35,8 @@ class LayerCache(NamedTuple):
 
     pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]: keys, then values.
     locations: Tensor  # [tokens] int32: where the step's own go, as page * page_size + offset.
-    attend: Callable[[Tensor], Tensor]  # From queries to what they read, once those are written.
+    # From queries and KV scales to what the queries read, once the step's own are written.
+    attend: Callable[[Tensor, Tensor | None], Tensor]
 
 
 class Shape(NamedTuple):
@@ -77,5 +78,10 @@ class AttentionBackend(Protocol):
     def prepare(self) -> None:
         """Called before the first layer of each forward pass."""
 
-    def run(self, group: int, cache: Tensor, queries: Tensor) -> Tensor:
-        """One layer, of cache `group`. Queries and result are [tokens, heads, head_dim]."""
+    def run(
+        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+    ) -> Tensor:
+        """One layer, of cache `group`. Queries and result are [tokens, heads, head_dim].
+
+        An FP8 cache's keys and values may have `kv_scales`, [2, kv_heads], to be multiplied by.
+        """

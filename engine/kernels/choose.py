@@ -24,7 +24,7 @@ def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
         raise StartupError("a GPU needs Triton; install quire with its 'cuda' extra")
     from engine.kernels.gpu.ops import gpu_ops
 
-    return gpu_ops(deterministic=config.deterministic)
+    return gpu_ops(deterministic=config.deterministic, multiplies_fp8=has_fp8(device))
 
 
 def choose_attention(

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from engine.kernels.reference import cap, experts, fp8, layers, sampling, slots
+from engine.kernels.packed import Activations, Matrix, Packed, Rounding
+from engine.kernels.reference import cap, experts, layers, packed, sampling, slots
 from engine.kernels.slot_table import Inputs, SlotTable
 
 
@@ -14,9 +15,11 @@ class LinearOp(Protocol):
         """[tokens, in] by a weight of [out, in]."""
 
 
-class Fp8LinearOp(Protocol):
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-        """The same for an FP8 weight, whose rows have `scales`."""
+class PackedLinearOp(Protocol):
+    def __call__(
+        self, x: Activations, matrix: Packed, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """The same for a quantized weight."""
 
 
 class HeadOp(Protocol):
@@ -33,12 +36,15 @@ class NormOp(Protocol):
         eps: float,
         kind: str,
         residual: Tensor | None = None,
-    ) -> Tensor:
+        rounding: Rounding | None = None,
+    ) -> Activations:
         """Normalise `x`; or add it to `residual` in place, and normalise the sum."""
 
 
 class ActivateOp(Protocol):
-    def __call__(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+    def __call__(
+        self, x: Tensor, kind: str, gated: bool, rounding: Rounding | None = None
+    ) -> Activations:
         """A gated `x` is [tokens, gate then up]."""
 
 
@@ -53,6 +59,7 @@ class RotateAndStoreOp(Protocol):
         head_norms: tuple[Tensor, Tensor] | None = None,
         eps: float = 0.0,
         norm_kind: str = "rms",
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Norm and rotate the heads, write keys and values to `cache`, and return the queries."""
 
@@ -71,7 +78,7 @@ class RouteOp(Protocol):
 
 class ExpertsOp(Protocol):
     def __call__(
-        self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, kind: str
+        self, x: Activations, gate_up: Matrix, down: Matrix, weights: Tensor, ids: Tensor, kind: str
     ) -> Tensor:
         """The weighted sum of each token's experts."""
 
@@ -131,7 +138,7 @@ class Ops:
     """The defaults are the torch twins, which give each argument's shape."""
 
     linear: LinearOp = layers.linear
-    fp8_linear: Fp8LinearOp = fp8.fp8_linear
+    packed_linear: PackedLinearOp = packed.packed_linear
     head: HeadOp = layers.head
     norm: NormOp = layers.norm
     activate: ActivateOp = layers.activate
@@ -144,3 +151,4 @@ class Ops:
     adjust: AdjustOp = sampling.adjust
     draw: DrawOp = sampling.draw
     score: ScoreOp = sampling.score
+    multiplies_fp8: bool = True  # If not, FP8 weights are widened and their inputs never rounded.

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from engine.kernels.attention import LayerCache
+from engine.kernels.packed import FP8, Activations
 from engine.models.shard import Part, Shard
 from engine.protocol.spec import AttentionSpec
 
@@ -34,8 +35,13 @@ class Attention:
         self.norm_kind = shard.spec.norm
         self.rope_table = shard.rope_table(spec.rope) if spec.rope else None
         self.output = shard.by_inputs(prefix + spec.output_name, width, bias=spec.output_bias)
+        self.rounding = self.qkv.rounding
+        module, _, _ = (prefix + spec.output_name).rpartition(".")
+        kept_heads = Part(spec.kv_heads, slice(first_kv, first_kv + kv_heads))
+        self.kv_scales = shard.kv_scales(module, kept_heads)
 
-    def forward(self, x: Tensor, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+    def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+        kv_scales = self.kv_scales if cache.pages.dtype == FP8 else None
         queries = self.ops.rotate_and_store(
             self.qkv(x),
             self.rope_table,
@@ -45,5 +51,6 @@ class Attention:
             self.head_norms,
             self.norm_eps,
             self.norm_kind,
+            kv_scales,
         )
-        return self.output(cache.attend(queries).flatten(1))
+        return self.output(cache.attend(queries, kv_scales).flatten(1))

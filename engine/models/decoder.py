@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
+from engine.kernels.packed import Activations, Rounding, wide
 from engine.models.attention import Attention
 from engine.models.mlp import Mixture, Mlp
 from engine.models.parallel import Group
@@ -29,9 +30,11 @@ class Residual:
         """Once between two norms."""
         self._added = branch
 
-    def normed(self, norm: Norm) -> Tensor:
+    def normed(self, norm: Norm, rounding: Rounding | None = None) -> Activations:
         added, self._added = self._added, None
-        return norm(self._sum) if added is None else norm(added, residual=self._sum)
+        if added is None:
+            return norm(self._sum, rounding=rounding)
+        return norm(added, residual=self._sum, rounding=rounding)
 
 
 class Layer:
@@ -46,21 +49,24 @@ class Layer:
         self.mlp_norm = optional_norm(spec.mlp_norm)
         self.mlp = MODULES[type(spec.mlp)](shard, prefix, spec.mlp)
         self.after_mlp_norm = optional_norm(spec.after_mlp_norm)
+        self.mixer_rounding = self.mixer.rounding
+        if self.mlp_norm is None and self.mlp.rounding != self.mixer.rounding:
+            self.mixer_rounding = None  # Both read it, so each rounds for itself.
 
     def forward(self, residual: Residual, rope_rows: Tensor, cache: LayerCache) -> None:
-        x = residual.normed(self.mixer_norm)
+        x = residual.normed(self.mixer_norm, self.mixer_rounding)
         branch = self.mixer.forward(x, rope_rows, cache)
         if self.mlp_norm is None:  # A parallel block: both read the same x.
             branch += self.mlp.forward(x)
         else:
             residual.add(self._join(branch, self.after_mixer_norm))
-            branch = self.mlp.forward(residual.normed(self.mlp_norm))
+            branch = self.mlp.forward(residual.normed(self.mlp_norm, self.mlp.rounding))
         residual.add(self._join(branch, self.after_mlp_norm))
 
     def _join(self, branch: Tensor, norm: Norm | None) -> Tensor:
         """Add up the ranks' terms of a branch."""
         branch = self.group.all_reduce(branch)
-        return branch if norm is None else norm(branch)
+        return branch if norm is None else wide(norm(branch))
 
 
 class Decoder:
@@ -85,7 +91,8 @@ class Decoder:
         # Added to a position, this gives a long-regime sequence's row of the RoPE table.
         self.long_rope_offset = spec.long_rope_after or 0
 
-        self.embedding = shard.by_vocabulary(f"{names.embedding}.weight", hidden)
+        embedding = shard.by_vocabulary(f"{names.embedding}.weight", hidden)
+        self.embedding = embedding.weight
         # Gemma was trained with this scale rounded to the model's type.
         self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()
         self.positions = None
@@ -96,9 +103,7 @@ class Decoder:
             for index, layer in enumerate(spec.layers)
         ]
         self.final_norm = shard.norm(names.final_norm)
-        self.head = self.embedding
-        if not spec.tied_head:
-            self.head = shard.by_vocabulary(f"{names.head}.weight", hidden)
+        self.head = embedding if spec.tied_head else shard.head(names.head)
         self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if spec.head_bias else None
 
     def forward(
@@ -111,15 +116,15 @@ class Decoder:
         residual = Residual(self._embed(tokens, rope_rows))
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.forward(residual, rope_rows, cache)
-        return residual.normed(self.final_norm)
+        return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Fill `out`, [rows, vocab_size] float32, with the final logits, on every rank."""
         width = self.shard.vocab_rows
         local = out.new_empty(len(out), width) if self.group.backend else out
-        self.ops.head(hidden, self.head, local)
+        self.head.logits(self.ops, hidden, local)
         if self.head_bias is not None:
-            local += self.head_bias
+            local += self.head_bias.weight
         if self.spec.final_cap is not None:
             self.ops.soft_cap(local, self.spec.final_cap)
         if local is not out:

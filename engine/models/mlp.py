@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from engine.kernels.packed import Activations, rounding_for, wide
 from engine.models.shard import Part, Shard
 from engine.protocol.spec import MixtureSpec, MlpSpec
 
@@ -14,9 +15,13 @@ class Mlp:
         self.ops = shard.ops
         self.up = shard.by_outputs([prefix + name for name in spec.up_names], parts, bias=spec.bias)
         self.down = shard.by_inputs(prefix + spec.down_name, spec.inner_size, bias=spec.bias)
+        self.rounding = self.up.rounding
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.activate(self.up(x), self.spec.activation, self.spec.gated))
+    def forward(self, x: Activations) -> Tensor:
+        spec = self.spec
+        return self.down(
+            self.ops.activate(self.up(x), spec.activation, spec.gated, self.down.rounding)
+        )
 
 
 class Mixture:
@@ -31,10 +36,16 @@ class Mixture:
         self.spec = spec
         self.ops = shard.ops
         self.router = shard.whole(f"{prefix}.gate.weight", spec.experts, shard.spec.hidden_size)
-        self.gate_up, self.down = shard.experts(modules, spec.inner_size)
+        self.gate_up, self.down, self.first_expert = shard.experts(modules, spec.inner_size)
+        rounding = rounding_for(self.gate_up.matrix)
+        self.rounding = rounding._replace(keeps_wide=True) if rounding else None  # For the router.
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Activations) -> Tensor:
         spec = self.spec
-        scores = self.ops.linear(x, self.router)
+        scores = self.ops.linear(wide(x), self.router)
         weights, ids = self.ops.route(scores, spec.top_k, spec.routing, spec.jitter)
-        return self.gate_up.mix(self.ops, x, self.down, weights, ids, spec.activation)
+        if self.first_expert:
+            ids -= self.first_expert
+        return self.ops.experts(
+            x, self.gate_up.matrix, self.down.matrix, weights, ids, spec.activation
+        )

@@ -1,22 +1,25 @@
 """Allocates one rank's weights, and records which part of the checkpoint fills each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, round_up
+from engine.errors import StartupError
 from engine.kernels.ops import Ops
+from engine.kernels.packed import Activations, Rounding, rounding_for, wide
 from engine.models.formats import FORMATS
-from engine.models.formats.base import Format, Piece, Stored
+from engine.models.formats.base import Format, Wanted
 from engine.models.formats.plain import Plain
+from engine.models.formats.sources import Stored
 from engine.models.parallel import Group
 from engine.models.rope import rope_table
+from engine.protocol.quantization import PLAIN, Scheme
 from engine.protocol.spec import ModelSpec, Rope
 
-ALL = slice(None)
 VOCAB_ALIGNMENT = 16  # Of a rank's slice, for the head's product.
 
 
@@ -27,8 +30,15 @@ class Linear:
     ops: Ops
     matrix: Format
     bias: Tensor | None
+    gathers_from: Group | None = None  # If its columns are reordered across the ranks' inputs.
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def rounding(self) -> Rounding | None:
+        return rounding_for(self.matrix.matrix)
+
+    def __call__(self, x: Activations) -> Tensor:
+        if self.gathers_from is not None:
+            x = torch.cat(self.gathers_from.all_gather(wide(x)).unbind(), dim=1)
         return self.matrix.multiply(self.ops, x, self.bias)
 
 
@@ -40,9 +50,19 @@ class Norm:
     eps: float
     kind: str
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, rounding: Rounding | None = None
+    ) -> Activations:
         """Given a residual, add `x` to it in place and normalise the sum."""
-        return self.ops.norm(x, self.weight, self.bias, self.eps, self.kind, residual)
+        return self.ops.norm(x, self.weight, self.bias, self.eps, self.kind, residual, rounding)
+
+
+class Experts(NamedTuple):
+    """A rank's stacks of a mixture's matrices."""
+
+    gate_up: Format
+    down: Format
+    first: int  # The number of the first in the stacks.
 
 
 class Part(NamedTuple):
@@ -57,19 +77,19 @@ class Part(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A piece of a checkpoint's weight, and the view that it fills."""
+    """A piece of a checkpoint's weight, and the rows that it fills."""
 
-    piece: Piece
+    rows: slice
+    columns: slice
     target: Format
+    first_row: int
 
 
-@dataclass
-class Destination:
-    """Where one weight of the checkpoint goes."""
+class Destination(NamedTuple):
+    """Where one weight of the checkpoint goes. Another rank's weight has no copies."""
 
     stored: Stored
-    reader: type[Format]  # It takes the weight from the checkpoint, whatever the copies hold.
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[Copy]
 
 
 class Shard:
@@ -91,6 +111,7 @@ class Shard:
         self.dtype = dtype
         self.weights: list[Format] = []
         self.destinations: dict[str, Destination] = {}  # By name in the checkpoint.
+        self.kv_scale_names: list[str] = []  # Those of them that a checkpoint may lack.
         self.vocab_rows = spec.vocab_size
         if group.size > 1:  # Padding keeps the ranks' slices equal.
             self.vocab_rows = round_up(ceil_div(spec.vocab_size, group.size), VOCAB_ALIGNMENT)
@@ -110,8 +131,8 @@ class Shard:
 
     def whole(self, name: str, *shape: int) -> Tensor:
         """A tensor that every rank holds in full."""
-        target = self._allocate(Plain, name, shape)
-        self._expect(Stored(name, shape), ALL, target)
+        target = self._plain(name, shape)
+        self._expect(Stored(name, shape), target)
         return target.weight
 
     def norm(self, name: str) -> Norm:
@@ -120,81 +141,154 @@ class Shard:
         bias = self.whole(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
         return Norm(self.ops, weight, bias, spec.norm_eps, spec.norm)
 
-    def by_vocabulary(self, name: str, *width: int) -> Tensor:
+    def kv_scales(self, attention: str, kv_heads: Part) -> Tensor | None:
+        """[2, this rank's KV heads]: what an FP8 cache's keys and values are multiplied by."""
+        if not self.spec.quantization.is_declared:
+            return None
+        target = self._plain(attention, (2 * kv_heads.kept_size,), torch.float32)
+        for index, name in enumerate([f"{attention}.k_scale", f"{attention}.v_scale"]):
+            stored = Stored(name, (kv_heads.size,))
+            self._expect(stored, target, kv_heads.kept, first_row=index * kv_heads.kept_size)
+            self.kv_scale_names.append(name)
+        return target.weight.view(2, -1)
+
+    def by_vocabulary(self, name: str, *width: int) -> Plain:
         """This rank's rows of a tensor that has one for each token, and then padding."""
-        total = self.spec.vocab_size
-        start = min(self.vocab_start, total)
-        stop = min(self.vocab_start + self.vocab_rows, total)
-        target = self._allocate(Plain, name, (self.vocab_rows, *width))
-        self._expect(Stored(name, (total, *width)), slice(start, stop), target[: stop - start])
-        return target.weight
+        target = self._plain(name, (self.vocab_rows, *width))
+        self._expect(Stored(name, (self.spec.vocab_size, *width)), target, self._kept_vocabulary)
+        return target
+
+    def head(self, module: str) -> Format:
+        """Writers leave the head plain unless they name it."""
+        hidden = self.spec.hidden_size
+        kept = self._kept_vocabulary
+        scheme = self.spec.quantization.scheme_of(module, default=PLAIN)
+        target = self._allocate(module, (self.vocab_rows, hidden), scheme, [kept])
+        self._expect(Stored(f"{module}.weight", (self.spec.vocab_size, hidden)), target, kept)
+        return target
 
     def by_outputs(self, modules: Sequence[str], parts: Sequence[Part], *, bias: bool) -> Linear:
         """A fused product from the hidden state, split by its outputs (column-parallel)."""
         hidden = self.spec.hidden_size
         rows = sum(part.kept_size for part in parts)
-        matrix = self._allocate(self._format_of(modules), modules[0], (rows, hidden))
-        biases = self._allocate(Plain, modules[0], (rows,)) if bias else None
+        located = _in_checkpoint(modules, parts)
+        kept = [part.kept for _, part in located]
+        matrix = self._allocate(modules[0], (rows, hidden), self._scheme_of(modules), kept)
+        biases = self._plain(modules[0], (rows,)) if bias else None
         filled = 0
-        for module, part in _in_checkpoint(modules, parts):
-            target = slice(filled, filled + part.kept_size)
-            self._expect_matrix(module, (part.size, hidden), part.kept, matrix[target])
+        for module, part in located:
+            stored = self._matrix(module, part.size, hidden)
+            self._expect(stored, matrix, part.kept, first_row=filled)
             if biases is not None:
-                self._expect(Stored(f"{module}.bias", (part.size,)), part.kept, biases[target])
+                stored = Stored(f"{module}.bias", (part.size,))
+                self._expect(stored, biases, part.kept, first_row=filled)
             filled += part.kept_size
         return Linear(self.ops, matrix, None if biases is None else biases.weight)
 
     def by_inputs(self, module: str, inputs: int, *, bias: bool) -> Linear:
         """A product back to the hidden state, whose results the ranks add up (row-parallel)."""
         hidden = self.spec.hidden_size
-        shape = hidden, inputs // self.group.size
-        matrix = self._allocate(self._format_of([module]), module, shape)
-        self._expect_matrix(module, (hidden, inputs), (ALL, self.group.share(inputs)), matrix)
-        name = f"{module}.bias"
-        if bias and self.group.rank == 0:  # The sum must hold the bias once.
-            return Linear(self.ops, matrix, self.whole(name, hidden))
-        if bias:
-            self.destinations[name] = Destination(Stored(name, (hidden,)), Plain)
-        return Linear(self.ops, matrix, None)
+        group = self.group
+        kept = group.share(inputs)
+        scheme = self._scheme_of([module])
+        shape = hidden, inputs // group.size
+        matrix = self._allocate(module, shape, scheme, first_column=kept.start)
+        self._expect(self._matrix(module, hidden, inputs), matrix, columns=kept)
+        biases = None
+        if bias and group.rank == 0:  # The sum must hold the bias once.
+            biases = self.whole(f"{module}.bias", hidden)
+        elif bias:
+            self._know(Stored(f"{module}.bias", (hidden,)))
+        return Linear(self.ops, matrix, biases, group if scheme.reordered else None)
 
-    def experts(self, modules: Sequence[Sequence[str]], inner: int) -> tuple[Format, Format]:
+    def experts(self, modules: Sequence[Sequence[str]], inner: int) -> Experts:
         """Gate and up stacked, and down, from the three modules of each expert.
 
-        A rank has a slice of every expert, so the ranks have equal work whatever the routing.
+        A rank has a slice of every expert, so the ranks have equal work whatever the routing. Where
+        that would cut a block of scales, it has whole experts instead (expert parallelism).
         """
         hidden = self.spec.hidden_size
-        kept = self.group.share(inner)
-        width = inner // self.group.size
-        kind = self._format_of([module for expert in modules for module in expert])
-        gate_ups = self._allocate(kind, modules[0][0], (len(modules), 2 * width, hidden))
-        downs = self._allocate(kind, modules[0][2], (len(modules), hidden, width))
-        for expert, (gate, up, down) in enumerate(modules):
-            self._expect_matrix(gate, (inner, hidden), kept, gate_ups[expert, :width])
-            self._expect_matrix(up, (inner, hidden), kept, gate_ups[expert, width:])
-            self._expect_matrix(down, (hidden, inner), (ALL, kept), downs[expert, :])
-        return gate_ups, downs
+        up_scheme = self._scheme_of([name for gate, up, _ in modules for name in (gate, up)])
+        down_scheme = self._scheme_of([down for _, _, down in modules])
+        held, kept = self._share_experts(modules, inner, up_scheme, down_scheme)
+        width = kept.stop - kept.start
+        gate, _, down = modules[0]
+        gate_ups = self._allocate(gate, (len(held), 2 * width, hidden), up_scheme, [kept])
+        down_shape = len(held), hidden, width
+        downs = self._allocate(down, down_shape, down_scheme, first_column=kept.start)
+        for expert, names in enumerate(modules):
+            shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+            stored = [self._matrix(name, *shape) for name, shape in zip(names, shapes, strict=True)]
+            for matrix in stored:
+                self._know(matrix)
+            if expert in held:
+                index = held.index(expert)
+                self._expect(stored[0], gate_ups, kept, first_row=2 * index * width)
+                self._expect(stored[1], gate_ups, kept, first_row=(2 * index + 1) * width)
+                self._expect(stored[2], downs, columns=kept, first_row=index * hidden)
+        return Experts(gate_ups, downs, held.start)
 
-    def _format_of(self, modules: Sequence[str]) -> type[Format]:
-        """Modules that run as one product are plain if any of them is."""
-        name, *others = {self.spec.quantization.format_of(module) for module in modules}
-        return Plain if others else FORMATS[name]
+    def _share_experts(
+        self, modules: Sequence[Sequence[str]], inner: int, up: Scheme, down: Scheme
+    ) -> tuple[range, slice]:
+        """This rank's experts, and its part of each one's width."""
+        group = self.group
+        everyone = range(len(modules))
+        width = inner // group.size
+        if not (width % up.block[0] or width % (down.block[1] or 1) or down.reordered):
+            return everyone, group.share(inner)
+        if len(modules) < group.size:
+            raise StartupError(
+                f"tensor_parallel_size {group.size} would cut the blocks of {modules[0][0]}, and "
+                f"there are only {len(modules)} experts to place whole; lower it"
+            )
+        return everyone[group.share(len(modules))], slice(0, inner)
 
-    def _allocate(self, kind: type[Format], name: str, shape: tuple[int, ...]) -> Format:
-        self.weights.append(kind.allocate(name, shape, self.device, self.dtype))
+    @property
+    def _kept_vocabulary(self) -> slice:
+        total = self.spec.vocab_size
+        return slice(min(self.vocab_start, total), min(self.vocab_start + self.vocab_rows, total))
+
+    def _scheme_of(self, modules: Sequence[str]) -> Scheme:
+        """Modules that run as one product are plain if their schemes differ."""
+        scheme, *others = {self.spec.quantization.scheme_of(module) for module in modules}
+        return PLAIN if others else scheme
+
+    def _allocate(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        scheme: Scheme,
+        kept_rows: Sequence[slice] = (),
+        first_column: int = 0,
+    ) -> Format:
+        scheme = replace(scheme, rounds_inputs=scheme.rounds_inputs and self.ops.multiplies_fp8)
+        cuts = tuple(edge for rows in kept_rows for edge in (rows.start, rows.stop))
+        wanted = Wanted(name, shape, scheme, self.device, self.dtype, cuts, first_column)
+        self.weights.append(FORMATS[scheme.format].allocate(wanted))
         return self.weights[-1]
 
-    def _expect(
-        self, stored: Stored, piece: Piece, target: Format, reader: type[Format] = Plain
-    ) -> None:
-        destination = self.destinations.setdefault(stored.name, Destination(stored, reader))
-        destination.copies.append(Copy(piece, target))
+    def _plain(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Plain:
+        weight = Plain.allocate(Wanted(name, shape, PLAIN, self.device, dtype or self.dtype))
+        self.weights.append(weight)
+        return weight
 
-    def _expect_matrix(
-        self, module: str, shape: tuple[int, int], piece: Piece, target: Format
+    def _matrix(self, module: str, outputs: int, inputs: int) -> Stored:
+        return Stored(f"{module}.weight", (outputs, inputs), self.spec.names.transposed)
+
+    def _know(self, stored: Stored) -> Destination:
+        return self.destinations.setdefault(stored.name, Destination(stored, []))
+
+    def _expect(
+        self,
+        stored: Stored,
+        target: Format,
+        rows: slice | None = None,
+        columns: slice | None = None,
+        first_row: int = 0,
     ) -> None:
-        transposed = self.spec.names.transposed
-        stored = Stored(f"{module}.weight", shape[::-1] if transposed else shape, transposed)
-        self._expect(stored, piece, target, reader=FORMATS[self.spec.quantization.format])
+        rows = rows or slice(0, stored.shape[0])
+        self._know(stored).copies.append(Copy(rows, columns or slice(0, None), target, first_row))
 
 
 def _in_checkpoint(modules: Sequence[str], parts: Sequence[Part]) -> list[tuple[str, Part]]:

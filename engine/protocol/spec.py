@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.errors import StartupError
+from engine.protocol.quantization import UNQUANTIZED, Quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,18 +143,6 @@ def unwrapped(name: str) -> str:
     return re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """Which format holds each matrix of the layers. All other weights keep the model's type."""
-
-    format: str = "plain"  # A key of `FORMATS`.
-    unquantized: tuple[str, ...] = ()  # Patterns for the modules that stay plain.
-
-    def format_of(self, module: str) -> str:
-        is_listed = any(re.match(pattern, module) for pattern in self.unquantized)
-        return "plain" if is_listed else self.format
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """Everything that decides a model's maths, and where its weights are."""
@@ -169,7 +158,7 @@ class ModelSpec:
     head_bias: bool = False
     final_cap: float | None = None
     names: Names = Names()
-    quantization: Quantization = Quantization()
+    quantization: Quantization = UNQUANTIZED
     checkpoint_dtype: str | None = None
 
     @property

@@ -10,7 +10,6 @@ from engine.kernels.choose import choose_ops
 from engine.kernels.ops import Ops
 from engine.models.checkpoint.weights import load_weights, update_weights
 from engine.models.decoder import Decoder
-from engine.models.formats import FORMATS
 from engine.models.parallel import Group
 from engine.protocol.commands import Command, UpdateWeights
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
@@ -31,7 +30,6 @@ def checked_ops(setup: WorkerSetup) -> Ops:
             raise StartupError("device is 'cuda', and torch finds no GPU; use device 'cpu'")
         if setup.dtype == "bfloat16" and torch.cuda.get_device_capability() < BFLOAT16_CAPABILITY:
             raise StartupError("bfloat16 needs compute capability 8.0; use dtype 'float16'")
-    FORMATS[setup.spec.quantization.format].check(setup.config, device, getattr(torch, setup.dtype))
     return choose_ops(setup.config, device)
 
 

@@ -55,13 +55,16 @@ def attend(
             cache[:, pages[slot, :behind]] = torch.nan
             table.pages[1][slot, :behind] = blank
     qkv = torch.randn(layout.shape.tokens, heads[0] + 2, heads[2], device=device).to(dtype)
+    scales = 0.5 + torch.rand(2, heads[1], device=device) / 2 if fp8 else None
     outputs = []
     for attention in (_build(kind, spec, table), TorchAttention(spec, table)):
         staging = Staging(1 << 16, torch.device(device))
         attention.plan(layout, staging)
         staging.upload()
         attention.prepare()
-        outputs.append(attention.run(1, cache, qkv[:, : heads[0]])[: len(layout.slots)].cpu())
+        outputs.append(
+            attention.run(1, cache, qkv[:, : heads[0]], scales)[: len(layout.slots)].cpu()
+        )
     assert outputs[1].abs().max() > 0.2
     if fp8 and not on_gpu:  # Triton multiplies in float16 then.
         return torch.testing.assert_close(*outputs, atol=4e-3, rtol=0)

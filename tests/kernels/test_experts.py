@@ -109,7 +109,7 @@ def test_a_fixed_tiling_gives_a_token_the_same_bits_in_any_batch(kernels, kernel
 
     def run(rows):
         return kernels.experts(
-            x[rows], gate_up, down, weights[rows], ids[rows], "silu", kernels.SOME
+            x[rows], gate_up, down, weights[rows], ids[rows], "silu", deterministic=True
         )
 
     whole = run(slice(None))

@@ -67,6 +67,16 @@ def test_an_fp8_cache_is_written_as_by_the_twin_and_saturates(random, kernel_dev
     assert caches[0, 1, 2, 1, 0, -2:].tolist() == [448, -448]
 
 
+def test_keys_and_values_are_stored_divided_by_their_heads_scales(random, kernel_device):
+    qkv, scales = random(3, 6 * 32), random(2, 2).exp()
+    caches = torch.zeros(2, 2, 4, 4, 2, 32, device=kernel_device)
+    places = torch.tensor([9, 3, 15], dtype=torch.int32, device=kernel_device)
+    for kernels, cache in zip((layers, twin), caches, strict=True):
+        kernels.rotate_and_store(qkv.clone(), None, places * 0, cache, places, kv_scales=scales)
+    torch.testing.assert_close(*caches)
+    torch.testing.assert_close(caches[0, 1, 2, 1, 1] * scales[1, 1], qkv[0, -32:])
+
+
 def test_a_cache_whose_pages_lie_apart_is_written_only_inside_them(random):
     qkv, pool = random(3, 4 * 32), random(2, 4, 3 * 4 * 32)
     pools = [pool.clone(), pool.clone()]

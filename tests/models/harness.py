@@ -15,6 +15,7 @@ from engine.models.families import read_spec
 from engine.models.parallel import Group
 
 TOLERANCE = 1e-4
+WEIGHT_ONLY = Ops(multiplies_fp8=False)  # As on an A100: no input is rounded.
 
 
 def random_tokens(count, seed=0):
@@ -51,16 +52,17 @@ def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32
     return decoder
 
 
-def decoder_logits(decoder, tokens=TOKENS, decoded=4):
+def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
     """Logits at every position, from one prefill and then `decoded` single tokens."""
     spec, length, device = decoder.spec, len(tokens), decoder.shard.device
     ids = torch.tensor(tokens, dtype=torch.int32, device=device)
     positions = torch.arange(length, dtype=torch.int32, device=device)
     offset = decoder.long_rope_offset if length > (spec.long_rope_after or length) else 0
 
-    def attend(mixer, cache, rows, queries):
+    def attend(mixer, cache, rows, queries, kv_scales):
         repeats = queries.shape[1] // cache.shape[3]
-        keys, values = cache[:, :, 0].float().repeat_interleave(repeats, dim=2)
+        held = cache[:, :, 0].float() * (1 if kv_scales is None else kv_scales[:, None, :, None])
+        keys, values = held.repeat_interleave(repeats, dim=2)
         scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * mixer.scale
         if mixer.cap:
             scores = (scores / mixer.cap).tanh() * mixer.cap
@@ -71,7 +73,8 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4):
 
     mixers = [layer.mixer for layer in spec.layers]
     shapes = [(2, length, 1, m.local_heads(decoder.group.size)[1], m.head_dim) for m in mixers]
-    pools = [torch.zeros(shape, device=device, dtype=decoder.shard.dtype) for shape in shapes]
+    cache_type = cache_type or decoder.shard.dtype
+    pools = [torch.zeros(shape, device=device, dtype=cache_type) for shape in shapes]
     logits = torch.empty(length, spec.vocab_size + 3, device=device)[:, : spec.vocab_size]
     for rows in positions.split([length - decoded] + [1] * decoded):
         caches = [

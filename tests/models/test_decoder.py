@@ -120,7 +120,7 @@ def test_a_llama_layer_is_nine_launches(tmp_path):
     ops = Ops(**{op.name: launches.record(op.name, op.default) for op in fields(Ops)})
     decoder = load_decoder(save_tiny(tmp_path, tokenizer=False), ops=ops)
     rows, cache = torch.arange(3, dtype=torch.int32), torch.zeros(2, 1, 4, 2, 16)
-    attend = launches.record("attend", lambda queries: queries.contiguous())
+    attend = launches.record("attend", lambda queries, scales: queries.contiguous())
     logits = torch.empty(3, decoder.spec.vocab_size)
     with launches:
         decoder.logits(decoder.forward(rows, rows, [LayerCache(cache, rows, attend)] * 2), logits)

@@ -133,7 +133,7 @@ def test_yarn_extends_the_context(tmp_path):
         ("mamba", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*llama, mistral"),
         ("phi3small", {}, "block-sparse"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"hidden_act": "mish"}, "hidden_act 'mish'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor"),

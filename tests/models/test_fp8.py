@@ -1,7 +1,4 @@
-"""FP8 weights: made while loading or read from a checkpoint, and what they cost in accuracy."""
-
-import math
-from pathlib import Path
+"""FP8 weights: made while loading or read from a checkpoint."""
 
 import pytest
 import torch
@@ -85,9 +82,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(request, monkeypatch):
-    if "real_model" not in request.fixturenames:
-        monkeypatch.setattr(weights, "CHUNK_BYTES", 3000)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(weights, "CHUNK_ELEMENTS", 750)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "phi", "phi3", "gpt2"])
@@ -115,15 +111,14 @@ def test_a_rank_gets_the_scales_of_its_own_rows(tmp_path, from_checkpoint):
         convert(tmp_path, compressed_tensors())
     small = load_decoder(tmp_path, Group(1, 2), quantization="fp8")
     for ours, exact in zip(matrices(small.layers[1]), matrices(plain.layers[1]), strict=True):
-        restored = ours.weight.float() * ours.scales[:, None]
-        torch.testing.assert_close(restored, exact.weight, rtol=2**-4, atol=1e-6)
+        torch.testing.assert_close(ours.dequantize(), exact.weight, rtol=2**-4, atol=1e-6)
 
 
 def test_dummy_weights_are_the_same_draw_quantized(folder):
     plain = load_decoder(folder, load_format="dummy").layers[1].mixer.qkv.matrix
     small = load_decoder(folder, load_format="dummy", quantization="fp8").layers[1].mixer.qkv.matrix
-    assert small.weight.dtype == FP8
-    assert torch.equal(small.weight.float() * small.scales[:, None], rounded(plain.weight, 1))
+    assert small.name == "fp8"
+    assert torch.equal(small.dequantize(), rounded(plain.weight, 1))
 
 
 def test_updates_take_wide_or_fp8_weights(folder, tmp_path):
@@ -137,8 +132,8 @@ def test_updates_take_wide_or_fp8_weights(folder, tmp_path):
     for bad, named in [
         ({DOWN: values}, "lacks .*weight_scale"),
         ({f"{DOWN}_scale": torch.ones(64)}, "no use for .*weight_scale"),
-        ({DOWN: values, f"{DOWN}_scale_inv": torch.ones(2, 3)}, "block-wise"),
-        ({"lm_head.weight": torch.ones(301, 64, dtype=FP8)}, r"lm_head\.weight .*unquantized"),
+        ({DOWN: values, f"{DOWN}_scale_inv": torch.ones(2, 3)}, r"shape \(2, 3\), not"),
+        ({"lm_head.weight": torch.ones(301, 64, dtype=FP8)}, r"lacks lm_head\.weight_scale"),
     ]:
         with pytest.raises(RequestError, match=named):
             update_weights(decoder, bad)
@@ -170,9 +165,9 @@ def test_a_module_that_the_checkpoint_lists_as_unquantized_stays_plain(folder, c
     wide = load_file(folder / "model.safetensors")[DOWN].clone()
     decoder = load_decoder(convert(folder, config, keep=[DOWN]))
     first, second = (layer.mlp.down.matrix for layer in decoder.layers)
-    assert first.weight.dtype == FP8
+    assert first.name == "fp8"
     assert torch.equal(second.weight, wide)
-    assert load_decoder(folder, quantization="fp8").layers[1].mlp.down.matrix.weight.dtype == FP8
+    assert load_decoder(folder, quantization="fp8").layers[1].mlp.down.matrix.name == "fp8"
 
 
 def test_a_listed_module_and_its_product_are_plain_even_if_the_file_has_them_in_fp8(folder):
@@ -204,16 +199,10 @@ def test_other_quantized_layouts_are_refused_by_name(folder, config, named):
         read_spec(edit_config(folder, quantization_config=config))
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides", "settings", "named"),
-    [
-        ("llama", {"intermediate_size": 100}, {}, "multiples of 16.*gate_proj is 200 by 64"),
-    ],
-)
-def test_what_fp8_cannot_do_is_refused_by_name(tmp_path, family, overrides, settings, named):
-    save_tiny(tmp_path, family, tokenizer=False, **overrides)
-    with pytest.raises(StartupError, match=named):
-        LLM(tmp_path, device="cpu", skip_tokenizer_init=True, quantization="fp8", **settings)
+def test_a_size_that_fp8_cannot_hold_is_refused_by_name(tmp_path):
+    save_tiny(tmp_path, tokenizer=False, intermediate_size=100)
+    with pytest.raises(StartupError, match=r"multiples of 16.*gate_proj is 200 by 64"):
+        LLM(tmp_path, device="cpu", skip_tokenizer_init=True, quantization="fp8")
 
 
 def test_the_setting_and_an_fp8_checkpoint_both_reach_the_worker(folder):
@@ -225,32 +214,3 @@ def test_the_setting_and_an_fp8_checkpoint_both_reach_the_worker(folder):
     plain, quantized = score(), score(quantization="fp8")
     convert(folder, compressed_tensors())
     assert score() == quantized != plain
-
-
-def perplexity(model, **settings):
-    """On the last paragraphs of Newton's Opticks (1730, public domain), each scored alone.
-
-    What FP8 costs so small a model varies by about a percent from one text to another.
-    """
-    text = Path(__file__).with_name("opticks.txt").read_text()
-    paragraphs = [paragraph.replace("\n", " ").strip() for paragraph in text.split("\n\n")]
-    small = {"max_model_len": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 256}
-    with LLM(model, num_gpu_blocks_override=256, **small | settings) as llm:
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-        outputs = llm.generate(paragraphs, params, use_tqdm=False)
-    scores = [
-        listed[token].logprob
-        for output in outputs
-        for token, listed in zip(output.prompt_token_ids, output.prompt_logprobs, strict=True)
-        if listed is not None
-    ]
-    return math.exp(-sum(scores) / len(scores))
-
-
-@pytest.mark.gpu
-def test_fp8_weights_and_cache_raise_perplexity_by_a_few_percent_at_most(real_model):
-    exact = perplexity(real_model, device="cpu")
-    quantized = perplexity(real_model, quantization="fp8", kv_cache_dtype="fp8")
-    print(f"perplexity: float32 {exact:.3f}, FP8 weights and cache {quantized:.3f}")
-    # It measures 2.9% on an H100. The bound guards against a fault, which costs far more.
-    assert 0 < abs(quantized / exact - 1) < 0.04

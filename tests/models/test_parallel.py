@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from engine.errors import RequestError
 from engine.kernels.attention import LayerCache
 from engine.models.checkpoint.weights import update_weights
 from engine.models.parallel import Group
-from tests.models.harness import TOLERANCE, decoder_logits, distance, load_decoder, long_rope
+from tests.models import harness
+from tests.models.harness import TOLERANCE, WEIGHT_ONLY, decoder_logits, distance, long_rope
+from tests.models.packing import LAYOUTS, pack
 from tests.tiny import FAMILIES, save_tiny
 
 # Most have 2 KV heads, fewer than 4 ranks, and no vocabulary divides.
@@ -21,6 +24,16 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
     "a rank with padding alone": ("phi", {"vocab_size": 33}),
     "longrope": ("phi3", long_rope(8)),
 }
+# A dense layer, and one of experts. Four ranks cut the blocks of both, and two cut some.
+PACKED = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 256,
+    "num_experts": 6,
+    "mlp_only_layers": [0],
+}
+NAMES = [*MODELS, *LAYOUTS]
+load_decoder = partial(harness.load_decoder, ops=WEIGHT_ONLY)  # Ranks would round other groups.
 TOKENS = [0, 32, *range(3, 33), 1, 2]
 
 
@@ -75,17 +88,19 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     for name, (family, overrides) in MODELS.items():
         save_tiny(root / name, family, tokenizer=False, **overrides)
+    for layout in LAYOUTS:
+        pack(save_tiny(root / layout, "qwen3_moe", tokenizer=False, **PACKED), layout)
     save_tiny(root / "new", seed=1, tokenizer=False)
     return root
 
 
 @pytest.fixture(scope="module")
 def results(root):
-    return run_ranks(root, list(MODELS), (4, 2), "cpu")
+    return run_ranks(root, NAMES, (4, 2), "cpu")
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_rank_has_one_ranks_logits(root, results, size, name):
     first = results[0][size, name]
     assert distance(first, logits_of(load_decoder(root / name))) < TOLERANCE
@@ -104,7 +119,7 @@ def test_collectives_agree_on_every_rank(results):
 
 @pytest.mark.gpu
 def test_two_ranks_share_a_card_through_gloo(root):
-    names = ["llama", "gemma2", "qwen3_moe", "gpt2"]
+    names = ["llama", "gemma2", "qwen3_moe", "gpt2", "fp8 by block", "gptq desc_act"]
     for rank in run_ranks(root, names, (2,), "cuda"):
         for name in [*names, "new"]:
             assert distance(rank[2, name], logits_of(load_decoder(root / name))) < TOLERANCE
@@ -119,7 +134,7 @@ def test_nccl_collectives_replay_inside_a_graph(root, monkeypatch):
         decoder = load_decoder(root / "llama", Group.current(), device="cuda")
         assert decoder.group.capturable
         tokens, rows = (torch.arange(4, dtype=torch.int32, device="cuda") for _ in range(2))
-        cache = LayerCache(torch.zeros(2, 1, 4, 2, 16, device="cuda"), rows, lambda q: q)
+        cache = LayerCache(torch.zeros(2, 1, 4, 2, 16, device="cuda"), rows, lambda q, scales: q)
 
         def run():
             logits = torch.empty(4, decoder.spec.vocab_size, device="cuda")

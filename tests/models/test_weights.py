@@ -86,7 +86,7 @@ def test_a_cut_off_file_is_named(folder):
 
 def test_tensors_larger_than_a_chunk_arrive_whole(tmp_path, monkeypatch):
     expected = logits_of(save_tiny(tmp_path, "gpt2", tokenizer=False))
-    monkeypatch.setattr(weights, "CHUNK_BYTES", 5000)
+    monkeypatch.setattr(weights, "CHUNK_ELEMENTS", 1250)
     assert torch.equal(logits_of(tmp_path), expected)
 
 
@@ -120,7 +120,7 @@ def test_gemma3_with_a_vision_tower_runs_as_its_language_model(tmp_path):
         ({DOWN: None}, f"lacks {DOWN}"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.zeros(64)}, "no use for .*q_proj.bias"),
         ({DOWN: torch.zeros(1, 96)}, rf"{DOWN} has shape \(1, 96\), not \(64, 96\)"),
-        ({DOWN: torch.zeros(64, 96, dtype=torch.float8_e4m3fn)}, f"{DOWN} is torch.float8"),
+        ({DOWN: torch.zeros(64, 96, dtype=torch.float8_e4m3fn)}, f"{DOWN} is fp8, which"),
     ],
 )
 def test_a_weight_that_does_not_fit_stops_the_load_with_its_name(folder, change, named):
@@ -139,7 +139,7 @@ def test_a_tied_head_of_an_unreadable_type_is_refused_and_activation_scales_go_u
     with pytest.raises(RequestError, match=r"lm_head\.weight is torch\.int8"):
         update_weights(decoder, embedding | {"lm_head.weight": torch.ones(301, 64).char()})
     update_weights(decoder, embedding | {"lm_head.input_scale": torch.ones(1)})
-    assert decoder.head.eq(1).all()
+    assert decoder.head.weight.eq(1).all()
 
 
 def test_dummy_weights_need_only_the_config_and_repeat(folder):

@@ -2,10 +2,10 @@
 
 A pair is one token's choice of one expert, numbered `token * top_k + choice`. A tile is up to
 `rows` pairs of the same expert, which read its weights together. Grids are sized for the worst
-routing, and programs without a tile return at once.
+routing, and programs without a tile return at once. Another rank's experts get no tile.
 """
 
-from functools import cache
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,24 +13,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.layers import activation
+from engine.kernels.gpu.layers import activate, activation
+from engine.kernels.gpu.operands import Operands
 from engine.kernels.gpu.overlap import await_inputs, overlapped
-
-H100_SHARED_BYTES = 227 << 10
+from engine.kernels.gpu.packed_tile import packed_tile
+from engine.kernels.packed import Activations, Matrix, Packed, rounding_for
 
 
 class Tiling(NamedTuple):
     rows: int  # Pairs.
     columns: int  # Rows of the weight.
-    depth_bytes: int  # Of a row, in one step of the loop.
+    depth: int  # Inputs in one step of the loop, if the weights have 16 bits or fewer.
     warps: int
-    together: int  # Tiles that run side by side, and so find each other's weights in L2.
+    stages: int
+    together: int = 1  # Tiles that run side by side, and so find each other's weights in L2.
 
 
+# By `Operands.kind`, and then by the most pairs that an expert may get on average.
 # Small tiles give even one token enough programs to fill the memory bus.
-FEW = Tiling(rows=16, columns=64, depth_bytes=256, warps=4, together=1)
-SOME = Tiling(rows=64, columns=128, depth_bytes=128, warps=4, together=1)
-MANY = Tiling(rows=128, columns=256, depth_bytes=128, warps=8, together=8)
+TILINGS = {
+    "plain": {
+        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        64: Tiling(rows=64, columns=128, depth=64, warps=4, stages=4),
+        math.inf: Tiling(rows=128, columns=256, depth=64, warps=8, stages=4, together=8),
+    },
+    "rounded": {
+        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        16: Tiling(rows=32, columns=128, depth=128, warps=4, stages=3),
+        64: Tiling(rows=64, columns=128, depth=128, warps=4, stages=4),
+        math.inf: Tiling(rows=64, columns=128, depth=128, warps=4, stages=4, together=8),
+    },
+    "widened": {
+        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        24: Tiling(rows=32, columns=128, depth=128, warps=4, stages=3),
+        64: Tiling(rows=64, columns=128, depth=128, warps=4, stages=3),
+        math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),
+    },
+}
+DETERMINISTIC_PAIRS = 64
 
 
 def route(scores: Tensor, top_k: int, kind: str, jitter: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -46,55 +66,82 @@ def route(scores: Tensor, top_k: int, kind: str, jitter: float = 0.0) -> tuple[T
 
 
 def experts(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    x: Activations,
+    gate_up: Matrix,
+    down: Matrix,
     weights: Tensor,
     ids: Tensor,
     kind: str,
-    tiling: Tiling | None = None,
+    *,
+    deterministic: bool = False,
 ) -> Tensor:
-    """With a fixed `tiling`, a token's result has the same bits in any batch."""
+    """If `deterministic`, one tiling serves every batch, so a token's bits don't depend on it."""
     tokens, top_k = ids.shape
-    count, hidden, width = down.shape
-    pairs = tokens * top_k
-    overlap = overlapped(x.device)
-    tiling = tiling or (FEW if pairs <= 8 * count else SOME if pairs <= 64 * count else MANY)
-    # So few pairs seldom share an expert: each is then its own tile, which saves a launch.
-    grouped = tokens > 1 and 4 * pairs > count
-    members = sizes = ids
-    if grouped:
-        members = ids.new_empty(count, tokens)
-        sizes = ids.new_empty(count)
-        choices = triton.next_power_of_2(top_k)
-        _group[(count,)](ids, members, sizes, tokens, top_k, choices, 512, **overlap)
-    tiles = min(pairs, pairs // tiling.rows + count) if grouped else pairs
-    stage_bytes = (tiling.rows + tiling.columns) * tiling.depth_bytes
-    stages = min(4, _shared_bytes(x.device) // stage_bytes)
-
-    def multiply(inputs: Tensor, matrices: Tensor, out: Tensor, kind: str | None) -> Tensor:
-        _, outputs, depth = matrices.shape
-        blocks = triton.cdiv(outputs, tiling.columns)
-        _multiply[tiling.together, blocks, triton.cdiv(tiles, tiling.together)](
-            inputs, inputs.stride(0), matrices, out, weights, ids, members, sizes,
-            tokens, int(grouped), kind, count, triton.next_power_of_2(count), top_k,
-            outputs, depth, tiling.rows, tiling.columns, tiling.depth_bytes // x.element_size(),
-            num_warps=tiling.warps, num_stages=stages, **overlap,
-        )  # fmt: skip
-        return out
-
-    inner = multiply(x, gate_up, x.new_empty(pairs, width), kind)
-    terms = multiply(inner, down, x.new_empty(pairs, hidden), None)
-    total = x.new_empty(tokens, hidden)
-    _add_up[tokens, triton.cdiv(hidden, 1024)](terms, total, hidden, top_k, 1024, **overlap)
+    count, hidden, _ = down.shape
+    routed = Routed(weights, ids, count, deterministic=deterministic)
+    if rounding_for(gate_up) or rounding_for(down):
+        inner = activate(routed.multiply(x, gate_up), kind, True, rounding_for(down))
+    else:
+        inner = routed.multiply(x, gate_up, activation=kind)
+    terms = routed.multiply(inner, down, weighted=True)
+    total = terms.new_empty(tokens, hidden)
+    _add_up[tokens, triton.cdiv(hidden, 1024)](
+        terms, ids, total, count, hidden, top_k, 1024, **overlapped(ids.device)
+    )
     return total
 
 
-@cache
-def _shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter.
-        return H100_SHARED_BYTES
-    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+class Routed:
+    """A batch's pairs, listed by expert."""
+
+    def __init__(self, weights: Tensor, ids: Tensor, count: int, *, deterministic: bool) -> None:
+        tokens, top_k = ids.shape
+        self._weights = weights
+        self._ids = self._members = self._sizes = ids
+        self._deterministic = deterministic
+        # So few pairs seldom share an expert: each is then its own tile, which saves a launch.
+        self._grouped = tokens > 1 and 4 * ids.numel() > count
+        if self._grouped:
+            self._members = ids.new_empty(count, tokens)
+            self._sizes = ids.new_empty(count)
+            _group[(count,)](
+                ids, self._members, self._sizes, tokens,
+                top_k, triton.next_power_of_2(top_k), 512, **overlapped(ids.device),
+            )  # fmt: skip
+
+    def multiply(
+        self,
+        x: Activations,
+        matrices: Matrix,
+        *,
+        activation: str | None = None,
+        weighted: bool = False,
+    ) -> Tensor:
+        """A row for each pair. `x` has one for each pair too if `weighted`, else for each token."""
+        ids = self._ids
+        tokens, top_k = ids.shape
+        count, outputs, _ = matrices.shape
+        pairs = ids.numel()
+        pairs_a_row = 1 if weighted else top_k
+        if isinstance(matrices, Packed) and matrices.order is not None:
+            assert isinstance(x, Tensor)
+            order = matrices.order[ids.flatten().clamp(0, count - 1)]
+            x = x[:, None].expand(-1, pairs_a_row, -1).flatten(0, 1).gather(1, order.long())
+            pairs_a_row = 1
+        operands = Operands.of(x, matrices)
+        load = DETERMINISTIC_PAIRS if self._deterministic else pairs / count
+        tiling = next(tiling for most, tiling in TILINGS[operands.kind].items() if load <= most)
+        depth, stages = operands.fit(tiling.rows, tiling.columns, tiling.depth, tiling.stages)
+        tiles = min(pairs, pairs // tiling.rows + count) if self._grouped else pairs
+        blocks = triton.cdiv(outputs, tiling.columns)
+        out = ids.new_empty(pairs, outputs // 2 if activation else outputs, dtype=x.dtype)
+        _multiply[tiling.together, blocks, triton.cdiv(tiles, tiling.together)](
+            *operands, out, self._weights if weighted else None, ids, self._members, self._sizes,
+            tokens, int(self._grouped), activation, count, triton.next_power_of_2(count), top_k,
+            pairs_a_row, outputs, tiling.rows, tiling.columns, depth, stages,
+            num_warps=tiling.warps, num_stages=stages, **overlapped(ids.device),
+        )  # fmt: skip
+        return out
 
 
 @triton.jit
@@ -155,14 +202,15 @@ def _group(
     tl.store(sizes + expert, size)
 
 
-@triton.jit(do_not_specialize=["tokens", "grouped"])
+@triton.jit(do_not_specialize=["x_scale_stride", "tokens", "grouped"])
 def _multiply(
-    inputs, stride, matrices, out, weights, ids, members, sizes, tokens, grouped,
-    ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    x, x_stride, x_scales, x_scale_stride, codes, scales, zeros, row_scales,
+    ENCODING: tl.constexpr, INPUTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    out, weights, ids, members, sizes, tokens, grouped, ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """With an activation, tokens by gate and up; without, pairs by down, times their weights."""
     await_inputs(OVERLAP)
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     block = tl.program_id(1)
@@ -180,37 +228,49 @@ def _multiply(
         expert = tl.load(ids + tile, tile < tokens * TOP_K, EXPERTS)
         live = row == 0
         pair = tl.zeros([ROWS], tl.int32) + tile
-    if expert >= EXPERTS:
+    if expert < 0 or expert >= EXPERTS:
         return
 
-    column = block * COLUMNS + tl.arange(0, COLUMNS)
-    step = tl.arange(0, STEP)
     # Columns past the end wrap around, so the loop needs no mask for them.
-    matrix_row = column % OUTPUTS
-    input_row = pair
+    matrix_row = (block * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
     if ACTIVATION is not None:
         # Gate and up take turns, which leaves each two in one thread's registers.
         matrix_row = matrix_row // 2 + matrix_row % 2 * (OUTPUTS // 2)
-        input_row = pair // TOP_K
-    left = inputs + input_row.to(tl.int64)[:, None] * stride + step[None, :]
-    right = matrices + (expert.to(tl.int64) * OUTPUTS + matrix_row)[None, :] * DEPTH + step[:, None]
-    product = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, DEPTH, STEP):
-        if DEPTH % STEP == 0:
-            a = tl.load(left + start, live[:, None], 0.0)
-            b = tl.load(right + start)
-        else:
-            inside = start + step < DEPTH
-            a = tl.load(left + start, live[:, None] & inside[None, :], 0.0)
-            b = tl.load(right + start, inside[:, None], 0.0)
-        product = tl.dot(a, b, product, input_precision="ieee")
+    matrix_row = expert.to(tl.int64) * OUTPUTS + matrix_row
+    x_row = (pair // PAIRS_A_ROW).to(tl.int64)
+    if ENCODING is None:
+        product = _plain_tile(x + x_row * x_stride, live, codes, matrix_row, INPUTS, DEPTH)
+    else:
+        product = packed_tile(
+            x, x_stride, x_scales, x_scale_stride, codes, scales, zeros, row_scales,
+            ENCODING, INPUTS, BLOCK_ROWS, GROUP, x_row, live, matrix_row, 0, INPUTS, DEPTH, STAGES,
+        )  # fmt: skip
 
+    if weights is not None:
+        product *= tl.load(weights + pair, live, 0.0)[:, None]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS // 2, 2]))
         _store(out, activation(gate, ACTIVATION) * up, pair, live, block, OUTPUTS // 2)
     else:
-        weight = tl.load(weights + pair, live, 0.0)
-        _store(out, product * weight[:, None], pair, live, block, OUTPUTS)
+        _store(out, product, pair, live, block, OUTPUTS)
+
+
+@triton.jit
+def _plain_tile(x_rows, live, matrices, matrix_row, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    step = tl.arange(0, DEPTH)
+    left = x_rows[:, None] + step[None, :]
+    right = matrices + matrix_row[None, :] * INPUTS + step[:, None]
+    product = tl.zeros([x_rows.shape[0], matrix_row.shape[0]], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        if INPUTS % DEPTH == 0:
+            a = tl.load(left + start, live[:, None], 0.0)
+            b = tl.load(right + start)
+        else:
+            inside = start + step < INPUTS
+            a = tl.load(left + start, live[:, None] & inside[None, :], 0.0)
+            b = tl.load(right + start, inside[:, None], 0.0)
+        product = tl.dot(a, b, product, input_precision="ieee")
+    return product
 
 
 @triton.jit
@@ -222,8 +282,8 @@ def _store(out, values, pair, live, block, WIDTH: tl.constexpr):
 
 @triton.jit
 def _add_up(
-    terms, total, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    terms, ids, total, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A fixed order of addition, which atomics in the product would not give."""
     await_inputs(OVERLAP)
@@ -231,5 +291,8 @@ def _add_up(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(TOP_K):
-        values += tl.load(terms + (token * TOP_K + k) * HIDDEN + column, column < HIDDEN, 0.0)
+        pair = token * TOP_K + k
+        expert = tl.load(ids + pair)
+        term = tl.load(terms + pair * HIDDEN + column, column < HIDDEN, 0.0)
+        values += tl.where((expert >= 0) & (expert < EXPERTS), term, 0.0)
     tl.store(total + token * HIDDEN + column, values.to(total.dtype.element_ty), column < HIDDEN)

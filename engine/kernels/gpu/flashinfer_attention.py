@@ -160,7 +160,10 @@ class FlashInferAttention:
     def prepare(self) -> None:
         self._listed_group = None
 
-    def run(self, group: int, cache: Tensor, queries: Tensor) -> Tensor:
+    def run(
+        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+    ) -> Tensor:
+        assert kv_scales is None  # It is never chosen for an FP8 cache.
         if group != self._listed_group:  # A group's layers follow each other, so this is seldom.
             self._listed_group = group
             self._prefill.list_pages(group)
@@ -170,7 +173,7 @@ class FlashInferAttention:
         overlap = self._can_overlap and self._prefill.batch is None
         self._prefill.run(cache, queries, out, overlap=overlap)
         self._decode.run(cache, queries, out, overlap=overlap)
-        return self._triton.run(group, cache, queries, out) if self._delegated else out
+        return self._triton.run(group, cache, queries, out=out) if self._delegated else out
 
     def _plan_decodes(self, layout: Layout, staging: Staging) -> None:
         shape = layout.shape

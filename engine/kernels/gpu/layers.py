@@ -1,15 +1,14 @@
 """Fused norm, activation, and RoPE with the write to the KV cache."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.gpu.overlap import await_inputs, overlapped
+from engine.kernels.gpu.rounding import FP8_MAX, Result, columns_at_once, store_row, warps_for
+from engine.kernels.packed import Activations, Rounding
 
-FP8_MAX = tl.constexpr(448.0)
 HEADS_AT_ONCE = 16
-ACTIVATED_AT_ONCE = 1024
 
 
 def norm(
@@ -19,23 +18,27 @@ def norm(
     eps: float,
     kind: str,
     residual: Tensor | None = None,
-) -> Tensor:
-    out = torch.empty_like(x)
-    block = triton.next_power_of_2(x.shape[1])
-    _norm[(len(x),)](
-        x, weight, bias, residual, out, eps, x.shape[1], block, kind,
-        num_warps=min(max(block // 512, 1), 16), **overlapped(x.device),
+    rounding: Rounding | None = None,
+) -> Activations:
+    tokens, width = x.shape
+    result = Result.allocate(x, width, rounding)
+    block = triton.next_power_of_2(width)
+    _norm[(tokens,)](
+        x, weight, bias, residual, eps, *result.arguments, width, block, kind,
+        num_warps=warps_for(block), **overlapped(x.device),
     )  # fmt: skip
-    return out
+    return result.activations
 
 
-def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+def activate(x: Tensor, kind: str, gated: bool, rounding: Rounding | None = None) -> Activations:
     width = x.shape[1] // 2 if gated else x.shape[1]
-    block = ACTIVATED_AT_ONCE
-    out = x.new_empty(len(x), width)
-    grid = (len(x) * triton.cdiv(width, block),)
-    _activate[grid](x, out, width, block, kind, gated, **overlapped(x.device))
-    return out
+    result = Result.allocate(x, width, rounding)
+    block = columns_at_once(width, rounding)
+    _activate[(len(x) * triton.cdiv(width, block),)](
+        x, *result.arguments, width, block, kind, gated,
+        num_warps=warps_for(block), **overlapped(x.device),
+    )  # fmt: skip
+    return result.activations
 
 
 def rotate_and_store(
@@ -47,6 +50,7 @@ def rotate_and_store(
     head_norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
     norm_kind: str = "rms",
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     """The queries are rotated where they are, so the result is a view of `qkv`."""
     page_size, kv_heads, head_dim = cache.shape[-3:]
@@ -54,7 +58,8 @@ def rotate_and_store(
     query_norm, key_norm = head_norms or (None, None)
     parts = triton.cdiv(heads, HEADS_AT_ONCE) + 2 * triton.cdiv(kv_heads, HEADS_AT_ONCE)
     _rotate_and_store[(len(qkv), parts)](
-        qkv, table, table_rows, cache[0], cache[1], locations, query_norm, key_norm, eps,
+        qkv, table, table_rows, cache[0], cache[1], locations, kv_scales,
+        query_norm, key_norm, eps,
         HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, BLOCK=triton.next_power_of_2(head_dim),
         ROTARY=0 if table is None else table.shape[1], GROUP=HEADS_AT_ONCE,
         PLUS_ONE=norm_kind == "rms_plus_one", PAGE=page_size, PAGE_STRIDE=cache.stride(1),
@@ -65,12 +70,14 @@ def rotate_and_store(
 
 @triton.jit
 def _norm(
-    x_ptr, weight_ptr, bias_ptr, residual_ptr, out_ptr, eps,
+    x_ptr, weight_ptr, bias_ptr, residual_ptr, eps,
+    wide_ptr, values_ptr, scales_ptr, scales_stride, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    token = tl.program_id(0).to(tl.int64)
+    at = token * WIDTH + column
     weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
     x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
@@ -86,7 +93,8 @@ def _norm(
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
     if bias_ptr is not None:
         x += tl.load(bias_ptr + column, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + at, x, inside)
+    x = x.to(x_ptr.dtype.element_ty)
+    store_row(x, token, 0, wide_ptr, values_ptr, scales_ptr, scales_stride, GROUP, WIDTH)
 
 
 @triton.jit
@@ -105,24 +113,27 @@ def activation(x, KIND: tl.constexpr):
 
 @triton.jit
 def _activate(
-    x_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr,
-    GATED: tl.constexpr, OVERLAP: tl.constexpr,
+    x_ptr, wide_ptr, values_ptr, scales_ptr, scales_stride, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    first = tl.program_id(0) % blocks * BLOCK
+    column = first + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    x_ptr += row * (2 * WIDTH if GATED else WIDTH) + column
+    cells = x_ptr + token * (2 * WIDTH if GATED else WIDTH) + column
     await_inputs(OVERLAP)
-    x = activation(tl.load(x_ptr, inside).to(tl.float32), KIND)
+    x = activation(tl.load(cells, inside, 0.0).to(tl.float32), KIND)
     if GATED:
-        x *= tl.load(x_ptr + WIDTH, inside).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + column, x, inside)
+        x *= tl.load(cells + WIDTH, inside, 0.0).to(tl.float32)
+    x = x.to(x_ptr.dtype.element_ty)
+    store_row(x, token, first, wide_ptr, values_ptr, scales_ptr, scales_stride, GROUP, WIDTH)
 
 
 @triton.jit
 def _rotate_and_store(
-    qkv_ptr, table_ptr, table_rows_ptr, keys_ptr, values_ptr, locations_ptr,
+    qkv_ptr, table_ptr, table_rows_ptr, keys_ptr, values_ptr, locations_ptr, kv_scales_ptr,
     query_norm_ptr, key_norm_ptr, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROTARY: tl.constexpr, GROUP: tl.constexpr, PLUS_ONE: tl.constexpr, PAGE: tl.constexpr,
@@ -158,10 +169,10 @@ def _rotate_and_store(
                 qkv_ptr + (HEADS + head) * DIM, dim, inside, table_ptr, table_row, key_norm_ptr,
                 eps, DIM, ROTARY, PLUS_ONE,
             )  # fmt: skip
-            _store(keys_ptr + at, x, inside)
+            _store(keys_ptr + at, x, inside, kv_scales_ptr, head)
         else:
             x = tl.load(qkv_ptr + (HEADS + KV_HEADS + head) * DIM + dim, inside).to(tl.float32)
-            _store(values_ptr + at, x, inside)
+            _store(values_ptr + at, x, inside, kv_scales_ptr, KV_HEADS + head)
 
 
 @triton.jit
@@ -187,7 +198,9 @@ def _rotate(
 
 
 @triton.jit
-def _store(pointers, x, inside):
+def _store(pointers, x, inside, scales_ptr, scale_at):
+    if scales_ptr is not None:
+        x /= tl.load(scales_ptr + tl.broadcast_to(scale_at, x.shape), inside, 1.0)
     if pointers.dtype.element_ty.is_fp8():
         x = tl.clamp(x, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     tl.store(pointers, x.to(pointers.dtype.element_ty), inside)

@@ -2,24 +2,26 @@
 
 from functools import partial
 
-from engine.kernels.gpu import adjust, cap, draw, experts, fp8, layers, products, scores, slots
+from engine.kernels.gpu import adjust, cap, draw, experts, layers, products, scores, slots
+from engine.kernels.gpu.packed_products import PackedProducts
 from engine.kernels.ops import Ops
 
 
-def gpu_ops(*, deterministic: bool = False) -> Ops:
+def gpu_ops(*, deterministic: bool = False, multiplies_fp8: bool = True) -> Ops:
     return Ops(
         linear=products.invariant_linear if deterministic else products.linear,
-        fp8_linear=fp8.fp8_linear,
+        packed_linear=PackedProducts(deterministic=deterministic),
         head=products.invariant_head if deterministic else products.head,
         norm=layers.norm,
         activate=layers.activate,
         rotate_and_store=layers.rotate_and_store,
         soft_cap=cap.soft_cap,
         route=experts.route,
-        experts=partial(experts.experts, tiling=experts.SOME) if deterministic else experts.experts,
+        experts=partial(experts.experts, deterministic=deterministic),
         write=slots.write,
         gather=slots.gather,
         adjust=adjust.adjust,
         draw=draw.draw,
         score=scores.score,
+        multiplies_fp8=multiplies_fp8,
     )

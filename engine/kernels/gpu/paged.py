@@ -25,7 +25,8 @@ def _tanh(x):
 
 @triton.jit(do_not_specialize=["window"])
 def attend(
-    queries_ptr, query_stride, keys_ptr, values_ptr, out_ptr, pages_ptr, pages_stride,
+    queries_ptr, query_stride, keys_ptr, values_ptr, kv_scales_ptr, out_ptr,
+    pages_ptr, pages_stride,
     items_ptr, members_ptr, positions_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,
     scale, window, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
@@ -55,6 +56,8 @@ def attend(
     queries = tl.load(queries_ptr + at[:, None] + dim, inside, 0.0)
     if keys_ptr.dtype.element_ty.is_fp8():
         queries = queries.to(tl.float16)  # The hardware widens 8-bit floats to this type only.
+    if kv_scales_ptr is not None:
+        scale *= tl.load(kv_scales_ptr + kv_head)
 
     best = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
@@ -85,6 +88,8 @@ def attend(
         )
 
     sums *= (1.0 / total)[:, None]
+    if kv_scales_ptr is not None:
+        sums *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)
     if piece == WHOLE:
         at = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
         tl.store(out_ptr + at[:, None] + dim, sums, inside)

@@ -84,7 +84,14 @@ class TritonAttention:
     def prepare(self) -> None:
         pass
 
-    def run(self, group: int, cache: Tensor, queries: Tensor, out: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        group: int,
+        cache: Tensor,
+        queries: Tensor,
+        kv_scales: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
         setup = self._setup
         table = self._table
         block = max(triton.next_power_of_2(setup.head_dim), LEAST_DOT)
@@ -94,7 +101,7 @@ class TritonAttention:
             tile = launch.tile
             whole_only = tile is self.prefill_tile and launch.members is None
             paged.attend[(len(launch.items) // ITEM * setup.kv_heads,)](
-                queries, queries.stride(0), cache[0], cache[1], out,
+                queries, queries.stride(0), cache[0], cache[1], kv_scales, out,
                 table.pages[group], table.width, launch.items, launch.members, self._positions,
                 None if whole_only else self._first_pieces, self._pieces, self._piece_weights,
                 setup.scale, self._window, CAP=setup.cap, KV_HEADS=setup.kv_heads,

@@ -37,7 +37,9 @@ class TorchAttention:
     def prepare(self) -> None:
         pass
 
-    def run(self, group: int, cache: Tensor, queries: Tensor) -> Tensor:
+    def run(
+        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+    ) -> Tensor:
         size = self._table.page_size
         out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for tokens, slot, length in self._runs:
@@ -45,7 +47,8 @@ class TorchAttention:
             first_key = max(first_query + 1 - (self._setup.window or length), 0)
             pages = self._table.pages[group][slot, first_key // size : ceil_div(length, size)]
             held = cache.index_select(1, pages).flatten(1, 2)
-            keys, values = held[:, first_key % size :][:, : length - first_key].float()
+            seen = held[:, first_key % size :][:, : length - first_key].float()
+            keys, values = seen if kv_scales is None else seen * kv_scales[:, None, :, None]
             out[tokens] = self._attend(queries[tokens].float(), keys, values)
         return out
 

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from engine.kernels.packed import Activations, Matrix, Packed, Rounded, wide
 from engine.kernels.reference.layers import activate, linear
+from engine.kernels.reference.packed import packed_linear
 
 
 def route(
@@ -29,17 +31,28 @@ def _share_of_first(scores: Tensor, jitter: float) -> Tensor:
 
 
 def experts(
-    x: Tensor,  # [tokens, hidden]
-    gate_up: Tensor,  # [experts, 2 * inner, hidden]
-    down: Tensor,  # [experts, hidden, inner]
+    x: Activations,  # [tokens, hidden]
+    gate_up: Matrix,  # [experts, 2 * inner, hidden]
+    down: Matrix,  # [experts, hidden, inner]
     weights: Tensor,  # [tokens, top_k] float32
-    ids: Tensor,  # [tokens, top_k] int32
+    ids: Tensor,  # [tokens, top_k] int32. An id outside the stacks is another rank's expert.
     kind: str,  # Of activation.
 ) -> Tensor:
     """The weighted sum of each token's gated MLPs: [tokens, hidden]."""
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.unique().tolist():
+    count, hidden, _ = down.shape
+    total = weights.new_zeros(len(ids), hidden)
+    for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        inner = activate(linear(x[tokens], gate_up[expert]), kind, gated=True)
-        total[tokens] += linear(inner, down[expert]) * weights[tokens, choices, None]
+        inner = activate(_multiply(_rows(x, tokens), gate_up[expert]), kind, gated=True)
+        total[tokens] += _multiply(inner, down[expert]) * weights[tokens, choices, None]
     return total.to(x.dtype)
+
+
+def _rows(x: Activations, tokens: Tensor) -> Activations:
+    if isinstance(x, Rounded):
+        return Rounded(x.values[tokens], x.scales[:, tokens], len(tokens), x.dtype)
+    return x[tokens]
+
+
+def _multiply(x: Activations, matrix: Matrix) -> Tensor:
+    return packed_linear(x, matrix) if isinstance(matrix, Packed) else linear(wide(x), matrix)

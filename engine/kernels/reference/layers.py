@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.packed import Activations, Rounding, wide
+from engine.kernels.reference.packed import round_to_fp8
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[tokens, in] by a weight of [out, in]."""
@@ -22,22 +25,29 @@ def norm(
     eps: float,
     kind: str,  # "rms", "rms_plus_one" (scales by 1 + weight) or "layer"
     residual: Tensor | None = None,
-) -> Tensor:
+    rounding: Rounding | None = None,
+) -> Activations:
     """Normalise `x`; or, given a residual, add `x` to it in place and normalise the sum."""
     values = (x if residual is None else residual.add_(x)).float()
     if kind == "layer":
         values = values - values.mean(-1, keepdim=True)
     values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
     values = values * (weight.float() + 1 if kind == "rms_plus_one" else weight.float())
-    return (values if bias is None else values + bias).to(x.dtype)
+    return _result((values if bias is None else values + bias).to(x.dtype), rounding)
 
 
-def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+def activate(x: Tensor, kind: str, gated: bool, rounding: Rounding | None = None) -> Activations:
     """Apply "silu", "gelu", "gelu_tanh" or "relu". A gated `x` is [tokens, gate then up]."""
     gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1.0)
     if kind == "gelu_tanh":
-        return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
-    return (getattr(functional, kind)(gate) * up).to(x.dtype)
+        gate = functional.gelu(gate, approximate="tanh")
+    else:
+        gate = getattr(functional, kind)(gate)
+    return _result((gate * up).to(x.dtype), rounding)
+
+
+def _result(x: Tensor, rounding: Rounding | None) -> Activations:
+    return x if rounding is None else round_to_fp8(x, rounding)
 
 
 def rotate_and_store(
@@ -49,18 +59,22 @@ def rotate_and_store(
     head_norms: tuple[Tensor, Tensor] | None = None,  # RMS weights of a query and a key head
     eps: float = 0.0,
     norm_kind: str = "rms",
+    kv_scales: Tensor | None = None,  # [2, kv_heads]: keys and values are stored divided by these
 ) -> Tensor:
     """Apply RoPE in its half-split form, write keys and values, and return the queries."""
     page_size, kv_heads, head_dim = cache.shape[-3:]
     heads = qkv.view(len(qkv), -1, head_dim)
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if head_norms is not None:
-        queries = norm(queries, head_norms[0], None, eps, norm_kind)
-        keys = norm(keys, head_norms[1], None, eps, norm_kind)
+        queries = wide(norm(queries, head_norms[0], None, eps, norm_kind))
+        keys = wide(norm(keys, head_norms[1], None, eps, norm_kind))
     if table is not None:
         angles = table[table_rows, None]
         queries = _rotate(queries, angles)
         keys = _rotate(keys, angles)
+    if kv_scales is not None:
+        keys = keys / kv_scales[0, :, None]
+        values = values / kv_scales[1, :, None]
     pages = locations // page_size
     offsets = locations % page_size
     cache[0, pages, offsets] = _narrow(keys, cache.dtype)

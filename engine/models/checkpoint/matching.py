@@ -1,43 +1,58 @@
 """Matches a checkpoint's tensors to a shard's weights, and names whatever doesn't fit."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.errors import StartupError
-from engine.models.formats import READABLE_TYPES
+from engine.models.checkpoint.layouts import WIDE_TYPES, take
+from engine.models.checkpoint.names import published
 from engine.models.formats.base import Format
-from engine.models.shard import Shard
-from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
+from engine.models.formats.sources import Coded, Source, Stored, Wide
+from engine.models.shard import Copy, Shard
+from engine.protocol.quantization import Quantization
 
-# Buffers that old checkpoints saved, the parts of Gemma-3 that only images reach, and fixed scales
-# for activations, in place of which each token gets its own.
-NOT_WEIGHTS = re.compile(
-    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector)\.|\.(input|activation)_scale$"
-)
 NAMES_SHOWN = 3
+# Some writers save these where the model has none. They change nothing if they are zero.
+IDLE_IF_ZERO = (".bias", "_zero_point")
 
 
-def match(shard: Shard, given: Mapping[str, Tensor], *, complete: bool) -> dict[str, Format]:
-    """What fills each of `shard.destinations` that `given` holds. Each is known to fit."""
-    tensors = _published(shard.spec, given)
-    if shard.spec.tied_head:
-        _drop_tied_head(shard.spec, tensors)
-    sources = {}
-    for name, destination in shard.destinations.items():
-        if (source := destination.reader.take(destination.stored, tensors)) is not None:
-            sources[name] = source
+class Matched(NamedTuple):
+    """All of it is known to fit."""
+
+    sources: dict[str, Source]  # By their names in `shard.destinations`.
+    orders: list[tuple[Tensor, Tensor]]  # A reordered matrix's `order`, and its new value.
+
+
+def match(
+    shard: Shard, given: Mapping[str, Tensor], quantization: Quantization, *, complete: bool
+) -> Matched:
+    """`quantization` describes the tensors given, which the shard may hold in another way."""
+    tensors = published(shard.spec, given)
+    sources = _take_kv_scales(shard, tensors, complete=complete)
+    for name, (stored, copies) in shard.destinations.items():
+        if name in shard.kv_scale_names or not (source := take(stored, tensors, quantization)):
+            continue
+        sources[name] = source
+        for copy in copies:
+            if obstacle := copy.target.obstacle(source, copy.rows, copy.columns):
+                raise StartupError(f"weight {name} {obstacle}")
+    unused = [
+        name
+        for name, tensor in tensors.items()
+        if not (quantization.is_declared and name.endswith(IDLE_IF_ZERO)) or tensor.float().any()
+    ]
     problems = []
-    if tensors:
-        problems.append(f"the model has no use for {some_of(tensors)}")
+    if unused:
+        problems.append(f"the model has no use for {some_of(unused)}")
     if complete and (missing := shard.destinations.keys() - sources.keys()):
         problems.append(f"the checkpoint lacks {some_of(missing)}")
     if problems:
         raise StartupError("; ".join(problems))
-    return sources
+    return Matched(sources, _agree_on_orders(shard, sources))
 
 
 def some_of(names: Collection[str]) -> str:
@@ -45,48 +60,52 @@ def some_of(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def _published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights among `given`, under the names that they have on the Hub."""
-    mixtures = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, MixtureSpec)]
-    tensors = {}
-    for given_name, whole in given.items():
-        if not isinstance(given_name, str) or not isinstance(whole, Tensor):
-            raise StartupError(f"weight {given_name!r} must be a named torch.Tensor")
-        if NOT_WEIGHTS.search(given_name):
-            continue
-        if type(whole) not in (Tensor, torch.nn.Parameter) or whole.is_meta or whole.is_sparse:
-            raise StartupError(f"weight {given_name} must be a whole, dense tensor with its data")
-        if whole.dtype not in READABLE_TYPES:
+def _take_kv_scales(
+    shard: Shard, tensors: dict[str, Tensor], *, complete: bool
+) -> dict[str, Source]:
+    """A whole checkpoint has them all, or none, which means 1."""
+    expected = [shard.destinations[name].stored for name in shard.kv_scale_names]
+    if complete and tensors.keys().isdisjoint(shard.kv_scale_names):
+        return {stored.name: Wide(torch.ones(stored.shape)) for stored in expected}
+    return {
+        stored.name: _kv_scale(stored, tensors.pop(stored.name))
+        for stored in expected
+        if stored.name in tensors
+    }
+
+
+def _kv_scale(stored: Stored, scale: Tensor) -> Wide:
+    (kv_heads,) = stored.shape
+    is_readable = scale.dtype in WIDE_TYPES and scale.numel() in (1, kv_heads)
+    if not is_readable or not (scale.isfinite() & (scale > 0)).all():
+        raise StartupError(
+            f"{stored.name} must be a positive number, or one for each of {kv_heads} KV heads"
+        )
+    return Wide(scale.flatten().expand(kv_heads))
+
+
+def _agree_on_orders(shard: Shard, sources: dict[str, Source]) -> list[tuple[Tensor, Tensor]]:
+    """The parts of a fused product read one input, so they must order their columns alike."""
+    parts: dict[tuple[Format, int], dict[str, list[Copy]]] = defaultdict(dict)
+    for name, (_, copies) in shard.destinations.items():
+        for copy in copies:
+            if copy.target.order is not None:
+                matrix = copy.target, copy.first_row // copy.target.shape[-2]
+                parts[matrix].setdefault(name, []).append(copy)
+    changes = []
+    for (target, index), named in parts.items():
+        assert target.order is not None
+        held = target.order[index]
+        orders = []
+        for name, (copy, *_) in named.items():
+            if isinstance(source := sources.get(name), Coded):
+                orders.append(source.order[copy.columns].to(held))
+            elif source is None:
+                orders.append(held)
+        if any(not torch.equal(order, orders[0]) for order in orders):
             raise StartupError(
-                f"weight {given_name} is {whole.dtype}; of quantized types only e4m3 is read"
+                f"{some_of(named)} run as one product, and must have the same g_idx; "
+                "give them together"
             )
-        entry = unwrapped(given_name), whole.detach()
-        for name, tensor in _unstack(mixtures[0], *entry) if mixtures else [entry]:
-            if name in tensors:
-                raise StartupError(f"weight {name} is given twice, once as {given_name}")
-            tensors[name] = tensor
-    return tensors
-
-
-def _unstack(mixture: MixtureSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Respell an entry of transformers' `state_dict`, which stacks the experts."""
-    name = re.sub(r"\.mlp\.(gate|router)\.", f".{mixture.name}.gate.", name)
-    stacked = re.fullmatch(r"(.+)\.\w+\.experts\.(gate_up|down)_proj", name)
-    if not stacked or tensor.ndim != 3:
-        yield name, tensor
-        return
-    layer, kind = stacked.groups()
-    gate, up, down = mixture.expert_names
-    roles = [gate, up] if kind == "gate_up" else [down]
-    for expert, matrix in enumerate(tensor):
-        for role, part in zip(roles, matrix.tensor_split(len(roles)), strict=True):
-            yield f"{layer}.{mixture.name}.experts.{expert}.{role}.weight", part
-
-
-def _drop_tied_head(spec: ModelSpec, tensors: dict[str, Tensor]) -> None:
-    head = f"{spec.names.head}.weight"
-    embedding = f"{spec.names.embedding}.weight"
-    if (tied := tensors.pop(head, None)) is not None:
-        other = tensors.setdefault(embedding, tied)
-        if other is not tied and not torch.equal(other, tied.to(other)):
-            raise StartupError(f"tie_word_embeddings is set, but {head} differs from {embedding}")
+        changes += [(held, order) for order in orders[:1]]
+    return changes

@@ -8,6 +8,7 @@ from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.progress import Download
 
+CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
@@ -20,8 +21,8 @@ def checkpoint_name(config: EngineConfig) -> str:
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
-    """The folder that holds the model's config and generation config. Fetches no weights."""
-    folder = _fetch(model, revision, ["config.json", "generation_config.json"])
+    """The folder that holds the model's configs. Fetches no weights."""
+    folder = _fetch(model, revision, CONFIG_FILES)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json; give a model in transformers' format")
     return folder

@@ -2,33 +2,32 @@
 
 import math
 import os
-import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from engine.arithmetic import round_up
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
-from engine.models.checkpoint.matching import match, some_of
+from engine.models.checkpoint.files import open_tensors
+from engine.models.checkpoint.matching import Matched, match, some_of
 from engine.models.checkpoint.source import find_model, find_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
-from engine.models.formats.base import Format
 from engine.models.formats.plain import Plain
-from engine.models.shard import Shard
+from engine.models.formats.sources import ALL, Source, Wide
+from engine.models.shard import Copy, Shard
 from engine.progress import Progress
 from engine.protocol.spec import ModelSpec
 
 READERS = 8
-CHUNK_BYTES = 8 << 20
+CHUNK_ELEMENTS = 4 << 20
+DUMMY_CHUNKS_AT_ONCE = 8
 DUMMY_SPREAD = 1e-3
 DUMMY_SEED = 1234
 
@@ -39,31 +38,24 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     _check_room(shard, config.model)
     if config.load_format == "dummy":
         return _draw(shard)
-    tensors = _open(find_weights(config.model, config.revision, config.load_format))
-    sources = match(shard, tensors, complete=True)
-    wide = {
-        name
-        for name, source in sources.items()
-        for copy in shard.destinations[name].copies
-        if isinstance(source, Plain) and not isinstance(copy.target, Plain)
-    }
-    if wide and config.quantization == "auto":
-        kind = decoder.spec.quantization.format
-        raise StartupError(
-            f"the checkpoint leaves {some_of(wide)} out of {kind.upper()}; "
-            f"quantization {kind!r} converts them too"
-        )
-    _copy(shard, sources)
+    tensors = open_tensors(find_weights(config.model, config.revision, config.load_format))
+    matched = match(shard, tensors, shard.spec.quantization, complete=True)
+    if config.quantization == "auto":
+        _check_none_needs_rounding(shard, matched)
+    _copy(shard, matched)
 
 
 def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, Tensor]) -> None:
     """Copy in a whole checkpoint, or some named tensors. After `RequestError` nothing changed."""
+    shard = decoder.shard
     try:
         if isinstance(weights, str | os.PathLike):
-            _check_same_model(decoder.spec, read_spec(find_model(str(weights))))
-            sources = match(decoder.shard, _open(find_weights(str(weights))), complete=True)
+            theirs = read_spec(find_model(str(weights)))
+            _check_same_model(shard.spec, theirs)
+            tensors = open_tensors(find_weights(str(weights)))
+            matched = match(shard, tensors, theirs.quantization, complete=True)
         elif isinstance(weights, Mapping) and weights:
-            sources = match(decoder.shard, weights, complete=False)
+            matched = match(shard, weights, shard.spec.quantization, complete=False)
         else:
             raise StartupError("weights must be a folder, a Hub name or a dict of named tensors")
         refusal = None
@@ -72,7 +64,23 @@ def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, T
     # Ranks on other nodes may see other files, and either all of them copy or none does.
     if not decoder.group.minimum(int(refusal is None)):
         raise RequestError(refusal or "another rank could not read the weights", "weights")
-    _copy(decoder.shard, sources)
+    _copy(shard, matched)
+
+
+def _check_none_needs_rounding(shard: Shard, matched: Matched) -> None:
+    formats = {
+        name: copy.target.name
+        for name, source in matched.sources.items()
+        for copy in shard.destinations[name].copies
+        if isinstance(source, Wide) and not isinstance(copy.target, Plain)
+    }
+    if formats:
+        kind = min(formats.values())
+        other_way = ", or set quantization 'fp8' to convert them" if kind == "fp8" else ""
+        raise StartupError(
+            f"the checkpoint leaves {some_of(formats)} out of {kind.upper()}; "
+            f"list them as unquantized in its config{other_way}"
+        )
 
 
 def _check_room(shard: Shard, model: str) -> None:
@@ -110,38 +118,31 @@ def _draw(shard: Shard) -> None:
     for weight in shard.weights:
         generator.manual_seed(DUMMY_SEED)  # Weights that ranks repeat must be equal.
         values = torch.empty(weight.shape, device=shard.device, dtype=shard.dtype)
-        weight.fill(Plain(values.uniform_(-DUMMY_SPREAD, DUMMY_SPREAD, generator=generator)))
-    # Biases of that size would outweigh the tokens, and send them all to the same experts.
-    for name, destination in shard.destinations.items():
-        if name.endswith(".bias"):
-            for copy in destination.copies:
-                copy.target.weight.zero_()
+        values.uniform_(-DUMMY_SPREAD, DUMMY_SPREAD, generator=generator)
+        values = values.flatten(0, -2) if values.ndim > 2 else values
+        if weight.order is not None:  # It holds some of the columns, and may pick any.
+            values = values.repeat(1, shard.group.size)
+        whole = Copy(slice(0, len(values)), ALL, weight, first_row=0)
+        for chunk in _cut(whole, DUMMY_CHUNKS_AT_ONCE * CHUNK_ELEMENTS):
+            _fill(Wide(values), chunk)
+    for name, (stored, copies) in shard.destinations.items():
+        is_kv_scale = name in shard.kv_scale_names
+        # Biases of that size would outweigh the tokens, and send them all to the same experts.
+        if is_kv_scale or name.endswith(".bias"):
+            for copy in copies:
+                _fill(Wide(torch.full(stored.shape, float(is_kv_scale))), copy)
 
 
-def _open(files: list[Path]) -> dict[str, Tensor]:
-    """Map the files into memory. Only the bytes that a rank copies are ever read."""
-    tensors: dict[str, Tensor] = {}
-    for path in files:
-        try:
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    tensors |= {name: file.get_tensor(name) for name in file.offset_keys()}
-            else:
-                mappable = zipfile.is_zipfile(path)
-                tensors |= torch.load(path, "cpu", weights_only=True, mmap=mappable)
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            reason = re.split(r"\n|\. ", str(error))[0]
-            raise StartupError(f"can't read {path} as plain tensors: {reason}") from error
-    return tensors
-
-
-def _copy(shard: Shard, sources: dict[str, Format]) -> None:
+@torch.inference_mode()
+def _copy(shard: Shard, matched: Matched) -> None:
     """Copy in chunks from several threads: one thread's page faults can't keep a disk busy."""
+    for order, value in matched.orders:
+        order.copy_(value)
     chunks = [
-        chunk
-        for name, source in sources.items()
-        for piece, target in shard.destinations[name].copies
-        for chunk in _cut(source[piece], target)
+        (source, chunk)
+        for name, source in matched.sources.items()
+        for copy in shard.destinations[name].copies
+        for chunk in _cut(copy, CHUNK_ELEMENTS)
     ]
     on_gpu = shard.device.type == "cuda"
     if on_gpu:  # The readers' stream doesn't wait for this thread's.
@@ -153,14 +154,15 @@ def _copy(shard: Shard, sources: dict[str, Format]) -> None:
         torch.cuda.synchronize()
 
 
-def _cut(source: Format, target: Format) -> Iterator[tuple[Format, Format]]:
-    rows, *row_shape = target.shape
-    step = max(1, CHUNK_BYTES // (source.weight.itemsize * math.prod(row_shape)))
-    for start in range(0, rows, step):
-        piece = slice(start, start + step)
-        yield source[piece], target[piece]
+def _cut(copy: Copy, elements: int) -> Iterator[Copy]:
+    rows, columns, target, first_row = copy
+    width = target.shape[-1] if len(target.shape) > 1 else 1
+    step = round_up(math.ceil(elements / width), target.row_step)
+    for start in range(rows.start, rows.stop, step):
+        piece = slice(start, min(start + step, rows.stop))
+        yield Copy(piece, columns, target, first_row + start - rows.start)
 
 
 @torch.inference_mode()
-def _fill(source: Format, target: Format) -> None:
-    target.fill(source)
+def _fill(source: Source, copy: Copy) -> None:
+    copy.target.fill(copy.first_row, source, copy.rows, copy.columns)

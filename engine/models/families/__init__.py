@@ -13,7 +13,7 @@ from engine.models.families.llamas import llama, mistral, mixtral
 from engine.models.families.phis import phi, phi3, phimoe
 from engine.models.families.quantization_config import read_quantization
 from engine.models.families.qwens import qwen2, qwen3, qwen3_moe
-from engine.protocol.spec import ModelSpec, Quantization
+from engine.protocol.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
     "llama": llama,
@@ -36,18 +36,18 @@ GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 def read_spec(folder: Path, quantization: str = "auto") -> ModelSpec:
     """Describe the model in a folder, or name what keeps it from running.
 
-    A `quantization` other than "auto" is the format of all its layers, whatever the checkpoint's.
+    A `quantization` of "fp8" converts the layers that the checkpoint leaves plain.
     """
     path = folder / "config.json"
     try:
         config = ConfigJson(json.loads(path.read_bytes()))
         spec = _family_of(config, folder)(config)
-        stored = read_quantization(config)
+        stored = read_quantization(config, folder)
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"{path} is not a readable model config: {error}") from error
     return replace(
         spec,
-        quantization=stored if quantization == "auto" else Quantization(quantization),
+        quantization=stored if quantization == "auto" else stored.all_in_fp8(),
         checkpoint_dtype=config.get("dtype") or config.get("torch_dtype"),
     )
 

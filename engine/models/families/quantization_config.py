@@ -1,46 +1,248 @@
-"""Reads a config's `quantization_config`: the checkpoint's format, and what it leaves plain."""
+"""Reads what each writer of quantized checkpoints says of them, and refuses what we can't run."""
 
+import json
 import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
-from engine.protocol.spec import Quantization, unwrapped
+from engine.protocol.quantization import FP8_BY_ROW, PLAIN, UNQUANTIZED, Quantization, Scheme
+from engine.protocol.spec import unwrapped
 
-UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")  # Each writer's own.
+MODELOPT_FILE = "hf_quant_config.json"
+# Each writer has its own name for the list.
+UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+LEAST_GROUP = 16
+MXFP4 = Scheme("mxfp4", block=(1, 32))
+NVFP4 = Scheme("nvfp4", block=(1, 16))
+MODELOPT_SCHEMES = {
+    "FP8": FP8_BY_ROW,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8_BY_ROW,
+    "FP8_PB_WO": Scheme("fp8", block=(128, 128)),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
 
-
-def read_quantization(config: ConfigJson) -> Quantization:
-    """FP8 that is scaled by tensor or by row. Other quantization is refused."""
-    if not config.get("quantization_config"):
-        return Quantization()
-    given = ConfigJson(config["quantization_config"])
-    given.choice("quant_method", dict.fromkeys(["fp8", "compressed-tensors"]))
-    if given.get("weight_block_size"):
-        raise StartupError("config.json: block-wise FP8 (weight_block_size) is not supported")
-    given.refuse("kv_cache_scheme", "sparsity_config", "transform_config")
-    if given["quant_method"] == "compressed-tensors":
-        _check_compressed_tensors(given)
-    listed = [module for key in UNQUANTIZED_KEYS for module in given.get(key) or ()]
-    return Quantization("fp8", tuple(map(_pattern, listed)))
-
-
-def _check_compressed_tensors(given: ConfigJson) -> None:
-    given.choice("format", {"float-quantized": None})
-    for group in given.get("config_groups", {}).values():
-        ConfigJson(group).refuse("output_activations")
-        for part, finest in [("weights", "channel"), ("input_activations", "token")]:
-            scheme = ConfigJson(group.get(part) or {})
-            if (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
-                raise StartupError(f"config.json: a quantized model's {part} must be 8-bit floats")
-            scheme.choice("strategy", dict.fromkeys(["tensor", finest]))
+Rules = list[tuple[str, Scheme]]
 
 
-def _pattern(entry: str) -> str:
-    """An entry is a regex behind "re:", or else a module's name or its end, perhaps with stars."""
-    if not entry.startswith("re:"):
-        name = ".*".join(map(re.escape, unwrapped(entry).split("*")))
-        return rf"(.*\.)?{name}(\.|$)"
+def read_quantization(config: ConfigJson, folder: Path) -> Quantization:
+    declared = config.get("quantization_config")
+    declared = declared or (config.get("text_config") or {}).get("quantization_config")
+    given = ConfigJson(declared or {})
+    by_modelopt = given.get("quant_method", "modelopt") == "modelopt"
+    if by_modelopt and (folder / MODELOPT_FILE).is_file():
+        given = ConfigJson(given | _read_modelopt_file(folder / MODELOPT_FILE))
+        given.file = MODELOPT_FILE
+    if not given:
+        return UNQUANTIZED
+    if "quant_algo" in given:
+        given.setdefault("quant_method", "modelopt")
+    default, rules = given.choice("quant_method", WRITERS)(given)
+    unquantized = [module for key in UNQUANTIZED_KEYS for module in given.names(key)]
+    return Quantization(default, (*_rules(unquantized, PLAIN), *rules), is_declared=True)
+
+
+def _read_modelopt_file(path: Path) -> dict[str, Any]:
     try:
-        return re.compile(entry.removeprefix("re:")).pattern
+        content = json.loads(path.read_bytes())
+        return dict(content.get("quantization", content))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise StartupError(f"{path} is not a readable quantization config: {error}") from error
+
+
+def _fp8(given: ConfigJson) -> tuple[Scheme, Rules]:
+    """As Qwen, DeepSeek and transformers write it."""
+    given.with_defaults(fmt="e4m3").choice("fmt", dict.fromkeys(["e4m3", "float8_e4m3fn"]))
+    if not given.get("weight_block_size"):
+        return FP8_BY_ROW, []
+    return replace(FP8_BY_ROW, block=_block(given, "weight_block_size")), []
+
+
+def _compressed_tensors(given: ConfigJson) -> tuple[Scheme, Rules]:
+    given.refuse("sparsity_config", "transform_config")
+    _check_kv_cache_scheme(given)
+    default = PLAIN
+    rules: Rules = []
+    for group in map(ConfigJson, (given.get("config_groups") or {}).values()):
+        if not group.get("weights"):  # It describes attention's inputs, which the cache decides.
+            continue
+        group["format"] = group.get("format") or given.get("format")
+        scheme = _compressed_scheme(group)
+        targets = group.names("targets") or ["Linear"]
+        if "Linear" in targets:
+            default = scheme
+        rules += _rules([target for target in targets if target != "Linear"], scheme)
+    return default, rules
+
+
+def _compressed_scheme(group: ConfigJson) -> Scheme:
+    group.refuse("output_activations")
+    formats = {
+        "float-quantized": ("float", 8),
+        "naive-quantized": ("float", 8),
+        "pack-quantized": ("int", 4),
+        "nvfp4-pack-quantized": ("float", 4),
+        "mxfp4-pack-quantized": ("float", 4),
+    }
+    kind, bits = group.choice("format", formats)
+    weights = ConfigJson(group["weights"])
+    inputs = group.get("input_activations")
+    if (weights.get("type"), weights.get("num_bits")) != (kind, bits):
+        raise StartupError(
+            f"config.json: {group['format']} weights must be {bits}-bit {kind}s; got "
+            f"{weights.get('num_bits')}-bit {weights.get('type')}s"
+        )
+    is_symmetric = weights.get("symmetric", True)
+    if kind == "int":
+        group.refuse("input_activations")
+        is_grouped = weights.choice("strategy", {"group": True, "channel": False})
+        return Scheme(
+            "int4",
+            block=(1, _group(weights, "group_size") if is_grouped else None),
+            zero_points=not is_symmetric,
+            reordered=is_grouped and weights.get("actorder") in ("group", "dynamic", True),
+        )
+    if not is_symmetric:
+        raise StartupError("config.json: floats with symmetric=False are not supported")
+    if bits == 4:  # Whatever it says of the inputs, they keep the model's type.
+        return _with_its_group(NVFP4 if group["format"].startswith("nvfp4") else MXFP4, weights)
+    if inputs and (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
+        raise StartupError("config.json: the input_activations of FP8 weights must be 8-bit floats")
+    scheme = Scheme("fp8", rounds_inputs=bool(inputs))
+    if weights.choice("strategy", {"tensor": False, "channel": False, "block": True}):
+        return replace(scheme, block=_block(weights, "block_structure"))
+    return scheme
+
+
+def _modelopt(given: ConfigJson) -> tuple[Scheme, Rules]:
+    def scheme_of(layer: ConfigJson) -> Scheme:
+        layer.refuse("pre_quant_scale")
+        scheme = layer.choice("quant_algo", MODELOPT_SCHEMES)
+        return _with_its_group(scheme, layer) if scheme == NVFP4 else scheme
+
+    _check_kv_cache_scheme(given)
+    if given.get("kv_cache_quant_algo"):
+        given.choice("kv_cache_quant_algo", {"FP8": None})
+    if "quant_algo" in given and given["quant_algo"] is None:  # Only the cache is quantized.
+        return PLAIN, []
+    if given.get("quant_algo") != "MIXED_PRECISION":
+        return scheme_of(given), []
+    if not given.get("quantized_layers"):
+        raise StartupError(f"{given.file}: MIXED_PRECISION needs quantized_layers")
+    modules: dict[Scheme, list[str]] = {}
+    for module, layer in given["quantized_layers"].items():
+        modules.setdefault(scheme_of(ConfigJson(layer)), []).append(module)
+    return PLAIN, [rule for scheme, named in modules.items() for rule in _rules(named, scheme)]
+
+
+def _awq(given: ConfigJson) -> tuple[Scheme, Rules]:
+    given["version"] = str(given.get("version") or given.get("format") or "gemm").lower()
+    given.choice("version", {"gemm": None})
+    return _int4(given, layout="awq"), []
+
+
+def _gptq(given: ConfigJson) -> tuple[Scheme, Rules]:
+    given.refuse("is_marlin_format", "rotation")
+    given.with_defaults(pack_dtype="int32").choice("pack_dtype", {"int32": None})
+    given["checkpoint_format"] = given.get("checkpoint_format") or given.get("format") or "gptq"
+    layout = given.choice("checkpoint_format", {"gptq": "gptq", "gptq_v2": "gptq_v2"})
+    scheme = _int4(given, layout=layout)
+    rules: Rules = []
+    for entry, changes in (given.get("dynamic") or {}).items():
+        is_left_out = entry.startswith("-:")
+        changed = PLAIN if is_left_out else _int4(ConfigJson(given | changes), layout=layout)
+        rules += _rules(["re:" + entry.removeprefix("-:").removeprefix("+:")], changed)
+    if given.get("lm_head"):
+        rules += _rules(["lm_head"], scheme)
+    if steps := given.get("modules_in_block_to_quantize"):
+        return PLAIN, rules + _rules([module for step in steps for module in step], scheme)
+    return scheme, rules
+
+
+def _mxfp4(given: ConfigJson) -> tuple[Scheme, Rules]:
+    return MXFP4, []
+
+
+WRITERS = {
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mxfp4": _mxfp4,
+}
+
+
+def _int4(given: ConfigJson, layout: str) -> Scheme:
+    """AWQ and GPTQ store zero points even for symmetric weights, and those are what counts."""
+    if given.get("bits") != 4:
+        raise StartupError(f"config.json: bits={given.get('bits')!r} is not supported; Quire has 4")
+    group = None if given.get("group_size") == -1 else _group(given, "group_size")
+    reordered = bool(given.get("desc_act") and group and not given.get("static_groups"))
+    return Scheme("int4", block=(1, group), zero_points=True, reordered=reordered, layout=layout)
+
+
+def _group(given: ConfigJson, key: str) -> int:
+    if given.size(key) % LEAST_GROUP:
+        raise StartupError(
+            f"config.json: {key} {given[key]} is not supported; use a multiple of {LEAST_GROUP}"
+        )
+    return given[key]
+
+
+def _with_its_group(scheme: Scheme, given: ConfigJson) -> Scheme:
+    _, group = scheme.block
+    if given.size("group_size", group) != group:
+        raise StartupError(
+            f"{given.file}: {scheme.format} has groups of {group}; got group_size "
+            f"{given['group_size']}"
+        )
+    return scheme
+
+
+def _block(given: ConfigJson, key: str) -> tuple[int, int]:
+    match given.get(key):
+        case [int(rows), int(columns)] if rows.bit_count() == columns.bit_count() == 1:
+            if rows > 0 and columns >= LEAST_GROUP:
+                return rows, columns
+    raise StartupError(
+        f"config.json: {key} {given.get(key)!r} is not supported; use two powers of two, "
+        "such as [128, 128]"
+    )
+
+
+def _check_kv_cache_scheme(given: ConfigJson) -> None:
+    scheme: Any = given.get("kv_cache_scheme")
+    if scheme in (None, {}, "FP8"):
+        return
+    if not isinstance(scheme, dict) or (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
+        raise StartupError(f"config.json: kv_cache_scheme must be 8-bit floats; got {scheme!r}")
+    strategy = ConfigJson(strategy=scheme.get("strategy") or "tensor")
+    strategy.choice("strategy", dict.fromkeys(["tensor", "attn_head"]))
+
+
+def _rules(entries: Iterable[str], scheme: Scheme) -> Rules:
+    """An entry is a regex behind "re:", or else a module's name or its end, perhaps with stars."""
+    names = []
+    patterns = []
+    for entry in entries:
+        if entry.startswith("re:"):
+            patterns.append(_regex(entry))
+        else:
+            names.append(".*".join(map(re.escape, unwrapped(entry).split("*"))))
+    if names:
+        patterns.insert(0, rf"(.*\.)?({'|'.join(names)})(\.|$)")
+    return [(pattern, scheme) for pattern in patterns]
+
+
+def _regex(entry: str) -> str:
+    """Modules are matched without what a model around the decoder puts in their names."""
+    pattern = re.sub(r"language_model\\?\.(?![*+])", "", entry.removeprefix("re:"))
+    try:
+        return re.compile(pattern).pattern
     except re.error as error:
         raise StartupError(f"config.json: {entry!r} is not a regex: {error}") from None

@@ -1,4 +1,4 @@
-"""What every weight format does: allocate, read, fill, multiply and dequantize."""
+"""What every weight format does: allocate, fill, multiply and dequantize."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple, Self
@@ -6,93 +6,78 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from engine.config import EngineConfig
-from engine.errors import StartupError
 from engine.kernels.ops import Ops
+from engine.kernels.packed import Activations, Matrix
+from engine.models.formats.sources import Source
+from engine.protocol.quantization import Scheme
 
-Piece = slice | tuple[slice | int, ...]  # An index into a weight's unpacked shape.
 
+class Wanted(NamedTuple):
+    """A weight that a rank needs room for."""
 
-class Stored(NamedTuple):
-    """A weight as the checkpoint has it."""
-
-    name: str
+    name: str  # For the refusal of a shape that the format can't hold.
     shape: tuple[int, ...]
-    transposed: bool = False  # A matrix of [in, out].
-
-    def upright(self, tensor: Tensor) -> Tensor:
-        """The checkpoint's tensor, checked, and with a matrix's outputs first."""
-        if tensor.shape != self.shape:
-            raise StartupError(
-                f"weight {self.name} has shape {tuple(tensor.shape)}, not {self.shape}"
-            )
-        return tensor.T if self.transposed else tensor
+    scheme: Scheme
+    device: torch.device
+    dtype: torch.dtype
+    row_cuts: tuple[int, ...] = ()  # Where the checkpoint's matrices are cut to fill it.
+    first_column: int = 0
 
 
 class Format(ABC):
-    """A weight, in a rank's memory or in a checkpoint. The class is its format.
+    """A weight in a rank's memory. The class is its format.
 
-    A matrix is [out, in], and a mixture's are stacked as [experts, out, in].
+    A matrix is [out, in], and a mixture's are stacked as [experts, out, in]. Where rows are
+    counted, those of a stack follow each other.
     """
 
-    name: ClassVar[str]  # As settings and specs spell it.
-    stored_types: ClassVar[tuple[torch.dtype, ...]]  # Of its tensors in a checkpoint.
-    weight: Tensor
-
-    @classmethod  # noqa: B027
-    def check(cls, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> None:
-        """Refuse settings, or a card, that this format can't run with."""
+    name: ClassVar[str]  # As a `Scheme` spells it.
 
     @classmethod
     @abstractmethod
-    def allocate(
-        cls, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
-    ) -> Self:
-        """Unfilled. `name` is for the refusal of a shape that the format can't hold."""
-
-    @classmethod
-    @abstractmethod
-    def take(cls, stored: Stored, tensors: dict[str, Tensor]) -> "Format | None":
-        """Remove from `tensors` the pieces of one weight, as something that `fill` accepts."""
+    def allocate(cls, wanted: Wanted) -> Self:
+        """Unfilled."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.weight.shape)
+    @abstractmethod
+    def matrix(self) -> Matrix:
+        """As the kernels take it."""
 
     @property
     @abstractmethod
     def tensors(self) -> list[Tensor]:
         """All of its memory."""
 
-    @abstractmethod
-    def __getitem__(self, piece: Piece) -> Self:
-        """A view."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.matrix.shape)
+
+    @property
+    def row_step(self) -> int:
+        """Rows are filled in multiples of this."""
+        return 1
+
+    @property
+    def order(self) -> Tensor | None:
+        """[matrices, in]: the input that each column multiplies, if they are reordered."""
+        return None
+
+    def obstacle(self, source: Source, rows: slice, columns: slice) -> str | None:
+        """Why that piece of `source` can't fill it, if it can't."""
+        return None
 
     @abstractmethod
-    def fill(self, source: "Format") -> None:
-        """Copy in a weight of the same shape, converting it on the way. No address changes."""
+    def fill(self, first_row: int, source: Source, rows: slice, columns: slice) -> None:
+        """Copy in a piece of `source`, converting it on the way. No address changes."""
 
     @abstractmethod
     def dequantize(self) -> Tensor:
         """The values that it stands for."""
 
     @abstractmethod
-    def multiply(self, ops: Ops, x: Tensor, bias: Tensor | None) -> Tensor:
+    def multiply(self, ops: Ops, x: Activations, bias: Tensor | None) -> Tensor:
         """[tokens, in] to [tokens, out]."""
 
-    def mix(
-        self, ops: Ops, x: Tensor, down: Self, weights: Tensor, ids: Tensor, activation: str
-    ) -> Tensor:
-        """`ops.experts`, with this as `gate_up`. Only for a format that allocates stacks."""
-        raise NotImplementedError
-
-
-def reachable(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor`, read into pinned memory if it is to go to a GPU.
-
-    From pageable memory the GPU's driver would do the reading, one thread at a time.
-    """
-    if device.type != "cuda" or not tensor.is_cpu:
-        return tensor
-    with torch.cuda.device(device):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    @abstractmethod
+    def logits(self, ops: Ops, x: Tensor, out: Tensor) -> None:
+        """The same product, into a float32 `out`."""

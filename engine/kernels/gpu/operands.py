@@ -1,0 +1,100 @@
+"""The two sides of a product as kernel arguments, and the room that a card has for their tiles."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from engine.kernels.gpu.rounding import round_to_fp8
+from engine.kernels.packed import NIBBLE_RUN, Activations, Matrix, Rounded, rounding_for
+
+RESERVED_BYTES = 8 << 10  # Of shared memory, for scales and the like.
+
+
+class Card(NamedTuple):
+    processors: int
+    shared_bytes: int  # For one program.
+    is_hopper: bool
+    cublas_has_blocks: bool = False  # Whether it multiplies FP8 with scales by block.
+
+
+H100 = Card(processors=132, shared_bytes=227 << 10, is_hopper=True)
+
+
+@cache
+def describe_card(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter.
+        return H100
+    properties: Any = torch.cuda.get_device_properties(device)
+    shared_bytes = properties.shared_memory_per_block_optin
+    is_hopper = properties.major == 9
+    cuda = tuple(map(int, str(torch.version.cuda).split(".")))
+    has_blocks = is_hopper and cuda >= (12, 9)
+    return Card(properties.multi_processor_count, shared_bytes, is_hopper, has_blocks)
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    x_stride: int
+    x_scales: Tensor | None
+    x_scale_stride: int
+    codes: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    row_scales: Tensor | None
+    encoding: str | None  # None for a plain matrix.
+    inputs: int
+    block_rows: int
+    group: int
+
+    @classmethod
+    def of(cls, x: Activations, matrix: Matrix) -> "Operands":
+        """Rounds `x` if the matrix needs that, and the kernel before has not."""
+        inputs = matrix.shape[-1]
+        if isinstance(x, Tensor) and (rounding := rounding_for(matrix)):
+            x = round_to_fp8(x, rounding)
+        x_scales = x.scales if isinstance(x, Rounded) else None
+        values = x.values if isinstance(x, Rounded) else x
+        left = values, values.stride(0), x_scales, 0 if x_scales is None else x_scales.stride(0)
+        if isinstance(matrix, Tensor):
+            return cls._make((*left, matrix, None, None, None, None, inputs, 1, inputs))
+        codes = matrix.codes if matrix.rounds_inputs else _as_bytes(matrix.codes)
+        right = codes, _as_bytes(matrix.scales), matrix.zeros, matrix.row_scales
+        return cls._make((*left, *right, matrix.encoding, inputs, *matrix.block))
+
+    @property
+    def kind(self) -> str:
+        """How the tensor cores get the weights: "plain", "rounded" like x, or "widened"."""
+        if self.encoding is None:
+            return "plain"
+        return "widened" if self.x_scales is None else "rounded"
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.group < self.inputs
+
+    @property
+    def right(self) -> tuple[Any, ...]:
+        """The matrix's arguments alone."""
+        return self[self._fields.index("codes") :]
+
+    def fit(self, rows: int, columns: int, depth: int, stages: int) -> tuple[int, int]:
+        """A tile's depth and stages, from those that suit 16-bit inputs on an H100."""
+        card = describe_card(self.x.device)
+        if self.kind == "rounded" and self.is_grouped:
+            depth = min(depth, self.group)
+        if self.kind == "widened" and (self.x.itemsize > 2 or not card.is_hopper):
+            depth = min(depth, 64)  # The widened weights pass through shared memory too.
+        if self.x.itemsize > 2:
+            depth //= 2
+        depth = max(min(depth, triton.next_power_of_2(self.inputs)), NIBBLE_RUN)
+        row_bytes = self.codes.shape[-1] * self.codes.itemsize
+        stage_bytes = rows * depth * self.x.itemsize + columns * depth * row_bytes // self.inputs
+        return depth, min(stages, (card.shared_bytes - RESERVED_BYTES) // stage_bytes)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Triton refuses a pointer to FP8 on a card that has none."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

@@ -1,0 +1,92 @@
+"""Gives a checkpoint's tensors the one spelling that a shard expects, and drops those unused."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from engine.errors import StartupError
+from engine.models.checkpoint.layouts import WIDE_TYPES
+from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
+
+NOT_WEIGHTS = re.compile(
+    r"""
+    rotary_emb\.inv_freq$ | \.attn\.(masked_)?bias$  # Buffers that old checkpoints saved.
+    | ^(model\.)?(vision_tower|multi_modal_projector)\.  # Only images reach these.
+    | \.weight_shape$  # The config says the same.
+    # Fixed scales for activations. Each token gets its own instead, or is not rounded at all.
+    | [._](input|input_global|activation)_scale$ | \.(q|prob)_scale$ | \.input_zero_point$
+    """,
+    re.VERBOSE,
+)
+KV_SCALE = re.compile(r"(.+?)\.(?:[kv]_proj\.)?(k|v|kv)_scale|(.+)\.(k|v)_proj\.output_scale")
+STACKED = re.compile(r"(.+)\.\w+\.experts\.(gate_up|down)_proj(|_scale_inv|_blocks|_scales)")
+# A stack's suffix, and that of each expert's own tensor. The last two are gpt-oss's MXFP4.
+UNSTACKED = {
+    "": "weight",
+    "_scale_inv": "weight_scale_inv",
+    "_blocks": "weight_packed",
+    "_scales": "weight_scale",
+}
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+def published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights among `given`, under the names that they mostly have on the Hub."""
+    mixtures = (layer.mlp for layer in spec.layers if isinstance(layer.mlp, MixtureSpec))
+    mixture = next(mixtures, None)
+    tensors = {}
+    for given_name, whole in given.items():
+        if not isinstance(given_name, str) or not isinstance(whole, Tensor):
+            raise StartupError(f"weight {given_name!r} must be a named torch.Tensor")
+        if NOT_WEIGHTS.search(given_name):
+            continue
+        if type(whole) not in (Tensor, torch.nn.Parameter) or whole.is_meta or whole.is_sparse:
+            raise StartupError(f"weight {given_name} must be a whole, dense tensor with its data")
+        for name, tensor in _respell(mixture, unwrapped(given_name), whole.detach()):
+            if name in tensors:
+                raise StartupError(f"weight {name} is given twice, once as {given_name}")
+            tensors[name] = tensor
+    if spec.tied_head:
+        _drop_tied_head(spec, tensors)
+    return tensors
+
+
+def _respell(mixture: MixtureSpec | None, name: str, tensor: Tensor) -> Named:
+    if name.endswith("_scale") and (found := KV_SCALE.fullmatch(name)):
+        attention, kinds = filter(None, found.groups())
+        yield from ((f"{attention}.{kind}_scale", tensor) for kind in kinds)
+    elif mixture is None:
+        yield name, tensor
+    elif (found := STACKED.fullmatch(name)) and tensor.ndim >= 3:
+        yield from _unstack(mixture, found, tensor)
+    else:
+        yield re.sub(r"\.mlp\.(gate|router)\.", f".{mixture.name}.gate.", name), tensor
+
+
+def _unstack(mixture: MixtureSpec, found: re.Match[str], stack: Tensor) -> Named:
+    """transformers puts all of gate before up, and gpt-oss lets their rows take turns."""
+    layer, kind, suffix = found.groups()
+    gate, up, down = mixture.expert_names
+    if kind == "down":
+        parts = {down: stack}
+    elif suffix in ("_blocks", "_scales"):
+        parts = {gate: stack[:, 0::2], up: stack[:, 1::2]}
+    else:
+        parts = dict(zip((gate, up), stack.tensor_split(2, dim=1), strict=True))
+    for role, part in parts.items():
+        for expert, matrix in enumerate(part.flatten(2)):
+            yield f"{layer}.{mixture.name}.experts.{expert}.{role}.{UNSTACKED[suffix]}", matrix
+
+
+def _drop_tied_head(spec: ModelSpec, tensors: dict[str, Tensor]) -> None:
+    head = f"{spec.names.head}.weight"
+    embedding = f"{spec.names.embedding}.weight"
+    if (tied := tensors.pop(head, None)) is not None:
+        if tied.dtype not in WIDE_TYPES:
+            raise StartupError(f"weight {head} is {tied.dtype}, and a tied head can't be quantized")
+        other = tensors.setdefault(embedding, tied)
+        if other is not tied and not torch.equal(other, tied.to(other)):
+            raise StartupError(f"tie_word_embeddings is set, but {head} differs from {embedding}")

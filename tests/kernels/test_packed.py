@@ -66,14 +66,17 @@ def relative_error(ours, expected):
     return errors.nan_to_num(torch.inf).max()
 
 
+def allowed_error(matrix, dtype):
+    return max(ERRORS[dtype], FP8_SUMS if matrix.rounds_inputs and matrix.codes.is_cuda else 0)
+
+
 def check_product(name, tokens, shape, device, dtype, products=None):
     matrix = matrix_of(name, shape, device, dtype)
     x = inputs_for(matrix, tokens, device, dtype)
     bias = draw(shape[0], device=device).to(dtype) / 8
     ours = (products or PackedProducts())(x, matrix, bias)
     assert ours.is_contiguous()
-    allowed = max(ERRORS[dtype], FP8_SUMS * (matrix.rounds_inputs and device == "cuda"))
-    assert relative_error(ours, twin.packed_linear(x, matrix, bias)) < allowed
+    assert relative_error(ours, twin.packed_linear(x, matrix, bias)) < allowed_error(matrix, dtype)
 
 
 @pytest.mark.parametrize("group", [688, 16])
@@ -172,11 +175,26 @@ def check_experts(name, tokens, count, sizes, device, dtype):
     gate_up = matrix_of(name, (count, 2 * width, hidden), device, dtype)
     down = matrix_of(name, (count, hidden, width), device, dtype)
     weights, ids = twin_experts.route(draw(tokens, count + 2, device=device), 3, "top_softmax")
-    arguments = inputs_for(gate_up, tokens, device, dtype), gate_up, down, weights, ids - 1, "silu"
-    allowed = 2 * ERRORS[dtype]
-    if down.rounds_inputs:  # The inner values round differently now and then; see above.
-        allowed = 0.03 if device == "cuda" else 0.25
-    assert relative_error(experts.experts(*arguments), twin_experts.experts(*arguments)) < allowed
+    ids -= 1
+    x = inputs_for(gate_up, tokens, device, dtype)
+    ours = experts.experts(x, gate_up, down, weights, ids, "silu")
+    if not down.rounds_inputs:
+        expected = twin_experts.experts(x, gate_up, down, weights, ids, "silu")
+        assert relative_error(ours, expected) < 2 * ERRORS[dtype]
+        return
+
+    # A last bit can change a group's scale, and so how all of it rounds. So the twin checks the
+    # first product, and then goes on from the kernel's own result.
+    first = experts.Routed(weights, ids, count, deterministic=False).multiply(x, gate_up)
+    inner = layers.activate(first, "silu", True, rounding_for(down))
+    total = torch.zeros(tokens, hidden, device=device)
+    for expert in set(ids.flatten().tolist()) & set(range(count)):
+        token, choice = torch.where(ids == expert)
+        pair = 3 * token + choice
+        expected = twin.packed_linear(x, gate_up[expert])[token]
+        assert relative_error(first[pair], expected) < allowed_error(down, dtype)
+        total[token] += twin.packed_linear(inner, down[expert])[pair] * weights[token, choice, None]
+    assert relative_error(ours, total) < allowed_error(down, dtype)
 
 
 @pytest.mark.parametrize("name", SCHEMES)

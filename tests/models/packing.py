@@ -20,7 +20,8 @@ def fp8(weight, block, name="weight_scale"):
     rows, columns = weight.shape
     height, width = block[0] or rows, block[1] or columns
     padded = functional.pad(weight, (0, -columns % width, 0, -rows % height))
-    scales = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax((1, 3)) / 448
+    scales = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax((1, 3))
+    scales = scales.clamp(min=1e-9) / 448
     spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
     codes = (weight / spread).to(FP8)
     return {"weight": codes, name: scales}, codes.float() * spread

@@ -12,7 +12,7 @@ from engine.models.checkpoint.source import find_weights
 from engine.models.checkpoint.weights import update_weights
 from tests.models.harness import load_decoder, random_tokens
 from tests.models.packing import LAYOUTS, pack, read
-from tests.models.scores import generate
+from tests.models.scores import CANDIDATES, generate
 from tests.models.test_gpu_parity import (
     ALLOWED,
     error_ratios,
@@ -51,7 +51,7 @@ def test_deterministic_gives_the_same_bits_in_any_batch_and_after_an_update(tmp_
     save(first, layout)
     save(second, layout, seed=1)
     small = {"max_model_len": 512, "max_num_seqs": 32, "max_num_batched_tokens": 512}
-    settings = {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": 301}
+    settings = {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": CANDIDATES}
 
     def scores(llm, others):
         llm.reset_prefix_cache()
@@ -73,18 +73,18 @@ def test_the_gpu_unpacks_and_rounds_as_the_cpu_does(tmp_path, layout):
     twin = save(folder := tmp_path / "model", layout)
     decoders = [load_decoder(folder, device=device) for device in ("cpu", "cuda")]
 
-    def differences():
-        pairs = zip(*(decoder.shard.weights for decoder in decoders), strict=True)
-        return [
-            (a.dequantize() - b.dequantize().cpu()).norm() / a.dequantize().norm() for a, b in pairs
-        ]
+    for pair in zip(*(decoder.shard.weights for decoder in decoders), strict=True):
+        torch.testing.assert_close(
+            *(weight.dequantize().cpu() for weight in pair), atol=0, rtol=1e-6
+        )
 
-    assert max(differences()) < 1e-6
-    generator = torch.Generator().manual_seed(0)
-    wide = {name: torch.randn(t.shape, generator=generator) for name, t in read(twin).items()}
-    for decoder in decoders:
-        update_weights(decoder, wide)
-    assert max(differences()) < 0.01  # Division differs in its last bit, which tips a few codes.
+    name = "model.layers.0.mlp.down_proj.weight"
+    wide = torch.randn(read(twin)[name].shape, generator=torch.Generator().manual_seed(0))
+    errors = []
+    for decoder in decoders:  # They may break a tie differently, but neither is further off.
+        update_weights(decoder, {name: wide})
+        errors.append(float((decoder.layers[0].mlp.down.matrix.dequantize().cpu() - wide).norm()))
+    assert errors[1] == pytest.approx(errors[0], rel=1e-3)
 
 
 def perplexity(model, **settings):

@@ -44,7 +44,7 @@ TILINGS = {
         math.inf: Tiling(rows=64, columns=128, depth=128, warps=4, stages=4, together=8),
     },
     "widened": {
-        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        8: Tiling(rows=16, columns=64, depth=256, warps=4, stages=3),
         24: Tiling(rows=32, columns=128, depth=128, warps=4, stages=3),
         64: Tiling(rows=64, columns=128, depth=128, warps=4, stages=3),
         math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),

@@ -18,7 +18,7 @@ MOST_SPLITS = tl.constexpr(8)
 MOST_SPLIT_TILES = 1024
 LINE_BYTES = tl.constexpr(128)  # Of the L2 cache.
 LINES_AHEAD = tl.constexpr(4)
-WIDEN_FROM = 1024  # Tokens, from which it pays to widen a whole matrix for cuBLAS.
+WIDEN_FROM = 640  # Tokens, from which it pays to widen a whole matrix for cuBLAS.
 CUBLAS_BLOCK = (128, 128)
 
 
@@ -78,19 +78,17 @@ class PackedProducts:
             least = 64 if self._deterministic else 1
             tile = _rounded_tile(max(tokens, least), outputs, operands.is_grouped, card)
         depth, stages = operands.fit(tile.rows, tile.columns, tile.depth, tile.stages)
-        programs = card.processors * (2 if operands.kind == "widened" and tokens <= 16 else 1)
-        steps = operands.inputs // depth
-        splits = min(round(programs / tile.cover(tokens, outputs)), steps // 4, MOST_SPLITS.value)
-        splits = 1 if self._deterministic else max(splits, 1)
-        return tile._replace(depth=depth, stages=stages, splits=splits)
+        most = 1 if self._deterministic else min(operands.inputs // depth // 4, MOST_SPLITS.value)
+        return tile._replace(depth=depth, stages=stages, splits=max(min(tile.splits, most), 1))
 
 
 def _rounded_tile(tokens: int, outputs: int, is_grouped: bool, card: Card) -> PackedTile:
     rows = min(max(triton.next_power_of_2(tokens), 16), 64)
     small = PackedTile(rows, columns=64, depth=256, warps=4, stages=4)
-    if small.cover(tokens, outputs) <= 2 * card.processors:
+    if (count := small.cover(tokens, outputs)) <= 2 * card.processors:
         # A step can't cross a group, so more of them must be in flight.
-        return small._replace(stages={16: 7, 32: 6, 64: 5}[rows]) if is_grouped else small
+        stages = {16: 7, 32: 6, 64: 5}[rows] if is_grouped else small.stages
+        return small._replace(stages=stages, splits=round(card.processors / count))
     if tokens <= 64 or is_grouped:
         return PackedTile(rows, columns=128, depth=128, warps=4, stages=5 if rows == 16 else 4)
     large = PackedTile(rows=128, columns=256, depth=128, warps=8, stages=4)
@@ -99,16 +97,22 @@ def _rounded_tile(tokens: int, outputs: int, is_grouped: bool, card: Card) -> Pa
 
 
 def _widened_tile(tokens: int, outputs: int, card: Card) -> PackedTile:
+    """Widening is work that only more programs hide, so these aim at several to a processor."""
+    rows = min(max(triton.next_power_of_2(tokens), 16), 64)
+    small = PackedTile(rows, columns=64, depth=256, warps=4, stages=3)
+    count = small.cover(tokens, outputs)
+    if tokens <= 128 and count <= 2 * card.processors:
+        if rows == 64 and count > card.processors * 2 // 3:  # Its partial sums would cost more.
+            return small
+        return small._replace(splits=1 << (3 * card.processors // count).bit_length() - 1)
     if tokens <= 16:
-        return PackedTile(rows=16, columns=128, depth=256, warps=4, stages=3)
-    if tokens <= 32:
-        return PackedTile(rows=32, columns=128, depth=256, warps=8, stages=3)
+        return small._replace(columns=128)
     if tokens <= 64:
-        return PackedTile(rows=64, columns=128, depth=128, warps=8, stages=4)
-    tile = PackedTile(rows=128, columns=128, depth=128, warps=8, stages=3)
-    if tile.cover(tokens, outputs) > card.processors:  # These fit a multiprocessor in twos.
-        return tile._replace(depth=64, warps=4, stages=4)
-    return tile
+        return small._replace(columns=256, warps=16)
+    large = PackedTile(rows=128, columns=128, depth=64, warps=4, stages=4)
+    if (count := large.cover(tokens, outputs)) > card.processors * 2 // 3:
+        return large
+    return large._replace(depth=128, warps=8, stages=3, splits=round(card.processors / count))
 
 
 def _suits_cublas(x: Rounded, matrix: Packed, card: Card) -> bool:

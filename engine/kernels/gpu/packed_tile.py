@@ -121,7 +121,7 @@ def widen(
         values = _e4m3(tl.load(cells, _within(column, INPUTS, DEPTH), 0))
         return (values.to(tl.float32) * _spread(scale, span)).to(TYPE)
 
-    half: tl.constexpr = tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16
+    half: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
     word = start // 8 + tl.arange(0, DEPTH // 8)[None, :]
     cells = codes.to(tl.pointer_type(tl.int32)) + matrix_row[:, None] * (INPUTS // 8) + word
     words = tl.load(cells, _within(word, INPUTS // 8, DEPTH // 8), 0)
@@ -131,18 +131,19 @@ def widen(
     odd = tl.join(_pair(words, 1, half, ENCODING), _pair(words, 3, half, ENCODING))
     values = tl.reshape(tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3)), (rows, DEPTH))
     if ENCODING == "int4":
-        lift: tl.constexpr = 128 if half == tl.bfloat16 else 1024
+        lift: tl.constexpr = 128 if half.is_bf16() else 1024
         if zeros is None:
             values -= lift + MIDDLE
         else:
-            values = _subtract(values, _spread((_fetch(zeros, at) + 1.0 * lift).to(half), span))
+            zero = (_fetch(zeros, at) + 1.0 * lift).to(half)
+            values = _in_pairs(values, "-", _spread(zero, span))
     else:
-        values *= 2.0**126 if half == tl.bfloat16 else 2.0**14
+        values *= 2.0**126 if half.is_bf16() else 2.0**14
         if ENCODING == "mxfp4":
             scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         else:
             scale = _e4m3(scale)
-    return values.to(TYPE) * _spread(scale.to(TYPE), span)
+    return _in_pairs(values.to(TYPE), "*", _spread(scale.to(TYPE), span))
 
 
 @triton.jit
@@ -166,10 +167,10 @@ def _pair(words, NIBBLE: tl.constexpr, HALF: tl.constexpr, ENCODING: tl.constexp
     code becomes the sign and the lowest exponents, which shrinks it by the exponent's bias.
     """
     if ENCODING == "int4":
-        power: tl.constexpr = 0x43004300 if tl.bfloat16 == HALF else 0x64006400
+        power: tl.constexpr = 0x43004300 if HALF.is_bf16() else 0x64006400
         bits = _and_or(words >> 4 * NIBBLE, 0x000F000F, power)
     else:
-        place: tl.constexpr = 6 if tl.bfloat16 == HALF else 9
+        place: tl.constexpr = 6 if HALF.is_bf16() else 9
         magnitudes = _shift(words, place - 4 * NIBBLE) & (0x00070007 << place)
         bits = (words << 12 - 4 * NIBBLE) & -0x7FFF8000 | magnitudes
     low = bits.to(tl.int16).to(HALF, bitcast=True)
@@ -190,18 +191,19 @@ def _and_or(words, MASK: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def _subtract(values, zeros):
-    """Two at a time. Left to itself, the compiler pairs rows, and then has to shuffle them."""
-    if INTERPRETED:
-        return values - zeros
+def _in_pairs(left, SIGN: tl.constexpr, right):
+    """Neighbours together. Left to itself, the compiler pairs rows, and has to shuffle them."""
+    if INTERPRETED or left.dtype.is_fp32():
+        return left - right if SIGN == "-" else left * right
     else:
-        fma: tl.constexpr = (
-            "{ .reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 $0, $2, m, $1; }"
-            if values.dtype == tl.bfloat16
-            else "sub.f16x2 $0, $1, $2;"
-        )
+        if left.dtype.is_fp16():
+            code: tl.constexpr = "sub.f16x2 $0, $1, $2;" if SIGN == "-" else "mul.f16x2 $0, $1, $2;"
+        elif SIGN == "-":  # Before Hopper, bfloat16 has only the fused multiply-add.
+            code: tl.constexpr = "{.reg .b32 c; mov.b32 c, 0xBF80BF80; fma.rn.bf16x2 $0,$2,c,$1;}"
+        else:
+            code: tl.constexpr = "{.reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 $0,$1,$2,c;}"
         return tl.inline_asm_elementwise(
-            fma, "=r,r,r", [values, zeros], values.dtype, is_pure=True, pack=2
+            code, "=r,r,r", [left, right], left.dtype, is_pure=True, pack=2
         )
 
 

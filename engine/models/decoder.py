@@ -30,6 +30,12 @@ class Residual:
         """Once between two norms."""
         self._added = branch
 
+    def keep(self, rows: Tensor | None) -> None:
+        """Drop all other tokens, once a branch is added. None keeps them all."""
+        if rows is not None and self._added is not None:
+            self._sum = self._sum.index_select(0, rows)
+            self._added = self._added.index_select(0, rows)
+
     def normed(self, norm: Norm, rounding: Rounding | None = None) -> Activations:
         added, self._added = self._added, None
         if added is None:
@@ -53,15 +59,18 @@ class Layer:
         if self.mlp_norm is None and self.mlp.rounding != self.mixer.rounding:
             self.mixer_rounding = None  # Both read it, so each rounds for itself.
 
-    def forward(self, residual: Residual, rope_rows: Tensor, cache: LayerCache) -> None:
+    def forward(
+        self, residual: Residual, rope_rows: Tensor, cache: LayerCache, wanted: Tensor | None
+    ) -> None:
         x = residual.normed(self.mixer_norm, self.mixer_rounding)
         branch = self.mixer.forward(x, rope_rows, cache)
         if self.mlp_norm is None:  # A parallel block: both read the same x.
             branch += self.mlp.forward(x)
-        else:
-            residual.add(self._join(branch, self.after_mixer_norm))
+        residual.add(self._join(branch, self.after_mixer_norm))
+        residual.keep(wanted)
+        if self.mlp_norm is not None:
             branch = self.mlp.forward(residual.normed(self.mlp_norm, self.mlp.rounding))
-        residual.add(self._join(branch, self.after_mlp_norm))
+            residual.add(self._join(branch, self.after_mlp_norm))
 
     def _join(self, branch: Tensor, norm: Norm | None) -> Tensor:
         """Add up the ranks' terms of a branch."""
@@ -111,11 +120,15 @@ class Decoder:
         tokens: Tensor,  # [tokens] int32, each below vocab_size
         rope_rows: Tensor,  # [tokens] int32: the position, plus `long_rope_offset` if long
         caches: Sequence[LayerCache],
+        wanted: Tensor | None = None,  # [rows] int32: some of the tokens
     ) -> Tensor:
-        """The hidden states after the final norm: [tokens, hidden]."""
+        """The hidden states after the final norm: [tokens, hidden], or only those `wanted`.
+
+        No later layer reads the last one's MLP, so that runs for the wanted tokens alone.
+        """
         residual = Residual(self._embed(tokens, rope_rows))
         for layer, cache in zip(self.layers, caches, strict=True):
-            layer.forward(residual, rope_rows, cache)
+            layer.forward(residual, rope_rows, cache, wanted if layer is self.layers[-1] else None)
         return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:

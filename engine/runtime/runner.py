@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import Layout
+from engine.kernels.attention import Layout, Shape
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
@@ -76,7 +76,8 @@ class Runner:
 
         if staged_changes is not None:
             self._ops.write(self.table, staged_changes)
-        self.graphs.run(layout.shape, partial(self._forward, slots, positions))
+        wanted = self._wanted_rows(layout.shape, samples) if scorings is None else None
+        self.graphs.run(layout.shape, partial(self._forward, slots, positions, wanted))
         if scorings is not None:
             sampler.score_prompts(scorings)
         self._unsampled = step, samples
@@ -104,7 +105,15 @@ class Runner:
             return self._staging.put(changes).view(changes.shape)
         return torch.from_numpy(np.ascontiguousarray(changes)).to(self._hidden.device)
 
-    def _forward(self, slots: Tensor, positions: Tensor) -> None:
+    def _wanted_rows(self, shape: Shape, samples: Targets) -> Tensor | None:
+        """The tokens whose hidden states are read, if they are few and no graph runs the step."""
+        rows = samples.hidden_rows
+        if self.shapes.has_graph(shape) or 2 * len(rows) >= shape.tokens:
+            return None
+        return rows if len(rows) else rows.new_zeros(1)  # A kernel needs a row.
+
+    def _forward(self, slots: Tensor, positions: Tensor, wanted: Tensor | None) -> None:
         inputs = self._ops.gather(self.table, slots, positions)
         caches = self.cache.open(inputs.locations)
-        self._hidden[: len(slots)] = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches)
+        hidden = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches, wanted)
+        self._hidden[slice(len(slots)) if wanted is None else wanted] = hidden

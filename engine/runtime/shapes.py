@@ -36,6 +36,7 @@ class Shapes:
             self._mixed = _up_to(MIXED_SIZES, min(GRAPH_TOKENS, token_budget))
         if shares:
             self._sharing = [size for size in self.samples if size >= LEAST_SHARING]
+        self._recorded = frozenset(self.all())
 
     def all(self) -> list[Shape]:
         """Largest first, so that the later graphs fit the memory of the earlier."""
@@ -45,6 +46,9 @@ class Shapes:
         if self._sharing:
             shapes += [self._mixed_shape(size, shares=True) for size in self._mixed]
         return sorted(shapes, reverse=True)
+
+    def has_graph(self, shape: Shape) -> bool:
+        return shape in self._recorded
 
     def fit(self, tokens: int, decodes: int, prefills: int, *, shares: bool) -> Shape:
         if shares and not prefills and (size := _next(self._sharing, decodes)):

@@ -92,6 +92,18 @@ def test_phimoe_long_factors_count_past_the_limit_and_only_there(tmp_path):
     assert distance(decoder_logits(before, TOKENS[:33]), decoder_logits(after, TOKENS[:33])) > 0.1
 
 
+@pytest.mark.parametrize("family", ["gemma2", "phi", "qwen3_moe"])
+def test_the_last_mlp_runs_for_the_wanted_tokens_alone(tmp_path, family):
+    decoder = load_decoder(save_tiny(tmp_path, family, tokenizer=False))
+    mixer = decoder.spec.layers[0].mixer
+    rows = torch.arange(6, dtype=torch.int32)
+    pages = torch.zeros(2, 1, 6, mixer.kv_heads, mixer.head_dim)
+    caches = [LayerCache(pages, rows, lambda queries, scales: queries.cumsum(0))] * 2
+    wanted = torch.tensor([5, 2, 2], dtype=torch.int32)
+    some = decoder.forward(rows + 9, rows, caches, wanted)
+    assert distance(some, decoder.forward(rows + 9, rows, caches)[wanted]) < TOLERANCE
+
+
 class Launches(TorchDispatchMode):
     """Lists the kernels called, and any torch operation outside them that is not a view."""
 

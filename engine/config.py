@@ -73,7 +73,7 @@ class EngineConfig:
         "auto", "Type of the KV pool: the model's, or 8-bit floats on a GPU that has them."
     )
     quantization: Literal["auto", "fp8"] = option(
-        "auto", "Type of the layers' weights: the checkpoint's, or 8-bit floats."
+        "auto", "Format of the layers' weights: the checkpoint's, or 16-bit ones converted to FP8."
     )
     prompt_lookup: bool = option(
         False, "Speculate by copying from earlier in the sequence. It never changes the output."

@@ -10,7 +10,12 @@ import triton.language as tl
 from engine.kernels import packed
 
 MIDDLE = tl.constexpr(packed.MIDDLE)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
+SUBTRACT_FLOAT16 = tl.constexpr("sub.f16x2 $0, $1, $2;")
+MULTIPLY_FLOAT16 = tl.constexpr("mul.f16x2 $0, $1, $2;")
+# Before Hopper, bfloat16 has only the fused multiply-add. The constants are two -1 and two -0.
+SUBTRACT_BFLOAT16 = tl.constexpr("{.reg .b32 c; mov.b32 c, 0xBF80BF80; fma.rn.bf16x2 $0,$2,c,$1;}")
+MULTIPLY_BFLOAT16 = tl.constexpr("{.reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 $0,$1,$2,c;}")
 
 
 @triton.jit
@@ -196,12 +201,9 @@ def _in_pairs(left, SIGN: tl.constexpr, right):
     if INTERPRETED or left.dtype.is_fp32():
         return left - right if SIGN == "-" else left * right
     else:
-        if left.dtype.is_fp16():
-            code: tl.constexpr = "sub.f16x2 $0, $1, $2;" if SIGN == "-" else "mul.f16x2 $0, $1, $2;"
-        elif SIGN == "-":  # Before Hopper, bfloat16 has only the fused multiply-add.
-            code: tl.constexpr = "{.reg .b32 c; mov.b32 c, 0xBF80BF80; fma.rn.bf16x2 $0,$2,c,$1;}"
-        else:
-            code: tl.constexpr = "{.reg .b32 c; mov.b32 c, 0x80008000; fma.rn.bf16x2 $0,$1,$2,c;}"
+        for_float16: tl.constexpr = SUBTRACT_FLOAT16 if SIGN == "-" else MULTIPLY_FLOAT16
+        for_bfloat16: tl.constexpr = SUBTRACT_BFLOAT16 if SIGN == "-" else MULTIPLY_BFLOAT16
+        code: tl.constexpr = for_float16 if left.dtype.is_fp16() else for_bfloat16
         return tl.inline_asm_elementwise(
             code, "=r,r,r", [left, right], left.dtype, is_pure=True, pack=2
         )

@@ -15,6 +15,8 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 PICTURE = ROOT / "docs" / "performance.png"
 CARD = "H100"
 COMPARED = ("8b", "1b")
+QUANTIZED = ("8b, quantization=fp8", "8b-int4", "qwen3-30b-a3b-fp8")
+QUANTIZED_WORKLOADS = ("single", "few", "some", "short", "rag")
 WORKLOADS = (*NAMES, "startup")
 CLOSE = 0.05  # Nearer than this, the spread of the runs matters.
 HEADLINES = {
@@ -60,6 +62,7 @@ def tables(figures: Figures) -> dict[str, str]:
         "headlines": _headlines(figures),
         "beside vLLM": _beside_vllm(figures),
         "spread": _spread(figures),
+        "quantized": _quantized(figures),
         "defaults": _defaults(figures),
         "other shapes": _other_shapes(figures),
     }
@@ -114,13 +117,23 @@ def _beside_vllm(figures: Figures) -> str:
 
 def _spread(figures: Figures) -> str:
     rows = []
-    for shape in COMPARED:
+    for shape in (*COMPARED, *QUANTIZED):
         for workload in NAMES:
             results = [figures.get(shape, engine, workload) for engine in ("quire", "vllm")]
             if (ratio := figures.ratio(shape, workload)) and abs(ratio - 1) < CLOSE:
                 runs = [", ".join(map(_rounded, each["runs"])) for each in results if each]
-                rows.append([f"`{workload}` at {shape.upper()}", *runs])
+                rows.append([f"`{workload}` at `{shape}`", *runs])
     return _table(["seconds of each run", "Quire", "vLLM"], rows)
+
+
+def _quantized(figures: Figures) -> str:
+    rows = [
+        [f"`{subject}`", name]
+        + [figures.seconds(subject, name.lower(), workload) for workload in QUANTIZED_WORKLOADS]
+        for subject in QUANTIZED
+        for name in ("Quire", "vLLM")
+    ]
+    return _table(["seconds", "engine", *(f"`{name}`" for name in QUANTIZED_WORKLOADS)], rows)
 
 
 def _defaults(figures: Figures) -> str:
@@ -134,7 +147,7 @@ def _defaults(figures: Figures) -> str:
 
 
 def _other_shapes(figures: Figures) -> str:
-    subjects = [subject for subject in figures.subjects if subject not in COMPARED]
+    subjects = [subject for subject in figures.subjects if subject not in (*COMPARED, *QUANTIZED)]
     names = [name for name in NAMES if any(figures.get(each, "quire", name) for each in subjects)]
     rows = [
         [f"`{subject}`", *(figures.seconds(subject, "quire", name) for name in names)]

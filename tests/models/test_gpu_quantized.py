@@ -7,11 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.shapes import SHAPES, Shape
 from engine import LLM, SamplingParams
+from engine.kernels.ops import Ops
 from engine.models.checkpoint.source import find_weights
 from engine.models.checkpoint.weights import update_weights
+from engine.models.decoder import Decoder
+from engine.models.families import read_spec
+from engine.models.parallel import Group
 from tests.models.harness import load_decoder, random_tokens
-from tests.models.packing import LAYOUTS, pack, read
+from tests.models.packing import LAYOUTS, pack, read, write
 from tests.models.scores import CANDIDATES, generate
 from tests.models.test_gpu_parity import (
     ALLOWED,
@@ -85,6 +90,29 @@ def test_the_gpu_unpacks_and_rounds_as_the_cpu_does(tmp_path, layout):
         update_weights(decoder, {name: wide})
         errors.append(float((decoder.layers[0].mlp.down.matrix.dequantize().cpu() - wide).norm()))
     assert errors[1] == pytest.approx(errors[0], rel=1e-3)
+
+
+def test_loading_peaks_at_little_more_than_the_packed_weights(tmp_path):
+    config = SHAPES["8b"] | {"num_hidden_layers": 4, "vocab_size": 1024}
+    Shape("awq", config | {"quantization_config": LAYOUTS["awq"][0]}).save(tmp_path)
+    expected = Decoder(read_spec(tmp_path), Ops(), Group(), "meta", torch.bfloat16, 128).shard
+    tensors = {}
+    for name, (stored, _) in expected.destinations.items():
+        if name.endswith("proj.weight"):
+            module, (rows, columns) = name.removesuffix("weight"), stored.shape
+            tensors[module + "qweight"] = torch.ones(columns, rows // 8, dtype=torch.int32)
+            tensors[module + "qzeros"] = torch.ones(columns // 64, rows // 8, dtype=torch.int32)
+            tensors[module + "scales"] = torch.ones(columns // 64, rows, dtype=torch.float16)
+        else:
+            tensors[name] = torch.ones(stored.shape, dtype=torch.float16)
+    write(tmp_path, tensors)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    decoder = load_decoder(tmp_path, device="cuda", dtype=torch.bfloat16)
+    held = sum(tensor.nbytes for tensor in decoder.shard.tensors)
+    more = torch.cuda.max_memory_allocated() - before - held
+    print(f"loading: {held >> 20} MiB of weights, and {more >> 20} MiB more at the peak")
+    assert more < 320 << 20  # One layer in 16 bits takes 416 MiB.
 
 
 def perplexity(model, **settings):

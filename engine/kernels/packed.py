@@ -66,7 +66,7 @@ class Rounded(NamedTuple):
     """Activations in FP8. Rows past `tokens` are padding, and may hold anything."""
 
     values: Tensor  # [rows, width]
-    scales: Tensor  # [width / group, rows] float32
+    scales: Tensor  # [width / group, rows] float32, contiguous
     tokens: int
     dtype: torch.dtype  # What they were rounded from.
     wide: Tensor | None = None  # [tokens, width], if it was asked for

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.arithmetic import ceil_div, round_up
 from engine.errors import StartupError
 from engine.kernels.ops import Ops
-from engine.kernels.packed import Activations, Rounding, rounding_for, wide
+from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, wide
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.plain import Plain
@@ -143,14 +143,14 @@ class Shard:
 
     def kv_scales(self, attention: str, kv_heads: Part) -> Tensor | None:
         """[2, this rank's KV heads]: what an FP8 cache's keys and values are multiplied by."""
-        if not self.spec.quantization.is_declared:
+        if not self.spec.quantization.origin:
             return None
         target = self._plain(attention, (2 * kv_heads.kept_size,), torch.float32)
         for index, name in enumerate([f"{attention}.k_scale", f"{attention}.v_scale"]):
             stored = Stored(name, (kv_heads.size,))
             self._expect(stored, target, kv_heads.kept, first_row=index * kv_heads.kept_size)
             self.kv_scale_names.append(name)
-        return target.weight.view(2, -1)
+        return target.weight.fill_(1).view(2, -1)
 
     def by_vocabulary(self, name: str, *width: int) -> Plain:
         """This rank's rows of a tensor that has one for each token, and then padding."""
@@ -159,10 +159,9 @@ class Shard:
         return target
 
     def head(self, module: str) -> Format:
-        """Writers leave the head plain unless they name it."""
         hidden = self.spec.hidden_size
         kept = self._kept_vocabulary
-        scheme = self.spec.quantization.scheme_of(module, default=PLAIN)
+        scheme = self.spec.quantization.scheme_of_head(module)
         target = self._allocate(module, (self.vocab_rows, hidden), scheme, [kept])
         self._expect(Stored(f"{module}.weight", (self.spec.vocab_size, hidden)), target, kept)
         return target
@@ -235,7 +234,9 @@ class Shard:
         group = self.group
         everyone = range(len(modules))
         width = inner // group.size
-        if not (width % up.block[0] or width % (down.block[1] or 1) or down.reordered):
+        cuts_a_block = width % up.block[0] or width % (down.block[1] or 1) or down.reordered
+        cuts_a_run = width % NIBBLE_RUN and (up, down) != (PLAIN, PLAIN)
+        if not cuts_a_block and not cuts_a_run:
             return everyone, group.share(inner)
         if len(modules) < group.size:
             raise StartupError(

@@ -1,7 +1,8 @@
 """Which format holds each matrix of a model."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.errors import StartupError
 
@@ -22,21 +23,39 @@ PLAIN = Scheme()
 FP8_BY_ROW = Scheme("fp8", rounds_inputs=True)
 
 
+class Rule(NamedTuple):
+    pattern: re.Pattern[str]  # For the start of a module's name.
+    scheme: Scheme
+
+    def covers(self, module: str) -> bool:
+        """A writer's regex may spell out what a model around the decoder puts in the name."""
+        text = self.pattern.pattern
+        if "language_model" not in text and "transformer" not in text:
+            return self.pattern.match(module) is not None
+        inner = module.replace("model.", "model.language_model.", 1)
+        spellings = module, inner, f"language_model.{module}", f"transformer.{module}"
+        return any(map(self.pattern.match, spellings))
+
+
 @dataclass(frozen=True)
 class Quantization:
     """Norms, embeddings, routers and biases keep the model's type, whatever this says."""
 
-    default: Scheme = PLAIN  # For the layers' matrices that no rule names.
-    rules: tuple[tuple[str, Scheme], ...] = ()  # The first pattern that matches a module counts.
-    is_declared: bool = False  # By the checkpoint, which may then have scales for an FP8 cache.
+    default: Scheme = PLAIN  # For the layers' matrices that no rule covers.
+    rules: tuple[Rule, ...] = ()  # The first that covers a module counts.
+    origin: str | None = None  # The file or the setting that asks for it.
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [self.default, *(scheme for _, scheme in self.rules)]
+        return [self.default, *(rule.scheme for rule in self.rules)]
 
-    def scheme_of(self, module: str, default: Scheme | None = None) -> Scheme:
-        named = (scheme for pattern, scheme in self.rules if re.match(pattern, module))
-        return next(named, default or self.default)
+    def scheme_of(self, module: str) -> Scheme:
+        return next((rule.scheme for rule in self.rules if rule.covers(module)), self.default)
+
+    def scheme_of_head(self, module: str) -> Scheme:
+        """Writers leave the head plain unless they name it."""
+        named = (rule for rule in self.rules if module in rule.pattern.pattern)
+        return next((rule.scheme for rule in named if rule.covers(module)), PLAIN)
 
     def all_in_fp8(self) -> "Quantization":
         """The layers' plain matrices converted, and those in FP8 as they are."""
@@ -46,8 +65,8 @@ class Quantization:
                 "leave it unset"
             )
         default = FP8_BY_ROW if self.default == PLAIN else self.default
-        rules = tuple(rule for rule in self.rules if rule[1] != PLAIN)
-        return replace(self, default=default, rules=rules)
+        rules = tuple(rule for rule in self.rules if rule.scheme != PLAIN)
+        return Quantization(default, rules, self.origin or "quantization")
 
 
 UNQUANTIZED = Quantization()

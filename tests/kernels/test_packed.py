@@ -28,6 +28,7 @@ SCHEMES = {
     "int4": Scheme("int4", block=(1, 128)),
     "int4 by row": Scheme("int4", zero_points=True),
     "int4 reordered": Scheme("int4", block=(1, 32), zero_points=True, reordered=True),
+    "int4 in the least groups": Scheme("int4", block=(1, 16), zero_points=True),
     "mxfp4": Scheme("mxfp4", block=(1, 32)),
     "nvfp4": Scheme("nvfp4", block=(1, 16)),
 }

@@ -47,6 +47,7 @@ def spec_with(folder, quantization, setting="auto", **changes):
         (compressed("float-quantized", symmetric=False, **EIGHT_BITS), "symmetric=False"),
         (compressed_int4() | {"transform_config": {"config_groups": 1}}, "transform_config"),
         (compressed_int4() | {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme"),
+        (compressed_int4() | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
         ({"quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "groups of 16"),
         ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo 'NVFP4'"),
@@ -61,7 +62,11 @@ def test_what_we_cannot_read_is_refused_by_name(tmp_path, config, named):
 
 @pytest.mark.parametrize(
     ("content", "named"),
-    [('{"quantization": {"quant_algo": "INT8"}}', "quant_algo 'INT8'"), ("[", "not a readable")],
+    [
+        ('{"quantization": {"quant_algo": "INT8"}}', "quant_algo 'INT8'"),
+        ("[", "not a readable"),
+        ('{"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {}}}', "quant_algo None"),
+    ],
 )
 def test_a_fault_in_modelopts_own_file_names_that_file(tmp_path, content, named):
     (tmp_path / "hf_quant_config.json").write_text(content)
@@ -74,7 +79,7 @@ def test_gptq_changes_or_skips_the_modules_that_it_names(tmp_path):
     found = spec_with(tmp_path, GPTQ | {"dynamic": dynamic, "lm_head": True}).quantization
     assert found.scheme_of(QUERIES) == PLAIN
     assert found.scheme_of(DOWN).block == (1, 32)
-    assert found.scheme_of("lm_head", default=PLAIN).block == (1, 128)
+    assert found.scheme_of_head("lm_head").block == (1, 128)
     listed = {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]}
     found = spec_with(tmp_path, GPTQ | listed).quantization
     assert [found.scheme_of(name).format for name in (QUERIES, DOWN)] == ["int4", "plain"]
@@ -86,6 +91,37 @@ def test_gptq_changes_or_skips_the_modules_that_it_names(tmp_path):
 def test_a_regex_may_spell_out_the_wrapper_of_a_multimodal_model(tmp_path, entry):
     found = spec_with(tmp_path, compressed_int4() | {"ignore": [entry]}).quantization
     assert [found.scheme_of(name).format for name in (QUERIES, DOWN)] == ["int4", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("config", "entry"),
+    [
+        (AWQ, "model.layers.3.mlp."),
+        (AWQ, "mlp.down"),
+        (BLOCKS, r".*layers\.3\.mlp"),
+        (GPTQ, "3.mlp."),
+    ],
+)
+def test_a_list_of_unquantized_modules_is_read_as_its_writer_reads_it(tmp_path, config, entry):
+    found = spec_with(tmp_path, config | {"modules_to_not_convert": [entry]}).quantization
+    assert found.scheme_of(DOWN) == PLAIN != found.scheme_of(QUERIES)
+
+
+def test_a_name_beats_a_regex_of_an_earlier_group_and_a_broad_one_spares_the_head(tmp_path):
+    group = compressed_int4()["config_groups"]["group_0"]
+    groups = {
+        "broad": group | {"targets": ["re:.*language_model.*_proj$", "re:.*head"]},
+        "named": compressed_int4(group_size=64)["config_groups"]["group_0"] | {"targets": [DOWN]},
+    }
+    config = compressed_int4() | {"config_groups": groups, "ignore": []}
+    found = spec_with(tmp_path, config).quantization
+    assert [found.scheme_of(name).block for name in (QUERIES, DOWN)] == [(1, 32), (1, 64)]
+    assert found.scheme_of_head("lm_head") == PLAIN
+
+
+def test_an_older_compressed_tensors_config_is_read(tmp_path):
+    older = compressed_int4() | {"sparsity_config": {"format": "dense", "global_sparsity": 0.1}}
+    assert spec_with(tmp_path, None, compression_config=older).quantization.default.format == "int4"
 
 
 def test_the_fp8_setting_keeps_fp8_blocks_and_refuses_four_bits(tmp_path):

@@ -132,10 +132,11 @@ def test_formats_mix_by_layer_and_a_head_that_is_named_stays_packed(folder):
     assert error(decoder, twin) < TOLERANCE
 
 
-def test_a_quantized_router_embedding_or_unnamed_head_is_widened(tmp_path):
+def test_a_quantized_router_or_embedding_is_widened_with_a_warning(tmp_path, caplog):
     folder = save(tmp_path / "model", "qwen3_moe")
     twin = pack(folder, "gptq desc_act", only=("proj", "mlp.gate", "embed_tokens"))
     assert error(load(folder), twin) < TOLERANCE
+    assert "held in torch.float32: model.embed_tokens.weight" in caplog.text
 
 
 def test_an_experts_two_products_may_differ_in_format(tmp_path):
@@ -181,6 +182,7 @@ def test_fp8_inputs_are_rounded_by_token_or_by_group(tmp_path, family, layout):
         ("fp8 by block", 256, (8, 256, 192)),
         ("fp8 by block", 384, (4, 768, 192)),
         ("int4", 128, (4, 256, 192)),
+        ("nvfp4", 96, (4, 192, 192)),
         ("awq", 128, (8, 128, 192)),
         ("gptq desc_act", 128, (4, 256, 192)),
     ],
@@ -313,6 +315,24 @@ def test_kv_scales_keep_large_keys_and_values_from_saturating_an_fp8_cache(folde
     assert cache_error() < 0.2 * unscaled
     assert distance(decoder_logits(load(folder)), exact) < 10 * TOLERANCE
     assert load(folder, Group(1, 2)).layers[1].mixer.kv_scales[0].tolist() == [30.0]
+
+
+def test_kv_scales_come_with_an_update_and_outlast_one_that_has_none(folder, tmp_path):
+    decoder = load_decoder(folder, quantization="fp8")
+    twin = pack(folder, "fp8 by row")
+    scales = {f"model.layers.{n}.self_attn.kv_scale": torch.tensor(0.25) for n in (0, 1)}
+    write(folder, read(folder) | scales)
+    for update in (folder, twin):
+        update_weights(decoder, update)
+        assert decoder.layers[1].mixer.kv_scales.eq(0.25).all()
+
+
+def test_fp8_tensors_that_no_config_declares_load_and_update_under_the_setting(folder):
+    twin = pack(folder, "fp8 by row")
+    edit_config(folder, drop=["quantization_config"])
+    decoder = load_decoder(folder, ops=WEIGHT_ONLY, quantization="fp8")
+    update_weights(decoder, folder)
+    assert error(decoder, twin) < TOLERANCE
 
 
 @pytest.mark.parametrize(

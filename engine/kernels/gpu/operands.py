@@ -1,5 +1,6 @@
 """The two sides of a product as kernel arguments, and the room that a card has for their tiles."""
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from engine.kernels.gpu.rounding import round_to_fp8
 from engine.kernels.packed import NIBBLE_RUN, Activations, Matrix, Rounded, rounding_for
 
-RESERVED_BYTES = 8 << 10  # Of shared memory, for scales and the like.
+RESERVED_BYTES = 8 << 10  # Of shared memory, for what the stages leave out.
 
 
 class Card(NamedTuple):
@@ -56,6 +57,7 @@ class Operands(NamedTuple):
         if isinstance(x, Tensor) and (rounding := rounding_for(matrix)):
             x = round_to_fp8(x, rounding)
         x_scales = x.scales if isinstance(x, Rounded) else None
+        assert x_scales is None or x_scales.stride(1) == 1
         values = x.values if isinstance(x, Rounded) else x
         left = values, values.stride(0), x_scales, 0 if x_scales is None else x_scales.stride(0)
         if isinstance(matrix, Tensor):
@@ -92,6 +94,9 @@ class Operands(NamedTuple):
         depth = max(min(depth, triton.next_power_of_2(self.inputs)), NIBBLE_RUN)
         row_bytes = self.codes.shape[-1] * self.codes.itemsize
         stage_bytes = rows * depth * self.x.itemsize + columns * depth * row_bytes // self.inputs
+        if self.encoding == "int4":  # A word for each scale and each zero point.
+            groups = depth // math.gcd(depth, self.group)
+            stage_bytes += columns * groups * (4 if self.zeros is None else 8)
         return depth, min(stages, (card.shared_bytes - RESERVED_BYTES) // stage_bytes)
 
 

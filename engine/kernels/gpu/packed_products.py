@@ -1,5 +1,6 @@
 """Dense products with packed weights: our kernels while the weights' bytes count, then cuBLAS."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -73,16 +74,16 @@ class PackedProducts:
 
     def _tile(self, operands: Operands, tokens: int, outputs: int, card: Card) -> PackedTile:
         if operands.kind == "widened":
-            tile = _widened_tile(tokens, outputs, card)
+            tile = _tile_for_widening(tokens, outputs, card)
         else:  # A smaller tile swaps the operands, which determinism can't rely on.
             least = 64 if self._deterministic else 1
-            tile = _rounded_tile(max(tokens, least), outputs, operands.is_grouped, card)
+            tile = _tile_for_fp8(max(tokens, least), outputs, operands.is_grouped, card)
         depth, stages = operands.fit(tile.rows, tile.columns, tile.depth, tile.stages)
         most = 1 if self._deterministic else min(operands.inputs // depth // 4, MOST_SPLITS.value)
         return tile._replace(depth=depth, stages=stages, splits=max(min(tile.splits, most), 1))
 
 
-def _rounded_tile(tokens: int, outputs: int, is_grouped: bool, card: Card) -> PackedTile:
+def _tile_for_fp8(tokens: int, outputs: int, is_grouped: bool, card: Card) -> PackedTile:
     rows = min(max(triton.next_power_of_2(tokens), 16), 64)
     small = PackedTile(rows, columns=64, depth=256, warps=4, stages=4)
     if (count := small.cover(tokens, outputs)) <= 2 * card.processors:
@@ -96,7 +97,7 @@ def _rounded_tile(tokens: int, outputs: int, is_grouped: bool, card: Card) -> Pa
     return large if is_filled else large._replace(columns=128)
 
 
-def _widened_tile(tokens: int, outputs: int, card: Card) -> PackedTile:
+def _tile_for_widening(tokens: int, outputs: int, card: Card) -> PackedTile:
     """Widening is work that only more programs hide, so these aim at several to a processor."""
     rows = min(max(triton.next_power_of_2(tokens), 16), 64)
     small = PackedTile(rows, columns=64, depth=256, warps=4, stages=3)
@@ -104,7 +105,7 @@ def _widened_tile(tokens: int, outputs: int, card: Card) -> PackedTile:
     if tokens <= 128 and count <= 2 * card.processors:
         if rows == 64 and count > card.processors * 2 // 3:  # Its partial sums would cost more.
             return small
-        return small._replace(splits=1 << (3 * card.processors // count).bit_length() - 1)
+        return small._replace(splits=2 ** int(math.log2(3 * card.processors / count)))
     if tokens <= 16:
         return small._replace(columns=128)
     if tokens <= 64:

@@ -160,7 +160,7 @@ def _fetch(values, at):
         return tl.load(values + at)
     else:
         word = tl.load(values.to(tl.pointer_type(tl.int32)) + at // (32 // bits))
-        shifted = word >> at.to(tl.int32) % (32 // bits) * bits
+        shifted = word >> (at.to(tl.int32) % (32 // bits) * bits)
         return shifted.to(tl.int16 if bits == 16 else tl.int8).to(kind, bitcast=True)
 
 

@@ -24,8 +24,9 @@ def round_to_fp8(x: Tensor, rounding: Rounding) -> Rounded:
     """Each group of a row is scaled so that its largest value is FP8's."""
     groups = x.float().unflatten(1, (-1, rounding.group))
     scales = groups.abs().amax(2).clamp(min=LEAST_PEAK) / FP8_MAX
+    kept = x if rounding.keeps_wide else None
     values = (groups / scales[:, :, None]).to(FP8).flatten(1)
-    return Rounded(values, scales.T, len(x), x.dtype, x if rounding.keeps_wide else None)
+    return Rounded(values, scales.T.contiguous(), len(x), x.dtype, kept)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -60,7 +60,10 @@ class Module:
         return self.pop(suffix, types, self.stored.shape)
 
     def scheme(self, *found: str) -> Scheme:
-        """The config's options for that format. A module that it leaves plain has the others'."""
+        """The config's options for that format.
+
+        A router, say, may be quantized though no rule covers it. It then has the first rule's.
+        """
         for scheme in self.quantization.scheme_of(self.name), *self.quantization.schemes:
             if scheme.format in found:
                 return scheme

@@ -32,7 +32,8 @@ def match(
 ) -> Matched:
     """`quantization` describes the tensors given, which the shard may hold in another way."""
     tensors = published(shard.spec, given)
-    sources = _take_kv_scales(shard, tensors, complete=complete)
+    sources = _take_kv_scales(shard, tensors)
+    optional = () if sources else shard.kv_scale_names  # A checkpoint has them all, or none.
     for name, (stored, copies) in shard.destinations.items():
         if name in shard.kv_scale_names or not (source := take(stored, tensors, quantization)):
             continue
@@ -43,12 +44,12 @@ def match(
     unused = [
         name
         for name, tensor in tensors.items()
-        if not (quantization.is_declared and name.endswith(IDLE_IF_ZERO)) or tensor.float().any()
+        if not (quantization.origin and name.endswith(IDLE_IF_ZERO)) or tensor.float().any()
     ]
     problems = []
     if unused:
         problems.append(f"the model has no use for {some_of(unused)}")
-    if complete and (missing := shard.destinations.keys() - sources.keys()):
+    if complete and (missing := shard.destinations.keys() - {*sources, *optional}):
         problems.append(f"the checkpoint lacks {some_of(missing)}")
     if problems:
         raise StartupError("; ".join(problems))
@@ -60,13 +61,8 @@ def some_of(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def _take_kv_scales(
-    shard: Shard, tensors: dict[str, Tensor], *, complete: bool
-) -> dict[str, Source]:
-    """A whole checkpoint has them all, or none, which means 1."""
+def _take_kv_scales(shard: Shard, tensors: dict[str, Tensor]) -> dict[str, Source]:
     expected = [shard.destinations[name].stored for name in shard.kv_scale_names]
-    if complete and tensors.keys().isdisjoint(shard.kv_scale_names):
-        return {stored.name: Wide(torch.ones(stored.shape)) for stored in expected}
     return {
         stored.name: _kv_scale(stored, tensors.pop(stored.name))
         for stored in expected

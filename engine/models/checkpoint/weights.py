@@ -1,5 +1,6 @@
 """Fill a decoder from a checkpoint: check every name and shape first, then copy in place."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -20,11 +21,12 @@ from engine.models.checkpoint.source import find_model, find_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.formats.plain import Plain
-from engine.models.formats.sources import ALL, Source, Wide
+from engine.models.formats.sources import ALL, Coded, Source, Wide
 from engine.models.shard import Copy, Shard
 from engine.progress import Progress
 from engine.protocol.spec import ModelSpec
 
+log = logging.getLogger("quire")
 READERS = 8
 CHUNK_ELEMENTS = 4 << 20
 DUMMY_CHUNKS_AT_ONCE = 8
@@ -42,6 +44,7 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     matched = match(shard, tensors, shard.spec.quantization, complete=True)
     if config.quantization == "auto":
         _check_none_needs_rounding(shard, matched)
+    _tell_of_widened(shard, matched)
     _copy(shard, matched)
 
 
@@ -53,7 +56,8 @@ def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, T
             theirs = read_spec(find_model(str(weights)))
             _check_same_model(shard.spec, theirs)
             tensors = open_tensors(find_weights(str(weights)))
-            matched = match(shard, tensors, theirs.quantization, complete=True)
+            described = (theirs if theirs.quantization.origin else shard.spec).quantization
+            matched = match(shard, tensors, described, complete=True)
         elif isinstance(weights, Mapping) and weights:
             matched = match(shard, weights, shard.spec.quantization, complete=False)
         else:
@@ -79,8 +83,19 @@ def _check_none_needs_rounding(shard: Shard, matched: Matched) -> None:
         other_way = ", or set quantization 'fp8' to convert them" if kind == "fp8" else ""
         raise StartupError(
             f"the checkpoint leaves {some_of(formats)} out of {kind.upper()}; "
-            f"list them as unquantized in its config{other_way}"
+            f"list them as unquantized in {shard.spec.quantization.origin}{other_way}"
         )
+
+
+def _tell_of_widened(shard: Shard, matched: Matched) -> None:
+    widened = {
+        name
+        for name, source in matched.sources.items()
+        for copy in shard.destinations[name].copies
+        if isinstance(source, Coded) and isinstance(copy.target, Plain)
+    }
+    if widened and shard.group.rank == 0:
+        log.warning("These quantized weights are held in %s: %s", shard.dtype, some_of(widened))
 
 
 def _check_room(shard: Shard, model: str) -> None:

@@ -11,8 +11,6 @@ ORIGINAL = "original_max_position_embeddings"
 class ConfigJson(dict[str, Any]):
     """A JSON object. As in transformers, a null is not the same as a missing key."""
 
-    file = "config.json"  # As errors name it.
-
     def with_defaults(self, **defaults: Any) -> "ConfigJson":
         return ConfigJson(defaults | self)
 
@@ -20,21 +18,21 @@ class ConfigJson(dict[str, Any]):
         """A positive whole number; `fallback` stands in for a null or missing one."""
         value = fallback if self.get(key) is None else self[key]
         if type(value) is not int or value < 1:
-            raise StartupError(f"{self.file}: {key} must be a positive whole number; got {value!r}")
+            raise StartupError(f"config.json: {key} must be a positive whole number; got {value!r}")
         return value
 
     def number(self, key: str, fallback: float | None = None) -> float:
         """A positive number; `fallback` stands in for a null or missing one."""
         value = fallback if self.get(key) is None else self[key]
         if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise StartupError(f"{self.file}: {key} must be a positive number; got {value!r}")
+            raise StartupError(f"config.json: {key} must be a positive number; got {value!r}")
         return float(value)
 
     def names(self, key: str) -> list[str]:
         """A list of strings; a null or missing one is empty."""
         value = self.get(key) or []
         if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-            raise StartupError(f"{self.file}: {key} must be a list of names; got {value!r:.100}")
+            raise StartupError(f"config.json: {key} must be a list of names; got {value!r:.100}")
         return value
 
     def choice(self, key: str, choices: dict[str, Any]) -> Any:
@@ -42,7 +40,7 @@ class ConfigJson(dict[str, Any]):
         value = self.get(key)
         if not isinstance(value, str) or value not in choices:
             raise StartupError(
-                f"{self.file}: {key} {value!r} is not supported; Quire has {', '.join(choices)}"
+                f"config.json: {key} {value!r} is not supported; Quire has {', '.join(choices)}"
             )
         return choices[value]
 
@@ -50,7 +48,7 @@ class ConfigJson(dict[str, Any]):
         """Stop at a switch that is on and that the decoder doesn't implement."""
         for key in keys:
             if self.get(key):
-                raise StartupError(f"{self.file}: {key}={self[key]!r} is not supported")
+                raise StartupError(f"config.json: {key}={self[key]!r} is not supported")
 
     def rope_parameters(self) -> "ConfigJson":
         """The new spelling, gathered from either."""

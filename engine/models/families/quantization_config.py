@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
-from engine.protocol.quantization import FP8_BY_ROW, PLAIN, UNQUANTIZED, Quantization, Scheme
+from engine.protocol.quantization import FP8_BY_ROW, PLAIN, UNQUANTIZED, Quantization, Rule, Scheme
 from engine.protocol.spec import unwrapped
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -26,24 +26,36 @@ MODELOPT_SCHEMES = {
     "W4A16_NVFP4": NVFP4,
 }
 
-Rules = list[tuple[str, Scheme]]
+Rules = list[Rule]
 
 
 def read_quantization(config: ConfigJson, folder: Path) -> Quantization:
-    declared = config.get("quantization_config")
-    declared = declared or (config.get("text_config") or {}).get("quantization_config")
+    declared = (
+        config.get("quantization_config")
+        or config.get("compression_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+    )
     given = ConfigJson(declared or {})
     by_modelopt = given.get("quant_method", "modelopt") == "modelopt"
-    if by_modelopt and (folder / MODELOPT_FILE).is_file():
-        given = ConfigJson(given | _read_modelopt_file(folder / MODELOPT_FILE))
-        given.file = MODELOPT_FILE
+    if not by_modelopt or not (folder / MODELOPT_FILE).is_file():
+        return _read(given, "config.json")
+    given.update(_read_modelopt_file(folder / MODELOPT_FILE))
+    try:
+        return _read(given, MODELOPT_FILE)
+    except StartupError as error:
+        raise StartupError(str(error).replace("config.json", MODELOPT_FILE, 1)) from None
+
+
+def _read(given: ConfigJson, origin: str) -> Quantization:
     if not given:
         return UNQUANTIZED
     if "quant_algo" in given:
         given.setdefault("quant_method", "modelopt")
     default, rules = given.choice("quant_method", WRITERS)(given)
     unquantized = [module for key in UNQUANTIZED_KEYS for module in given.names(key)]
-    return Quantization(default, (*_rules(unquantized, PLAIN), *rules), is_declared=True)
+    if given["quant_method"] == "awq":  # AutoAWQ skips any module whose name holds an entry.
+        unquantized = [entry if _is_regex(entry) else f"*{entry}*" for entry in unquantized]
+    return Quantization(default, (*_rules(unquantized, PLAIN), *rules), origin)
 
 
 def _read_modelopt_file(path: Path) -> dict[str, Any]:
@@ -63,20 +75,25 @@ def _fp8(given: ConfigJson) -> tuple[Scheme, Rules]:
 
 
 def _compressed_tensors(given: ConfigJson) -> tuple[Scheme, Rules]:
-    given.refuse("sparsity_config", "transform_config")
+    """Across its groups, a module's own name beats a regex, which beats its class."""
+    if (given.get("sparsity_config") or {}).get("format") != "dense":  # That one is only a note.
+        given.refuse("sparsity_config")
+    given.refuse("transform_config")
     _check_kv_cache_scheme(given)
     default = PLAIN
-    rules: Rules = []
+    by_name: Rules = []
+    by_regex: Rules = []
     for group in map(ConfigJson, (given.get("config_groups") or {}).values()):
         if not group.get("weights"):  # It describes attention's inputs, which the cache decides.
             continue
         group["format"] = group.get("format") or given.get("format")
         scheme = _compressed_scheme(group)
         targets = group.names("targets") or ["Linear"]
-        if "Linear" in targets:
+        if "Linear" in targets or "Conv1D" in targets:
             default = scheme
-        rules += _rules([target for target in targets if target != "Linear"], scheme)
-    return default, rules
+        by_name += _rules([target for target in targets if not _is_regex(target)], scheme)
+        by_regex += _rules(filter(_is_regex, targets), scheme)
+    return default, by_name + by_regex
 
 
 def _compressed_scheme(group: ConfigJson) -> Scheme:
@@ -132,7 +149,7 @@ def _modelopt(given: ConfigJson) -> tuple[Scheme, Rules]:
     if given.get("quant_algo") != "MIXED_PRECISION":
         return scheme_of(given), []
     if not given.get("quantized_layers"):
-        raise StartupError(f"{given.file}: MIXED_PRECISION needs quantized_layers")
+        raise StartupError("config.json: MIXED_PRECISION needs quantized_layers")
     modules: dict[Scheme, list[str]] = {}
     for module, layer in given["quantized_layers"].items():
         modules.setdefault(scheme_of(ConfigJson(layer)), []).append(module)
@@ -198,7 +215,7 @@ def _with_its_group(scheme: Scheme, given: ConfigJson) -> Scheme:
     _, group = scheme.block
     if given.size("group_size", group) != group:
         raise StartupError(
-            f"{given.file}: {scheme.format} has groups of {group}; got group_size "
+            f"config.json: {scheme.format} has groups of {group}; got group_size "
             f"{given['group_size']}"
         )
     return scheme
@@ -226,23 +243,24 @@ def _check_kv_cache_scheme(given: ConfigJson) -> None:
 
 
 def _rules(entries: Iterable[str], scheme: Scheme) -> Rules:
-    """An entry is a regex behind "re:", or else a module's name or its end, perhaps with stars."""
+    """An entry is a regex, or else a module's name or its end, perhaps with stars."""
     names = []
     patterns = []
     for entry in entries:
-        if entry.startswith("re:"):
-            patterns.append(_regex(entry))
+        if _is_regex(entry):
+            patterns.append(entry.removeprefix("re:"))
         else:
-            names.append(".*".join(map(re.escape, unwrapped(entry).split("*"))))
+            name = unwrapped(entry.removeprefix("*")).removesuffix(".")
+            name = ".*".join(map(re.escape, name.split("*")))
+            names.append(f".*{name}" if entry.startswith("*") else name)
     if names:
         patterns.insert(0, rf"(.*\.)?({'|'.join(names)})(\.|$)")
-    return [(pattern, scheme) for pattern in patterns]
-
-
-def _regex(entry: str) -> str:
-    """Modules are matched without what a model around the decoder puts in their names."""
-    pattern = re.sub(r"language_model\\?\.(?![*+])", "", entry.removeprefix("re:"))
     try:
-        return re.compile(pattern).pattern
+        return [Rule(re.compile(pattern), scheme) for pattern in patterns]
     except re.error as error:
-        raise StartupError(f"config.json: {entry!r} is not a regex: {error}") from None
+        raise StartupError(f"config.json: {error.pattern!r} is not a regex: {error}") from None
+
+
+def _is_regex(entry: str) -> bool:
+    """compressed-tensors marks one, and transformers doesn't."""
+    return entry.startswith(("re:", ".*")) or not set(entry).isdisjoint("\\[(|^$+")

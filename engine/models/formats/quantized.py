@@ -97,11 +97,7 @@ class Quantized(Format):
             return "has zero points, and the model's config has none"
         if source.groups is not None and packed.order is None:
             return "has its groups out of order, and the model's config has no desc_act or actorder"
-        starts = rows.start, columns.start
-        sides = zip(source.block, source.shape, packed.block, starts, strict=True)
-        if any(
-            theirs < size and math.gcd(theirs, start) % ours for theirs, size, ours, start in sides
-        ):
+        if not all(map(_nests, packed.block, source.block, source.shape, (rows, columns))):
             return f"has scales for blocks of {source.block}, and the model's are {packed.block}"
         return None
 
@@ -146,6 +142,11 @@ class Quantized(Format):
 
     def logits(self, ops: Ops, x: Tensor, out: Tensor) -> None:
         ops.packed_linear(x, self.packed, None, out)
+
+
+def _nests(held: int, stored: int, size: int, kept: slice) -> bool:
+    """Whether, along one side, each block that we hold lies within one of the checkpoint's."""
+    return stored >= size or (stored % held == 0 and kept.start % held == 0)
 
 
 def peaks(blocks: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve import Application
 
 from cluster.deploy.applications import gateway_application, router_application
-from cluster.deploy.rollout import lone_application
+from cluster.deploy.plan import lone_application
 from cluster.settings import load_server
 
 

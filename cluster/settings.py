@@ -69,6 +69,8 @@ class ServerConfig:
     api_key: str | None = option(
         None, "The key that every route but /health asks for (default: $QUIRE_API_KEY)."
     )
+    ssl_certfile: str | None = option(None, "A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: str | None = option(None, "Its private key, unless the first file holds it too.")
     batch_dir: str | None = option(
         None, "The folder of /v1/files and /v1/batches (default: under ~/.local/state/quire)."
     )

@@ -14,7 +14,7 @@ from engine.frontend.model_info import ModelInfo
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
 from engine.grammar.compiler import GrammarCompiler
 from engine.params import Params, SamplingParams
-from engine.protocol.messages import Request
+from engine.protocol.messages import DEFAULT_TENANT, Request
 from engine.text.tokenizer import Tokenizer, read_template
 
 
@@ -45,6 +45,7 @@ class Intake:
         *,
         stream: bool = False,
         priority: int = 0,
+        tenant: str = DEFAULT_TENANT,
         cache_salt: str | None = None,
         add_special_tokens: bool = True,
         grammar: str | None = None,
@@ -74,6 +75,7 @@ class Intake:
             grammar=grammar,
             stream=stream,
             priority=operator.index(priority),
+            tenant=tenant,
             cache_salt=cache_salt,
         )
 

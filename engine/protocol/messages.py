@@ -9,6 +9,7 @@ import numpy as np
 from engine.errors import EngineError, GrammarError
 from engine.params import SamplingParams
 
+DEFAULT_TENANT = "default"  # Whoever has the single API key, or needs none.
 # One scored token. A row of scores is the actual token, then the k best in falling order.
 SCORE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
 
@@ -26,6 +27,7 @@ class Request:
     grammar: str | None = None  # In llguidance's form, and known to compile.
     stream: bool = False  # Without it, each choice sends one delta, at its end.
     priority: int = 0  # Lower runs first.
+    tenant: str = DEFAULT_TENANT  # Tenants share the engine fairly, and never a cached page.
     cache_salt: str | None = None
     outputs: dict[int, list[int]] | None = None  # If it resumes: see `after`.
 

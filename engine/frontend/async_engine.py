@@ -81,6 +81,11 @@ class AsyncEngine:
             raise
         return engine
 
+    @property
+    def ready(self) -> bool:
+        """Whether to send requests here. Those that come anyway wait, and are answered."""
+        return self.healthy
+
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields all deltas that are waiting. Closing it early aborts the requests."""
         inbox = _Inbox()

@@ -19,3 +19,11 @@ class EngineError(RuntimeError):
 
 class GrammarError(EngineError):
     """The output can't be held to its grammar. Sending the request again is unlikely to help."""
+
+
+class CrashError(EngineError):
+    """The request crashed the workers while it ran alone. Sent again, it would crash others."""
+
+
+class WeightsChangedError(EngineError):
+    """The request began under other weights than this engine's, so it can't go on here."""

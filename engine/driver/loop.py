@@ -10,7 +10,13 @@ from engine.driver.cursors import CursorMaker
 from engine.driver.guidance import Guide
 from engine.driver.recovery import Recovery, find_suspects
 from engine.driver.reporter import Reporter
-from engine.errors import EngineError, RequestError
+from engine.errors import (
+    CrashError,
+    EngineError,
+    GrammarError,
+    RequestError,
+    WeightsChangedError,
+)
 from engine.grammar.cursor import Cursor
 from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
 from engine.protocol.messages import Delta, Limits, Request, Stats
@@ -85,9 +91,8 @@ class Driver:
         return self._reporter.take_deltas()
 
     def add(self, request: Request) -> None:
-        longest = self.limits.longest_sequence
-        if len(request.prompt) + request.max_tokens > longest:  # Another engine checked it.
-            self._reporter.fail(request.id, f"this engine holds {longest} tokens at most")
+        if refusal := self._refusal(request):
+            self._reporter.fail(request.id, refusal)
         elif request.grammar is None:
             self._start(request, cursors={})
         else:
@@ -136,6 +141,19 @@ class Driver:
         blocks = len(waiting) * self._layout.blocks_for(ceil_div(waiting.tokens, len(waiting)))
         return max(waiting.tokens - blocks * self._layout.page_size, 0)
 
+    def _refusal(self, request: Request) -> EngineError | None:
+        """Why a request that another engine accepted can't run here."""
+        longest = self.limits.longest_sequence
+        if len(request.prompt) + request.max_tokens > longest:
+            return EngineError(f"this engine holds {longest} tokens at most")
+        served = self._reporter.weights_version
+        if request.weights_version not in (None, served):
+            return WeightsChangedError(
+                f"the request began under weights version {request.weights_version}, and can't "
+                f"go on under version {served}; send it again from its start"
+            )
+        return None
+
     def _start(self, request: Request, cursors: dict[int, Cursor]) -> None:
         self._guide.open(self._reporter.start(request, cursors))
 
@@ -143,7 +161,7 @@ class Driver:
         for request, cursors in self._cursors.take_finished(may_wait=not self._is_stepping):
             if error := cursors.exception():
                 reason = f"the grammar did not compile: {error}"
-                self._reporter.fail(request.id, reason, by_grammar=True)
+                self._reporter.fail(request.id, GrammarError(reason))
             else:
                 self._start(request, cursors.result())
 
@@ -192,7 +210,8 @@ class Driver:
         log.warning("Lost a worker (%s); starting new ones", loss)
         self._flying = None
         for request_id in find_suspects(self.scheduler.slots.sequences.values()):
-            self._reporter.fail(request_id, "the workers crashed twice while running this request")
+            reason = "the workers crashed twice while running this request"
+            self._reporter.fail(request_id, CrashError(reason))
         self.scheduler.restart()
         self._workers.close()
         self._workers = self._recovery.launch()

@@ -46,7 +46,7 @@ class Reporter:
         try:
             choices = [Choice(s, self._tokenizer, cursors.get(s.choice)) for s in sequences]
         except Exception as error:  # Copying the user's logits processors can raise anything.
-            self.fail(request.id, f"the request could not start: {error}")
+            self.fail(request.id, EngineError(f"the request could not start: {error}"))
             return []
         self._choices.update(zip(sequences, choices, strict=True))
         return choices
@@ -60,9 +60,9 @@ class Reporter:
             self._scheduler.remove(sequence)
             self._choices.pop(sequence, None)
 
-    def fail(self, request_id: str, reason: str, *, by_grammar: bool = False) -> None:
+    def fail(self, request_id: str, error: EngineError) -> None:
         self.drop(request_id)
-        self._deltas.append(Delta(request_id, 0, error=reason, is_grammars_fault=by_grammar))
+        self._deltas.append(Delta.failure(request_id, error))
 
     def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
@@ -143,8 +143,7 @@ class Reporter:
         try:
             action(choice, *arguments)
         except EngineError as error:
-            by_grammar = isinstance(error, GrammarError)
-            self.fail(choice.sequence.request.id, str(error), by_grammar=by_grammar)
+            self.fail(choice.sequence.request.id, error)
             if isinstance(error, NotANumberError):
                 # It may have spread to earlier tokens of its step, whose pages others could find.
                 self._scheduler.cache.forget()

@@ -46,6 +46,7 @@ class Intake:
         stream: bool = False,
         priority: int = 0,
         tenant: str = DEFAULT_TENANT,
+        call: str | None = None,
         cache_salt: str | None = None,
         add_special_tokens: bool = True,
         grammar: str | None = None,
@@ -76,6 +77,7 @@ class Intake:
             stream=stream,
             priority=operator.index(priority),
             tenant=tenant,
+            call=call,
             cache_salt=cache_salt,
         )
 

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from engine.errors import EngineError, GrammarError
+from engine.errors import CrashError, EngineError, GrammarError, WeightsChangedError
 from engine.params import SamplingParams
 
 DEFAULT_TENANT = "default"  # Whoever has the single API key, or needs none.
 # One scored token. A row of scores is the actual token, then the k best in falling order.
 SCORE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
+# The errors that a delta can carry, by name.
+ERRORS = {
+    kind.__name__: kind for kind in (EngineError, GrammarError, CrashError, WeightsChangedError)
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +32,10 @@ class Request:
     stream: bool = False  # Without it, each choice sends one delta, at its end.
     priority: int = 0  # Lower runs first.
     tenant: str = DEFAULT_TENANT  # Tenants share the engine fairly, and never a cached page.
+    call: str | None = None  # Requests that were sent together share it, and one fair share.
     cache_salt: str | None = None
     outputs: dict[int, list[int]] | None = None  # If it resumes: see `after`.
+    weights_version: int | None = None  # If it resumes: the only weights that may go on with it.
 
     @property
     def choices(self) -> dict[int, list[int]]:
@@ -41,16 +47,19 @@ class Request:
     def after(self, deltas: Iterable["Delta"]) -> "Request | None":
         """What is left of it once its `deltas` have arrived, or None if it is complete.
 
-        Any engine with the same weights answers that with the deltas that would have followed.
+        Any engine with the same weights answers that with the deltas that would have followed,
+        and one with others answers with a `WeightsChangedError`.
         """
         outputs = {choice: list(tokens) for choice, tokens in self.choices.items()}
+        version = self.weights_version
         for delta in deltas:
             if delta.error is not None:
                 break
+            version = delta.weights_version
             outputs[delta.choice] += delta.token_ids
             if delta.finish_reason is not None:
                 del outputs[delta.choice]
-        return replace(self, outputs=outputs) if outputs else None
+        return replace(self, outputs=outputs, weights_version=version) if outputs else None
 
 
 class Scores(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -84,11 +93,15 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     weights_version: int = 0
     first_token_time: float = 0.0  # By `time.monotonic`, which a node's processes share.
     error: str | None = None
-    is_grammars_fault: bool = False
+    error_kind: str | None = None  # A key of `ERRORS`. Otherwise it is a plain `EngineError`.
+
+    @classmethod
+    def failure(cls, request_id: str, error: EngineError) -> "Delta":
+        return cls(request_id, 0, error=str(error), error_kind=type(error).__name__)
 
     def raise_error(self) -> None:
         if self.error is not None:
-            raise (GrammarError if self.is_grammars_fault else EngineError)(self.error)
+            raise ERRORS.get(self.error_kind or "", EngineError)(self.error)
 
 
 class Limits(msgspec.Struct, frozen=True, array_like=True):

@@ -174,7 +174,7 @@ class Directory:
         glance = Glance.at(body)
         return await self.find(glance.model).acquire(glance.text)
 
-    async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
+    async def answer(self, url: str, body: bytes, tenant: str = "") -> tuple[int, bytes]:
         """One line of a batch file."""
         try:
             return await (await self.acquire(body)).call("answer", url, body)

@@ -17,7 +17,7 @@ MAX_TOKENIZE_CHARACTERS = 4 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # In the bodies of all requests that run or wait.
 MAX_HELD_SEQUENCES = 262_144
 MAX_UPLOAD_BYTES = 2**30
-MAX_UNFINISHED_BATCHES = 256  # Each holds an open file.
+MAX_UNFINISHED_BATCHES = 256  # Of one tenant.
 
 
 def check_limit(param: str | None, what: str, count: int, most: int) -> None:

@@ -77,7 +77,7 @@ class Service:
         if not self.engine.healthy:
             raise ApiError(503, "the engine has stopped", code="engine_unavailable")
 
-    async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
+    async def answer(self, url: str, body: bytes, tenant: str = "") -> tuple[int, bytes]:
         """Answers one line of a batch, behind interactive requests, with a status and a body."""
         try:
             return 200, await self.run(Call(url, body, uuid.uuid4().hex))

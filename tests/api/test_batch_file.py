@@ -209,6 +209,69 @@ def test_an_outage_is_retried_and_never_written_as_a_result(tmp_path, monkeypatc
     assert run(tmp_path, [line("one")], flaky)[0]["error"] is None
 
 
+def test_a_patient_run_pauses_between_tries_and_never_gives_up(tmp_path, monkeypatch):
+    pauses = []
+    sleep = asyncio.sleep
+
+    async def hurried(seconds):
+        pauses.append(seconds)
+        await sleep(0)
+
+    async def draining(url, body):
+        return (503, b"") if len(pauses) < 1000 else (200, body)
+
+    monkeypatch.setattr(asyncio, "sleep", hurried)
+    (tmp_path / "in").write_text(line("one"))
+    with BatchFile(tmp_path / "in", tmp_path / "out") as job:
+        asyncio.run(job.run(draining, progress=False, patient=True))
+    assert (job.completed, job.failed) == (1, 0)
+    assert min(pauses[10:]) >= 1
+
+
+def test_the_event_loop_gets_a_turn_between_lines_and_while_the_output_is_stuck(tmp_path):
+    (tmp_path / "in").write_text("\n".join(line(str(n), "a" * 2000) for n in range(200)))
+    reader, writer = os.pipe()  # It holds far fewer rows than these.
+    begun = []
+
+    async def counting(url, body):
+        begun.append(body)
+        return 200, body
+
+    async def main(job, pipe):
+        running = asyncio.create_task(job.run(counting, progress=False))
+        most = 0
+        while (before := len(begun)) < 200:
+            await asyncio.sleep(0)
+            most = max(most, len(begun) - before)
+        assert job.remaining
+        for _ in range(200):
+            await asyncio.to_thread(pipe.readline)
+        await running
+        return most
+
+    with (
+        open(reader, "rb") as pipe,
+        open(writer, "wb"),
+        BatchFile(tmp_path / "in", f"/dev/fd/{writer}") as job,
+    ):
+        assert asyncio.run(main(job, pipe)) == 1
+
+
+def test_large_lines_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_file, "_RUNNING_BYTES", 3000)
+    running = []
+    counts = []
+
+    async def counting(url, body):
+        running.append(body)
+        await asyncio.sleep(0.01)
+        counts.append(len(running))
+        return 200, running.pop()
+
+    assert len(run(tmp_path, [line(str(n), "a" * 1000) for n in range(9)], counting)) == 9
+    assert max(counts) <= 3
+
+
 def test_batch_lines_wait_behind_interactive_requests(odd_server, tmp_path):
     service, seen = odd_server.service, []
 

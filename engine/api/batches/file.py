@@ -10,16 +10,19 @@ import os
 import shutil
 import sqlite3
 import sys
+import threading
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import msgspec
 from tqdm import tqdm
 
+from engine.api.batches.disk import is_disk_full
 from engine.api.batches.input import BatchInput, Line
 from engine.api.errors import RETRY_STATUSES
 
@@ -27,6 +30,9 @@ Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]  # (url, body) to 
 
 URLS = ("/v1/chat/completions", "/v1/completions")
 _RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
+_PATIENT_SECONDS = (0.25, 0.5, 1, 2, 4, 8)  # The last is repeated without end.
+_FULL_DISK_SECONDS = 1
+_RUNNING_BYTES = 64 * 2**20  # No line starts while those that run have this much in their bodies.
 
 
 class BatchError(RuntimeError):
@@ -35,6 +41,10 @@ class BatchError(RuntimeError):
 
 class UnavailableError(BatchError):
     """Nothing has answered for about a minute."""
+
+
+class DiskFullError(BatchError):
+    """The same run can go on once there is room."""
 
 
 class Row(msgspec.Struct):
@@ -48,7 +58,7 @@ class BatchFile:
     """One job, as a context manager. Opening it checks both files and needs no engine.
 
     "-" is standard input or output. `model` joins the input's identity, so that one output never
-    mixes two models' results.
+    mixes two models' results. Another thread may set `abandoned` to end a long opening.
     """
 
     def __init__(
@@ -58,8 +68,12 @@ class BatchFile:
         *,
         model: str | None = None,
         urls: Collection[str] = URLS,
+        abandoned: threading.Event | None = None,
     ) -> None:
         self.completed = self.failed = 0
+        self.lacks_room = False  # Whether a patient run is waiting for the disk.
+        # One thread does all of a run's reading and writing, in order and off the event loop.
+        self._disk = ThreadPoolExecutor(1, "quire-batch-file")
         self._target = Path(target)
         # /dev/stdout may lead to a regular file, which is still not ours to resume or replace.
         is_stream = str(target).startswith(("/dev/std", "/dev/fd/", "/proc/")) or str(target) == "-"
@@ -67,7 +81,7 @@ class BatchFile:
         self._size = 0
         with ExitStack() as stack:
             with _explained(f"can't read {source}"), _open(source, "rb") as file:
-                self._input = BatchInput(file, urls, model or "")
+                self._input = BatchInput(file, urls, model or "", abandoned)
             stack.callback(self._input.close)
             self.total = self._input.total
             if not self.total:
@@ -75,7 +89,7 @@ class BatchFile:
             self._id_prefix = f"batch_req_{self._input.identity}_"
             with _explained(f"can't write {target}"):
                 self._output = _open(target, "a+b" if self._is_regular else "ab")
-                stack.callback(self._close_output)
+                stack.callback(self._output.close)
                 if self._is_regular:
                     self._resume()
             self._stack = stack.pop_all()
@@ -87,6 +101,7 @@ class BatchFile:
         self.close()
 
     def close(self) -> None:
+        self._disk.shutdown()
         with self._stack, _explained(f"can't write {self._target}"):
             if self._is_regular:
                 os.fsync(self._output.fileno())
@@ -98,47 +113,99 @@ class BatchFile:
     def remaining(self) -> int:
         return self.total - self.completed - self.failed
 
-    async def run(self, answer: Answer, *, concurrency: int = 512, progress: bool = True) -> None:
-        """Answers the remaining requests, writing each result as it comes."""
-        lines = self._input.unanswered()
+    async def run(
+        self,
+        answer: Answer,
+        *,
+        concurrency: int = 512,
+        progress: bool = True,
+        patient: bool = False,
+    ) -> None:
+        """Answers the remaining requests, writing each result as it comes.
 
-        async def work(bar: tqdm) -> None:
-            for line in lines:
-                self._write(line, *await _answered(answer, line))
+        A `patient` run waits out any outage and a full disk, where another raises BatchError.
+        """
+        running: dict[int, int] = {}  # The size of each line's body, by its place.
+        line_ended = asyncio.Event()
+        bar = self._progress_bar() if progress else None
+
+        async def work(line: Line) -> None:
+            status, body = await _answered(answer, line, patient)
+            await self._store(line, status, body, patient)
+            del running[line.place]
+            line_ended.set()
+            if bar is not None:
                 bar.set_postfix_str(f"{self.failed} failed", refresh=False)
                 bar.update()
-                await asyncio.sleep(0)  # Refusals never wait, and mustn't hog the event loop.
 
-        done = self.total - self.remaining
-        with tqdm(total=self.total, initial=done, unit="request", disable=not progress) as bar:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for _ in range(min(max(1, concurrency), self.remaining)):
-                        group.create_task(work(bar))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+        try:
+            async with asyncio.TaskGroup() as group, aclosing(self._unanswered()) as lines:
+                async for line in lines:
+                    running[line.place] = len(line.body)
+                    group.create_task(work(line))
+                    # A line begins with work on the event loop, so each gets a turn of its own.
+                    await asyncio.sleep(0)
+                    while running and (
+                        len(running) >= concurrency or sum(running.values()) >= _RUNNING_BYTES
+                    ):
+                        line_ended.clear()
+                        await line_ended.wait()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            if bar is not None:
+                bar.close()
 
-    def _write(self, line: Line, status: int | None, body: bytes) -> None:
-        response = error = None
-        if status is not None:
-            id = uuid.uuid4().hex
-            response = {"status_code": status, "request_id": id, "body": msgspec.Raw(body)}
-        if status != 200:
-            code, message = _cause(status, body) if status else ("invalid_line", line.fault)
-            error = {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
-        row = {"id": f"{self._id_prefix}{line.place}", "custom_id": line.custom_id}
-        data = msgspec.json.encode(row | {"response": response, "error": error})
-        # Readers that split on every Unicode line break must still find one row a line.
-        for mark in "\x85\u2028\u2029":
-            data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    def _progress_bar(self) -> tqdm:
+        return tqdm(total=self.total, initial=self.total - self.remaining, unit="request")
+
+    async def _unanswered(self) -> AsyncGenerator[Line, None]:
+        loop = asyncio.get_running_loop()
+        place = 0
+        with _explained("can't read the requests"):
+            while lines := await loop.run_in_executor(self._disk, self._input.unanswered, place):
+                place = lines[-1].place
+                for line in lines:
+                    yield line
+
+    async def _store(self, line: Line, status: int | None, body: bytes, patient: bool) -> None:
+        loop = asyncio.get_running_loop()
+        # Shielded, so that a line with an answer gets its row even if the run is stopped now.
+        while not await asyncio.shield(
+            loop.run_in_executor(self._disk, self._write, line, status, body, patient)
+        ):
+            await asyncio.sleep(_FULL_DISK_SECONDS)
+
+    def _write(self, line: Line, status: int | None, body: bytes, patient: bool) -> bool:
+        """False if a patient run must try again, since the disk is full."""
+        row = _row(f"{self._id_prefix}{line.place}", line, status, body)
         with _explained(f"can't write {self._target}"):
-            self._output.write(data + b"\n")
-            self._output.flush()
-            self._count(line.place, len(data) + 1, error is not None)
+            try:
+                self._append(row)
+            except OSError as error:
+                if not (patient and is_disk_full(error)):
+                    raise
+                self.lacks_room = True
+                return False
+            self.lacks_room = False
+            self._count(line.place, len(row), has_failed=status != 200)
+        return True
+
+    def _append(self, row: bytes) -> None:
+        """Writes all of a row or none of it. A buffer would keep the rest, to come out later."""
+        rest = memoryview(row)
+        try:
+            while rest:
+                rest = rest[os.write(self._output.fileno(), rest) :]
+        except OSError:
+            if self._is_regular:
+                os.ftruncate(self._output.fileno(), self._size)
+            raise
 
     def _count(self, place: int, size: int, has_failed: bool) -> bool:
-        is_new = self._input.mark(place, self._size)
+        start = self._size
         self._size += size
+        is_new = self._input.mark(place, start)
         self.failed += has_failed
         self.completed += not has_failed
         return is_new
@@ -172,30 +239,45 @@ class BatchFile:
         target = self._target.resolve()
         draft = target.with_name(f".{target.name}.sorting")
         try:
-            with open(draft, "wb") as file:
+            with open(target, "rb") as rows, open(draft, "wb") as file:
                 shutil.copymode(target, draft)
                 for start in self._input.result_starts():
-                    self._output.seek(start)
-                    file.write(self._output.readline())
+                    rows.seek(start)
+                    file.write(rows.readline())
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _close_output(self) -> None:
-        with suppress(OSError):  # Every row is flushed, so this would only repeat a failed write.
-            self._output.close()
+
+def _row(id: str, line: Line, status: int | None, body: bytes) -> bytes:
+    response = error = None
+    if status is not None:
+        request_id = uuid.uuid4().hex
+        response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
+    if status != 200:
+        code, message = _cause(status, body) if status else ("invalid_line", line.fault)
+        error = {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
+    row = {"id": id, "custom_id": line.custom_id, "response": response, "error": error}
+    data = msgspec.json.encode(row)
+    # Readers that split on every Unicode line break must still find one row a line.
+    for mark in "\x85\u2028\u2029":
+        data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return data + b"\n"
 
 
-async def _answered(answer: Answer, line: Line) -> tuple[int | None, bytes]:
+async def _answered(answer: Answer, line: Line, patient: bool) -> tuple[int | None, bytes]:
     if line.fault:
         return None, b""
-    for pause in (0, *_RETRY_SECONDS):
+    pauses = chain(_PATIENT_SECONDS, repeat(_PATIENT_SECONDS[-1])) if patient else _RETRY_SECONDS
+    for pause in chain([0], pauses):
         if pause:
             await asyncio.sleep(pause)
         try:
             status, body = await answer(line.url, line.body)
+        except BatchError:
+            raise
         except Exception as error:  # A replica that died, which says nothing about the request.
             cause = repr(error)
             continue
@@ -228,4 +310,5 @@ def _explained(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, sqlite3.Error) as error:
-        raise BatchError(f"{what}: {getattr(error, 'strerror', None) or error}") from None
+        kind = DiskFullError if is_disk_full(error) else BatchError
+        raise kind(f"{what}: {getattr(error, 'strerror', None) or error}") from None

@@ -5,8 +5,9 @@ import io
 import json
 import re
 import sqlite3
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -16,6 +17,8 @@ from engine.api.limits import MAX_BODY_BYTES
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 _PADDING = " \t\r\n\ufeff\x1a\0"  # Joined files have a BOM inside; DOS tools end one with ^Z.
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh", b"PAR1")
+_BYTES_AT_ONCE = 2**20
+_LINES_AT_ONCE = 256
 
 
 class Line(NamedTuple):
@@ -43,8 +46,10 @@ class BatchInput:
     once, and a later edit of the file changes nothing.
     """
 
-    def __init__(self, file: BinaryIO, urls: Collection[str], salt: str) -> None:
-        """Raises ValueError if the file is no text at all."""
+    def __init__(
+        self, file: BinaryIO, urls: Collection[str], salt: str, abandoned: threading.Event | None
+    ) -> None:
+        """Raises ValueError if the file is no text at all, or once `abandoned` is set."""
         self._table = sqlite3.connect("", check_same_thread=False)
         self._table.execute(
             "CREATE TABLE lines (place INTEGER PRIMARY KEY, number, custom_id, url, body, fault)"
@@ -54,13 +59,27 @@ class BatchInput:
         digest = hashlib.sha256(salt.encode() + b"\n")
         self.total = 0
         for self.total, (number, data) in enumerate(_lines(file), 1):
+            if abandoned and abandoned.is_set():
+                raise ValueError("the run was stopped")
             digest.update(data + b"\n")
             self._add(_parse(self.total, number, data, urls))
         self.identity = digest.hexdigest()[:24]  # The same for every way of saving the file.
 
-    def unanswered(self) -> Iterator[Line]:
-        query = "SELECT * FROM lines WHERE place NOT IN (SELECT place FROM results) ORDER BY place"
-        return map(Line._make, self._table.execute(query))
+    def unanswered(self, after: int) -> list[Line]:
+        """The next few requests without a result, past the place `after`."""
+        query = (
+            "SELECT * FROM lines WHERE place > ? AND place NOT IN (SELECT place FROM results) "
+            "ORDER BY place LIMIT ?"
+        )
+        lines = []
+        size = 0
+        with closing(self._table.execute(query, (after, _LINES_AT_ONCE))) as found:
+            for line in map(Line._make, found):
+                lines.append(line)
+                size += len(line.body)
+                if size >= _BYTES_AT_ONCE:
+                    break
+        return lines
 
     def mark(self, place: int, start: int) -> bool:
         """Records a result's offset. False if there is no such request, or it has a result."""

@@ -1,195 +1,213 @@
-"""Runs the stored batches one at a time, oldest first, and resumes them after a restart."""
+"""Decides which stored batches this process runs: one for each tenant at a time, oldest first.
+
+The folder is the queue. Every process looks through it for batches that nobody holds, so starting
+a batch, resuming after a restart and taking over from a dead server are one thing.
+"""
 
 import asyncio
-import fcntl
 import logging
 import os
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 import msgspec
 
-from engine.api.batches.file import Answer, BatchError, BatchFile, Row, UnavailableError
-from engine.api.batches.store import BatchStore, Record, write_whole
+from engine.api.batches.attempt import Attempt, errors
+from engine.api.batches.disk import is_disk_full, write_whole
+from engine.api.batches.file import DiskFullError
+from engine.api.batches.pins import ModelChangedError, Served
+from engine.api.batches.store import ENDED, BatchFolder, BatchStore, Record, Unfinished
 from engine.api.errors import ApiError
 from engine.api.limits import MAX_UNFINISHED_BATCHES
 
 log = logging.getLogger("quire.api")
 
-_ENDED = ("completed", "failed", "cancelled")
-_TICK_SECONDS = 0.5
+_LOOK_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 30
 
-Served = Callable[[], dict[str, str]]  # The checkpoint that each served name stands for now.
+# (url, body, tenant) to (status, body).
+TenantAnswer = Callable[[str, bytes, str], Awaitable[tuple[int, bytes]]]
+
+
+class _Running(NamedTuple):
+    tenant: str
+    attempt: Attempt
+    task: asyncio.Task[None]
+
+
+class _Setback(NamedTuple):
+    """Why this process leaves a batch alone for now. Later batches pass it meanwhile."""
+
+    cause: str
+    until: float = 0
+    model: tuple[str, str] | None = None  # The name and the checkpoint that it waits for.
+    lacks_room: bool = False
 
 
 class BatchQueue:
-    """Only the holder of a batch's lock writes its record, so a cancel is a file beside it."""
+    """Only the process that runs a batch writes its record, so a cancel is a file beside it."""
 
-    def __init__(self, store: BatchStore, answer: Answer, served: Served, concurrency: int) -> None:
-        self._store = store
-        self._batches = store.batches
+    def __init__(
+        self, folder: BatchFolder, answer: TenantAnswer, served: Served, concurrency: int
+    ) -> None:
+        self._folder = folder
         self._answer = answer
         self._served = served
         self._concurrency = concurrency
-        self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._running: dict[str, _Running] = {}
+        self._setbacks: dict[str, _Setback] = {}
+        self._changed = asyncio.Event()
+        self._creating = threading.Lock()
 
-    def resume(self) -> None:
-        for id in self._batches.ids():
-            try:
-                if self._batches.read(id)["status"] not in _ENDED:
-                    self._start(id)
-            except ValueError:
-                log.error("the record of %s is damaged, so it is not resumed", id)
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """On leaving, every answered line has its row, and the batches are free for others."""
+        watching = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+            tasks = [running.task for running in self._running.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def create(self, fields: Record) -> Record:
+    async def create(self, tenant: str, fields: Record) -> Record:
         """`fields` are those of the client's request."""
-        file_id = fields["input_file_id"]
-        if self._store.files.read(file_id)["purpose"] != "batch":
-            raise ApiError(400, f"{file_id} holds results, not requests", "input_file_id")
-        if len(self._tasks) >= MAX_UNFINISHED_BATCHES:
-            raise ApiError(429, f"{len(self._tasks)} batches are unfinished; wait for one to end")
-        id = self._batches.new_id()
-        # A second name for the content, so that deleting the file doesn't harm the batch.
-        os.link(self._store.files.path(file_id, "content"), self._batches.path(id, "input"))
-        write_whole(self._batches.path(id, "models"), [msgspec.json.encode(self._served())])
-        record = fields | {
-            "id": id,
-            "object": "batch",
-            "status": "validating",
-            "created_at": int(time.time()),
-            "request_counts": {"total": 0, "completed": 0, "failed": 0},
-            **dict.fromkeys(["errors", "output_file_id", "error_file_id", "expires_at"]),
-        }
-        self._batches.write(record)
-        self._start(id)
+        store = self._folder.store(tenant)
+        record = await asyncio.to_thread(self._create, store, fields, self._served())
+        self._changed.set()
         return record
 
-    def read(self, id: str) -> Record:
-        record = self._batches.read(id)
+    async def cancel(self, tenant: str, id: str) -> Record:
+        record = await asyncio.to_thread(self._cancel, tenant, id)
+        self._changed.set()
+        return record
+
+    def read(self, tenant: str, id: str) -> Record:
+        """It blocks, and any thread may call it."""
+        batches = self._folder.store(tenant).batches
+        record = batches.read(id)
+        is_unfinished = record["status"] not in ENDED
         with suppress(FileNotFoundError):
-            record["cancelling_at"] = int(self._batches.path(id, "cancel").stat().st_mtime)
-            if record["status"] not in _ENDED:
+            record["cancelling_at"] = int(batches.path(id, "cancel").stat().st_mtime)
+            if is_unfinished:
                 record["status"] = "cancelling"
+        if is_unfinished and self._lacks_room(id):  # A full disk takes no record that says so.
+            record["errors"] = errors("disk_full", "waiting for room on the server's disk")
         return record
 
-    def cancel(self, id: str) -> Record:
-        status = self.read(id)["status"]
+    def _lacks_room(self, id: str) -> bool:
+        if running := self._running.get(id):
+            return running.attempt.lacks_room
+        setback = self._setbacks.get(id)
+        return setback is not None and setback.lacks_room
+
+    def _create(self, store: BatchStore, fields: Record, served: dict[str, str]) -> Record:
+        batches = store.batches
+        file_id = fields["input_file_id"]
+        if store.files.read(file_id)["purpose"] != "batch":
+            raise ApiError(400, f"{file_id} holds results, not requests", "input_file_id")
+        with self._creating:
+            if (count := len(batches.ids("input"))) >= MAX_UNFINISHED_BATCHES:
+                raise ApiError(429, f"{count} batches are unfinished; wait for one to end")
+            id = batches.new_id()
+            record = fields | {
+                "id": id,
+                "object": "batch",
+                "status": "validating",
+                "created_at": int(time.time()),
+                "request_counts": {"total": 0, "completed": 0, "failed": 0},
+                **dict.fromkeys(["errors", "output_file_id", "error_file_id", "expires_at"]),
+            }
+            try:
+                # A second name for the content, so that deleting the file doesn't harm the batch.
+                os.link(store.files.path(file_id, "content"), batches.path(id, "input"))
+                write_whole(batches.path(id, "models"), [msgspec.json.encode(served)])
+                return batches.write(record)
+            except OSError:
+                for suffix in ("input", "models"):
+                    batches.path(id, suffix).unlink(missing_ok=True)
+                raise
+
+    def _cancel(self, tenant: str, id: str) -> Record:
+        status = self.read(tenant, id)["status"]
         if status in ("completed", "failed"):
             raise ApiError(400, f"{id} has {status}, so it can't be cancelled")
         if status not in ("cancelling", "cancelled"):
-            self._batches.path(id, "cancel").touch()
-        return self.read(id)
+            self._folder.store(tenant).batches.path(id, "cancel").touch()
+        return self.read(tenant, id)
 
-    def _start(self, id: str) -> None:
-        task = asyncio.create_task(self._see_through(id))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _see_through(self, id: str) -> None:
-        with open(self._batches.path(id, "lock"), "w") as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:  # Another process has it, and may yet die.
-                    await asyncio.sleep(_TICK_SECONDS)
-            record = self._batches.read(id)
-            if record["status"] in _ENDED:
-                return
-            try:
-                status = await self._run_until_cancelled(record)
-            except Exception as error:
-                log.error("%s failed: %s", id, error, exc_info=not isinstance(error, BatchError))
-                # The server's paths are no business of the client's.
-                message = str(error).replace(str(self._batches.path(id, "input")), "the input file")
-                status = "failed"
-                record["errors"] = _errors("batch_failed", message)
-            await asyncio.to_thread(self._publish, record, status)
-
-    async def _run_until_cancelled(self, record: Record) -> str:
-        cancel = self._batches.path(record["id"], "cancel")
-        running = asyncio.create_task(self._run(record))
-        try:
-            while not (running.done() or cancel.exists()):
-                await asyncio.wait([running], timeout=_TICK_SECONDS)
-        finally:
-            running.cancel()
-            await asyncio.wait([running])
-        if running.cancelled():
-            return "cancelled"
-        running.result()
-        return "completed"
-
-    async def _run(self, record: Record) -> None:
-        paths = [self._batches.path(record["id"], suffix) for suffix in ("input", "results")]
-        await self._await_models(record)
-        async with self._turn:
-            job = await asyncio.to_thread(BatchFile, *paths, urls=[record["endpoint"]])
-            record["status"] = "in_progress"
-            record.setdefault("in_progress_at", int(time.time()))
-            reporting = asyncio.create_task(self._report(record, job))
-            try:
-                while job.remaining:
-                    with suppress(UnavailableError):  # The model may come back; the batch waits.
-                        await job.run(self._answer, concurrency=self._concurrency, progress=False)
-            finally:
-                reporting.cancel()
-                record["request_counts"] = _counts(job)
-                await asyncio.to_thread(job.close)
-
-    async def _await_models(self, record: Record) -> None:
-        """A server with other models must not finish a batch. Later batches pass it meanwhile."""
-        wanted = msgspec.json.decode(self._batches.path(record["id"], "models").read_bytes())
-        while missing := [name for name in wanted if self._served().get(name) != wanted[name]]:
-            message = f"waiting until {', '.join(missing)} is served from the same checkpoint again"
-            if record["errors"] != (errors := _errors("model_unavailable", message)):
-                log.warning("%s is %s", record["id"], message)
-                record["errors"] = errors
-                self._batches.write(record)
-            await asyncio.sleep(_TICK_SECONDS)
-        if record["errors"]:
-            record["errors"] = None
-            self._batches.write(record)
-
-    async def _report(self, record: Record, job: BatchFile) -> None:
+    async def _watch(self) -> None:
         while True:
-            if record["request_counts"] != _counts(job):
-                record["request_counts"] = _counts(job)
-                self._batches.write(record)
-            await asyncio.sleep(2 * _TICK_SECONDS)
+            self._changed.clear()
+            try:
+                unfinished = await asyncio.to_thread(self._folder.unfinished)
+            except OSError as error:
+                log.error("can't look through the batch folder: %s", error)
+                await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
+                continue
+            for id in self._setbacks.keys() - {batch.id for batch in unfinished}:
+                del self._setbacks[id]
+            await self._tend(unfinished)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._changed.wait()
 
-    def _publish(self, record: Record, status: str) -> None:
-        """Turns the results so far into files. Doing it twice gives the same files."""
-        id = record["id"]
-        for kind, is_error in (("output", False), ("error", True)):
-            if any(self._rows(id, is_error)):
-                # The batch's own digits, the last one changed for the error file.
-                file_id = f"file-{id[-32:-1]}{(int(id[-1], 16) + is_error) % 16:x}"
-                name = f"{id}_{kind}.jsonl"
-                self._store.add_file(file_id, name, "batch_output", self._rows(id, is_error))
-                record[f"{kind}_file_id"] = file_id
-        self._batches.write(record | {"status": status, f"{status}_at": int(time.time())})
-        for suffix in ("input", "models", "results", "lock"):
-            self._batches.path(id, suffix).unlink(missing_ok=True)
+    async def _tend(self, unfinished: list[Unfinished]) -> None:
+        # Taken once, or a batch that ends meanwhile would give its turn to any but the oldest.
+        busy = {running.tenant for running in self._running.values()}
+        for batch in unfinished:
+            has_turn = batch.is_cancelled or batch.tenant not in busy
+            if batch.id not in self._running and has_turn and self._is_ready(batch):
+                await self._start(batch)
+            if running := self._running.get(batch.id):
+                busy.add(batch.tenant)
+                if batch.is_cancelled:
+                    running.attempt.cancel()
 
-    def _rows(self, id: str, is_error: bool) -> Iterator[bytes]:
-        with suppress(FileNotFoundError), open(self._batches.path(id, "results"), "rb") as file:
-            for row in file:
-                is_whole = row.endswith(b"\n")
-                if is_whole and bool(msgspec.json.decode(row, type=Row).error) == is_error:
-                    yield row
+    def _is_ready(self, batch: Unfinished) -> bool:
+        if (setback := self._setbacks.get(batch.id)) is None:
+            return True
+        if setback.model:
+            return batch.is_cancelled or setback.model in self._served().items()
+        return time.monotonic() >= setback.until
 
+    async def _start(self, batch: Unfinished) -> None:
+        def answer(url: str, body: bytes) -> Awaitable[tuple[int, bytes]]:
+            return self._answer(url, body, batch.tenant)
 
-def _errors(code: str, message: str) -> Record:
-    return {"object": "list", "data": [{"code": code, "message": message}]}
+        store = self._folder.store(batch.tenant)
+        attempt = Attempt(store, batch.id, answer, self._served, self._concurrency)
+        try:
+            if await attempt.claim():
+                task = asyncio.create_task(self._finish(batch.id, attempt))
+                self._running[batch.id] = _Running(batch.tenant, attempt, task)
+        except OSError as error:
+            self._set_back(batch.id, error, seconds_spent=0)
 
+    async def _finish(self, id: str, attempt: Attempt) -> None:
+        start = time.monotonic()
+        try:
+            await attempt.finish()
+        except Exception as error:
+            self._set_back(id, error, time.monotonic() - start)
+        finally:
+            del self._running[id]
+            self._changed.set()
 
-def _counts(job: BatchFile) -> dict[str, int]:
-    return {"total": job.total, "completed": job.completed, "failed": job.failed}
+    def _set_back(self, id: str, error: Exception, seconds_spent: float) -> None:
+        if isinstance(error, ModelChangedError):
+            setback = _Setback(str(error), model=(error.name, error.checkpoint))
+        else:
+            # An attempt reads the whole input, so a large batch tries less often.
+            pause = min(max(_LOOK_SECONDS, 4 * seconds_spent), _LONGEST_PAUSE_SECONDS)
+            lacks_room = isinstance(error, DiskFullError) or is_disk_full(error)
+            setback = _Setback(str(error), time.monotonic() + pause, lacks_room=lacks_room)
+        if id not in self._setbacks or self._setbacks[id].cause != setback.cause:
+            log.warning("%s can't go on for now: %s", id, setback.cause)
+        self._setbacks[id] = setback

@@ -84,9 +84,13 @@ class Intake:
     def requests(
         self, prompts: Any, params: Params, **options: Any
     ) -> list[tuple[str | None, Request]]:
-        """One prompt or several: each a string, token ids, or a dict under vLLM's keys."""
+        """One prompt or several: each a string, token ids, or a dict under vLLM's keys.
+
+        They are one call, so they run in their order.
+        """
         prompts = list_prompts(prompts)
         grammars: dict[int, str | None] = {}  # So that a shared constraint is translated once.
+        options.setdefault("call", uuid.uuid4().hex)
         made = []
         for prompt, given in zip(prompts, per_prompt(params, len(prompts)), strict=True):
             settings = given or SamplingParams(**self.info.sampling_defaults)

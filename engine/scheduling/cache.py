@@ -90,12 +90,19 @@ class Cache:
         fresh = self._layout.peak_pages(length, chunk=chunk, cached=hit.length)
         return min(fresh + self.pool.count_idle(hit.held), self.pool.size) - self.pool.free
 
-    def count_freed(self, slots: Iterable[int], hit: Hit) -> int:
-        """How many pages the release of these slots would free, besides those of `hit`."""
-        holds = Counter(page for slot in slots for page in self._holdings[slot].held)
-        for page in hit.held:
-            del holds[page]
-        return sum(self.pool.holders(page) == count for page, count in holds.items())
+    def enough_to_free(self, pages: int, slots: Iterable[int], hit: Hit) -> list[int]:
+        """The leading slots whose release frees so many pages besides those of `hit`, or none."""
+        kept = set(hit.held)
+        holds: Counter[int] = Counter()
+        chosen = []
+        for slot in slots:
+            chosen.append(slot)
+            for page in self._holdings[slot].held:
+                holds[page] += 1
+                pages -= holds[page] == self.pool.holders(page) and page not in kept
+            if pages <= 0:
+                return chosen
+        return []
 
     def enter(self, slot: int, hit: Hit, end: int, *, keep_parting: bool) -> list[list[int]]:
         """Hold a hit's pages, and grow towards `end`. Returns the pages, by group."""

@@ -11,6 +11,7 @@ DIGEST_BYTES = 32
 class Scope(NamedTuple):
     """All but the tokens that a page depends on. Sequences of different scopes never share one."""
 
+    tenant: str
     salt: str | None
     weights_version: int
     owner: int | None  # Without prefix caching, a request shares only with itself.

@@ -6,15 +6,20 @@ import numpy as np
 
 from engine.protocol.steps import Admission, Step
 from engine.scheduling.prompt_scores import ScoreMoves
-from engine.scheduling.sequence import Slots
+from engine.scheduling.sequence import Sequence, Slots
 
 
 class Outline:
-    """The rows so far. Only a sequence that is still `unplanned` may be preempted."""
+    """The rows so far."""
 
-    def __init__(self, budget: int, running: np.ndarray) -> None:
+    def __init__(self, budget: int, running: np.ndarray, *, is_admitting: bool) -> None:
         self.budget = budget  # Tokens left.
-        self.unplanned = running  # Slots, most urgent first.
+        self.running = running  # The slots that were occupied at first, most urgent first.
+        self.unplanned = running  # Those of them that are still to `continue`.
+        self.is_admitting = is_admitting
+        # Others may count on the pages of their rows, so these can't be preempted in this step.
+        self.fixed: set[Sequence] = set()
+        self.refused: list[Sequence] = []  # They found no room.
         self.slots: list[np.ndarray] = []
         self.counts: list[np.ndarray] = []
         self.size = 0
@@ -26,10 +31,19 @@ class Outline:
         self.size += len(slots)
         self.budget -= int(counts.sum())
 
-    def drop_least_urgent(self) -> int:
-        slot = int(self.unplanned[-1])
-        self.unplanned = self.unplanned[:-1]
-        return slot
+    def withdraw(self, slot: int) -> int | None:
+        """Leave a slot out of the step. Returns its row, if it had one."""
+        self.unplanned = self.unplanned[self.unplanned != slot]
+        first_row = 0
+        for part, slots in enumerate(self.slots):
+            for index in np.flatnonzero(slots == slot).tolist():
+                self.budget += int(self.counts[part][index])
+                self.size -= 1
+                self.slots[part] = np.delete(slots, index)
+                self.counts[part] = np.delete(self.counts[part], index)
+                return first_row + index
+            first_row += len(slots)
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ Scores exist only once their step is committed, and pages are published when it 
 everything here is a promise, which `ScoreMoves.finish` keeps in the order that it was made.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class PromptScores:
             scoring = PromptScoring(row, start - 1, count=stop - start, k=_candidates(table))
             self._moves.scorings.append(scoring)
             self._moves.targets.append(table[start:stop])
+
+    def withdraw(self, row: int) -> None:
+        """A row that scores nothing has left the step, so later ones move up."""
+        scorings = self._moves.scorings
+        scorings[:] = [replace(s, row=s.row - 1) if s.row > row else s for s in scorings]
 
     def for_pages(self, sequence: Sequence, places: range) -> dict[int, np.ndarray]:
         """A copy for each page of the prompt. A view would keep the whole table alive."""

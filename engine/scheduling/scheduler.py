@@ -4,16 +4,20 @@ There is no prefill or decode phase. A sequence has a length and a count of comp
 a step spends its token budget on the difference, most urgent first. Chunking, cache hits,
 preemption, forced tokens and the LongRoPE recompute are all that one rule. A step is planned while
 the one before it still runs, so a length may count a token whose value only the workers know.
+
+Within one priority, `Turns` says whose prompt comes next, and `Shares` says who gives way.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import chain, takewhile
 
 import numpy as np
 
 from engine.protocol.messages import SCORE, Request
 from engine.protocol.steps import Admission, Step, StepResult, TokenChange
 from engine.scheduling.cache import Cache, Hit
+from engine.scheduling.callers import Callers
 from engine.scheduling.drafts import (
     Drafts,
     count_valid,
@@ -22,11 +26,13 @@ from engine.scheduling.drafts import (
     fit_drafts,
 )
 from engine.scheduling.hashes import Chain, PromptHashes, Scope
+from engine.scheduling.line import Line
 from engine.scheduling.plan import Committed, Outline, Plan
 from engine.scheduling.prompt_scores import PromptScores
-from engine.scheduling.queue import Queue
 from engine.scheduling.regimes import Regimes
 from engine.scheduling.sequence import Sequence, Slots, Urgency
+from engine.scheduling.shares import Shares
+from engine.scheduling.turns import Turns
 
 LEAST_CHUNK = 512  # A prompt's chunk shrinks to the free pages, but below this a step is wasteful.
 
@@ -43,17 +49,24 @@ class Scheduler:
     ) -> None:
         self.cache = cache
         self.slots = slots
-        self.waiting = Queue()
         self.preemptions = 0
+        self._callers = Callers()
+        pool_tokens = cache.blocks * cache.page_size
+        self._shares = Shares(self._callers, slots=len(slots.vacant), pool_tokens=pool_tokens)
+        self.waiting = Line(self._callers, self._shares, turn_tokens=token_budget)
+        self._turns = Turns(self.waiting, self._callers, self._shares, slots, cache)
         self._scores = PromptScores(cache)
         self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
         self._least_chunk = min(LEAST_CHUNK, token_budget)
         self._prefix_caching = prefix_caching
         self._arrivals = 0
-        # Who last found no room. Plain decoding makes none, so it needn't look again meanwhile.
-        self._blocked: Urgency | None = None
+        # Who last found no room. Plain decoding makes none, so they needn't look again meanwhile.
+        self._blocked: set[Urgency] = set()
         self._new_tokens: dict[int, list[TokenChange]] = {}  # By slot, for the next step.
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence.slot is not None or sequence in self.waiting
 
     @property
     def busy(self) -> bool:
@@ -65,7 +78,7 @@ class Scheduler:
         prompt = np.array(request.prompt, np.int32)
         prompt_hashes = PromptHashes(prompt, self.cache.page_size)
         owner = None if self._prefix_caching else self._arrivals
-        scope = Scope(request.cache_salt, weights_version, owner)
+        scope = Scope(request.tenant, request.cache_salt, weights_version, owner)
         sequences = []
         for choice, output in request.choices.items():
             sequence = Sequence(
@@ -79,16 +92,20 @@ class Scheduler:
             # Prompt scores go out with the first token of choice 0.
             if (k := request.params.prompt_logprobs) is not None and choice == 0 and not output:
                 sequence.prompt_scores = np.zeros((len(prompt), 1 + k), SCORE)
-            self.waiting.add(sequence)
             sequences.append(sequence)
+        self._callers.join(request, sequences)
+        for sequence in sequences:
+            self.waiting.add(sequence)
         return sequences
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, whether it runs or waits."""
         if sequence.slot is None:
             self.waiting.remove(sequence)
+            self._blocked.discard(sequence.urgency)
         else:
             self._release(sequence.slot)
+        self._callers.leave(sequence)
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
         """Commit tokens that were not sampled. A sample under way for the first is dropped."""
@@ -115,17 +132,35 @@ class Scheduler:
         self._scores.take_moves()
         self.cache.forget()
 
+    def confine(self, allowed: set[Sequence] | None) -> None:
+        """From now on only these sequences run, and all others wait. None lets all run again."""
+        if allowed == self.waiting.allowed:
+            return
+        self.waiting.confine(allowed)
+        self._blocked.clear()
+        for slot, sequence in list(self.slots.sequences.items()):
+            if allowed is not None and sequence not in allowed:
+                self._requeue(slot)
+
     def plan(self, drafts: Drafts) -> Plan | None:
-        """The next step. Within one priority, those that run come before those that wait."""
+        """The next step. Within one priority, those that are up to date come before prompts."""
         for slot in self._regimes.outgrown(self.slots):
             self._requeue(slot)
         self._trim()
-        outline = Outline(self._token_budget, self.slots.order)
-        while self.waiting and not drafts:  # Drafts may have taken the samples of vacant slots.
-            self._continue(outline, drafts, up_to=self.waiting.first.request.priority)
-            if not (outline.budget and self._admit(outline)):
+        # Drafts may have taken the samples of vacant slots.
+        outline = Outline(self._token_budget, self.slots.order, is_admitting=not drafts)
+        for prefill in self.waiting.prefills:
+            outline.unplanned = outline.unplanned[outline.unplanned != prefill.slot]
+        while sequence := self._turns.next(outline):
+            if tier := self._count_unplanned(outline, up_to=sequence.request.priority):
+                self._continue(outline, drafts, tier)  # This may change whose turn it is.
+            elif not outline.budget and not self._is_packed(outline):
                 break
-        self._continue(outline, drafts)
+            elif sequence.slot is not None:
+                self._catch_up(outline, sequence, sequence.slot)
+            elif not self._admit(outline, sequence):
+                outline.refused.append(sequence)
+        self._continue(outline, drafts, len(outline.unplanned))
         return self._finish(outline, drafts) if outline.size else None
 
     def commit(self, plan: Plan, result: StepResult) -> Iterator[Committed]:
@@ -156,25 +191,33 @@ class Scheduler:
             self._publish(slot, self.slots.settled(slot))
             self.cache.trim(slot, int(self.slots.computed[slot]))
 
-    def _continue(self, outline: Outline, drafts: Drafts, up_to: int | None = None) -> None:
-        """Plan the running sequences whose priority is `up_to` or more urgent, or all."""
-        size = len(outline.unplanned)
-        if up_to is not None:
-            size = bisect_right(outline.unplanned, up_to, key=self._priority_at)
+    def _count_unplanned(self, outline: Outline, up_to: int) -> int:
+        return bisect_right(outline.unplanned, up_to, key=self._priority_at)
+
+    def _continue(self, outline: Outline, drafts: Drafts, size: int) -> None:
+        """Plan the `size` most urgent sequences that are past their prefill."""
         if size == 0:
             return
-        # The tier stays at the front of `unplanned` while it grows, so that its own last
-        # sequences can be preempted once all of a lower priority have been.
         tier = outline.unplanned[:size]
+        outline.unplanned = outline.unplanned[size:]
         counts = self._share_budget(tier, outline.budget, drafts)
         short_of_pages = self.slots.computed[tier] + counts > self.cache.capacity[tier]
+        preemptions = self.preemptions
         for index in np.flatnonzero(short_of_pages).tolist():
-            if index < len(outline.unplanned):  # Otherwise it has been preempted.
-                counts[index] = self._grow(outline, int(tier[index]), int(counts[index]))
-        survivors = counts[: len(outline.unplanned)]
-        chosen = np.flatnonzero(survivors)
-        outline.unplanned = outline.unplanned[size:]
+            if (slot := int(tier[index])) in self.slots.sequences:  # Unless it was preempted.
+                counts[index] = self._grow(outline, slot, int(counts[index]))
+        if self.preemptions > preemptions:
+            counts[np.isin(tier, self.slots.vacant)] = 0
+        chosen = np.flatnonzero(counts)
         self._add_rows(outline, tier[chosen], counts[chosen])
+
+    def _catch_up(self, outline: Outline, sequence: Sequence, slot: int) -> None:
+        """Plan the next chunk of a prefill."""
+        count = min(self.slots.behind(sequence), outline.budget)
+        if self.slots.computed[slot] + count > self.cache.capacity[slot]:
+            count = self._grow(outline, slot, count)
+        if sequence.slot is not None:
+            self._add_chunk(outline, sequence, slot, count)
 
     def _priority_at(self, slot: int) -> int:
         return self.slots.sequences[slot].request.priority
@@ -197,33 +240,41 @@ class Scheduler:
             if len(self.slots.sequences) == 1:  # What is left then always covers a token.
                 self.cache.give_up_parting(slot)
                 break
-            victim = outline.drop_least_urgent()
-            self._preempt(victim)
-            if victim == slot:
+            latest = next(self._least_urgent_first(outline))
+            self._preempt(outline, _slot_of(self._shares.instead_of(latest, outline.fixed)))
+            if slot not in self.slots.sequences:
                 return 0
-        return min(count, self.cache.grow(slot, start + count) - start)
+        count = min(count, self.cache.grow(slot, start + count) - start)
+        self._callers.grow(self.slots.sequences[slot], start + count)
+        return count
+
+    def _least_urgent_first(self, outline: Outline) -> Iterator[Sequence]:
+        """The running sequences that this step can still do without."""
+        for slot in outline.running[::-1]:
+            sequence = self.slots.sequences.get(slot)
+            if sequence is not None and sequence not in outline.fixed:
+                yield sequence
 
     # Sequences that wait.
 
-    def _admit(self, outline: Outline) -> bool:
-        """Give the first waiting sequence a slot and a row, if there is room for all its tokens."""
-        sequence = self.waiting.first
-        if sequence.urgency == self._blocked or not (self.slots.vacant or len(outline.unplanned)):
+    def _admit(self, outline: Outline, sequence: Sequence) -> bool:
+        """Give a waiting sequence a slot and a row, if there is room for all its tokens."""
+        if sequence.urgency in self._blocked:
             return False
-        hit = self._recall(sequence)
-        if not self._make_way(outline, hit, len(sequence.tokens)):
-            self._blocked = sequence.urgency
+        if (hit := self._make_way(outline, sequence)) is None:
+            self._blocked.add(sequence.urgency)
             return False
         self.waiting.remove(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(hit.length, sequence.prompt_length)
         regime_end = self._regimes.end_of(sequence)
         slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
+        self._callers.hold(sequence)
         end = min(len(sequence.tokens), hit.length + outline.budget)
         pages = self.cache.enter(slot, hit, end, keep_parting=hit.parting <= sequence.prompt_length)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
         outline.admissions.append(_admission(sequence, slot, hit.length, pages))
-        self._add_rows(outline, np.array([slot]), np.array([count]))
+        self._add_chunk(outline, sequence, slot, count)
         return True
 
     def _recall(self, sequence: Sequence) -> Hit:
@@ -233,19 +284,38 @@ class Scheduler:
         skippable = self._scores.recall(sequence, hashes)
         return self.cache.look_up(hashes[: skippable // self.cache.page_size])
 
-    def _make_way(self, outline: Outline, hit: Hit, length: int) -> bool:
-        """Free a slot and enough pages. All that are still unplanned have a lower priority."""
-        lacking = self.cache.lacking(hit, length, self._least_chunk)
-        if lacking > 0 and lacking > self.cache.count_freed(outline.unplanned.tolist(), hit):
-            return False  # They would lose their work for nothing.
-        while lacking > 0 or not self.slots.vacant:
-            if not len(outline.unplanned):
-                return False
-            self._preempt(outline.drop_least_urgent())
-            lacking = self.cache.lacking(hit, length, self._least_chunk)
-        return True
+    def _make_way(self, outline: Outline, sequence: Sequence) -> Hit | None:
+        """Free a slot and enough pages, or leave all as it is: nobody loses work for nothing."""
+        has_seat = bool(self.slots.vacant and outline.budget)
+        if not (has_seat or next(self._victims(outline, sequence), None)):
+            return None
+        hit = self._recall(sequence)
+        lacking = self.cache.lacking(hit, len(sequence.tokens), self._least_chunk)
+        if has_seat and lacking <= 0:
+            return hit
+        victims = map(_slot_of, self._victims(outline, sequence))
+        enough = self.cache.enough_to_free(lacking, victims, hit)
+        for slot in enough:
+            self._preempt(outline, slot)
+        return hit if enough else None
+
+    def _victims(self, outline: Outline, claimant: Sequence) -> Iterator[Sequence]:
+        """Those of a lower priority, and then those of callers that are over their share."""
+        priority = claimant.request.priority
+        running = self._least_urgent_first(outline)
+        patient = takewhile(lambda sequence: sequence.request.priority > priority, running)
+        return chain(patient, self._shares.victims(claimant, spared=outline.fixed))
+
+    def _is_packed(self, outline: Outline) -> bool:
+        """Whether the budget is spent at one token each, so that only preemption frees any."""
+        return outline.size == len(self.slots.sequences) == self._token_budget
 
     # The step.
+
+    def _add_chunk(self, outline: Outline, sequence: Sequence, slot: int, count: int) -> None:
+        outline.fixed.add(sequence)
+        self.waiting.charge(sequence, count, is_done=count == self.slots.behind(sequence))
+        self._add_rows(outline, np.array([slot]), np.array([count]))
 
     def _add_rows(self, outline: Outline, slots: np.ndarray, counts: np.ndarray) -> None:
         """Rows in a prompt also ask for their scores, and offer their pages to later rows."""
@@ -269,8 +339,8 @@ class Scheduler:
             self._write(int(slots[row]), int(lengths[row]), draft.tolist())
         self.slots.computed[slots] = starts + counts
         self.slots.length[slots] = lengths + samples
-        if self._token_budget - outline.budget > outline.size:  # Some row has several tokens.
-            self._blocked = None
+        if outline.fixed or self._token_budget - outline.budget > outline.size:  # Not just decodes.
+            self._blocked.clear()
         score_moves = self._scores.take_moves()
         step = Step(
             slots=slots,
@@ -302,7 +372,9 @@ class Scheduler:
     def _release(self, slot: int) -> None:
         self._publish(slot, self.slots.settled(slot))
         self.cache.release(slot)
-        self._blocked = None
+        self._blocked.clear()
+        self.waiting.end_prefill(self.slots.sequences[slot])
+        self._callers.release(self.slots.sequences[slot])
         self._new_tokens.pop(slot, None)
         self.slots.leave(slot)
 
@@ -311,9 +383,16 @@ class Scheduler:
         self._release(slot)
         self.waiting.add(sequence)
 
-    def _preempt(self, slot: int) -> None:
+    def _preempt(self, outline: Outline, slot: int) -> None:
         self.preemptions += 1
+        if (row := outline.withdraw(slot)) is not None:
+            self._scores.withdraw(row)
         self._requeue(slot)
+
+
+def _slot_of(sequence: Sequence) -> int:
+    assert sequence.slot is not None
+    return sequence.slot
 
 
 def _admission(sequence: Sequence, slot: int, computed: int, pages: list[list[int]]) -> Admission:

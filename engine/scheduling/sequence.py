@@ -34,7 +34,9 @@ class Sequence:
     prompt_scores: np.ndarray | None = None  # [prompt tokens, 1 + k], until they are sent.
     scored: int = 1  # The first prompt token whose score is not yet on its way.
     resumed: int = 0  # Output tokens that it arrived with.
-    crashes: int = 0
+    suspicions: int = 0  # How often it has come under suspicion of crashing the workers.
+    cleared_at: int = 0  # The length that ends the latest one.
+    charged: int = 0  # While it runs, the length that counts against its caller's share.
     pause: int = 0  # Tokens to go without a draft after its last one.
     guess_from: int = 0
 
@@ -134,6 +136,10 @@ class Slots:
         """Forget what was planned from its last committed token on."""
         self.length[slot] = self.known[slot]
         self.computed[slot] = self.known[slot] - 1
+
+    def behind(self, sequence: Sequence) -> int:
+        """How many positions of a running sequence no step has been planned for."""
+        return int(self.length[sequence.slot] - self.computed[sequence.slot])
 
     def settled(self, slot: int) -> int:
         """The leading positions whose KV stands. The last may have been computed for a guess."""

@@ -8,8 +8,9 @@ import tokenizers
 from engine.arithmetic import ceil_div
 from engine.driver.cursors import CursorMaker
 from engine.driver.guidance import Guide
-from engine.driver.recovery import Recovery, find_suspects
+from engine.driver.recovery import Recovery
 from engine.driver.reporter import Reporter
+from engine.driver.suspects import Suspects
 from engine.errors import (
     CrashError,
     EngineError,
@@ -68,6 +69,7 @@ class Driver:
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
         self._reporter = Reporter(self.scheduler, tokenizer, setup.eos_ids, settled.spec.vocab_size)
         self._guide = Guide(self.scheduler, self._reporter, settled)
+        self._suspects = Suspects(self.scheduler)
         self._flying: Plan | None = None  # Sent to the workers and not yet committed.
 
     @property
@@ -88,6 +90,7 @@ class Driver:
                 self._workers.check()
         except WorkersLost as loss:
             self._recover(loss)
+        self._suspects.review()
         return self._reporter.take_deltas()
 
     def add(self, request: Request) -> None:
@@ -122,6 +125,7 @@ class Driver:
             pages=scheduler.cache.blocks,
             free_pages=scheduler.cache.free_blocks,
             preemptions=scheduler.preemptions,
+            worker_restarts=self._recovery.restarts,
             weights_version=self._reporter.weights_version,
             **self._reporter.counts,
         )
@@ -209,11 +213,10 @@ class Driver:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""
         log.warning("Lost a worker (%s); starting new ones", loss)
         self._flying = None
-        for request_id in find_suspects(self.scheduler.slots.sequences.values()):
-            reason = "the workers crashed twice while running this request"
-            self._reporter.fail(request_id, CrashError(reason))
+        if (culprit := self._suspects.note_loss()) is not None:
+            log.warning("Request %s crashed the workers twice while it ran alone", culprit)
+            reason = "this request crashed the workers twice while it ran alone; don't repeat it"
+            self._reporter.fail(culprit, CrashError(reason))
         self.scheduler.restart()
         self._workers.close()
-        self._workers = self._recovery.launch()
-        self._recovery.restore(self._workers)
-        self._reporter.counts["worker_restarts"] += 1
+        self._workers = self._recovery.replace_workers()

@@ -1,18 +1,20 @@
 """What it takes to replace lost workers: their setup, and the weights that they were given."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from engine.errors import RequestError, StartupError
 from engine.protocol.commands import UpdateWeights
-from engine.protocol.steps import Launcher, Workers, WorkerSetup
-from engine.scheduling.sequence import Sequence
+from engine.protocol.steps import Launcher, Workers, WorkerSetup, WorkersLost
 
-CRASHES_TO_FAIL = 2  # A request that was running at this many may be their cause.
+log = logging.getLogger("quire")
+ATTEMPTS = 3  # In a row. After that the driver ends, so that its replica can be placed anew.
 
 
 class Recovery:
     def __init__(self, launch: Launcher, setup: WorkerSetup) -> None:
+        self.restarts = 0
         self._launch = launch
         self._setup = setup
         self._updates: list[UpdateWeights] = []  # In order.
@@ -29,23 +31,27 @@ class Recovery:
         else:
             self._updates.append(update)
 
-    def launch(self) -> Workers:
-        return self._launch(self._setup)
+    def replace_workers(self) -> Workers:
+        """New workers with the served weights. These can be lost too, before they are ready."""
+        for _ in range(ATTEMPTS):
+            self.restarts += 1
+            try:
+                return self._start()
+            except (WorkersLost, StartupError) as error:
+                log.warning("The new workers did not start (%s)", error)
+                reason = str(error)
+        raise StartupError(f"no new workers started in {ATTEMPTS} attempts: {reason}")
 
-    def restore(self, workers: Workers) -> None:
+    def _start(self) -> Workers:
+        workers = self._launch(self._setup)
         try:
             for update in self._updates:
                 workers.control(update)
+        except WorkersLost:
+            workers.close()
+            raise
         except RequestError as error:
+            workers.close()
             # Serving other weights under the same version would be worse.
             raise StartupError(f"new workers can't load the updated weights: {error}") from None
-
-
-def find_suspects(running: Iterable[Sequence]) -> set[str]:
-    """Count a crash against each sequence. Returns the requests that have seen too many."""
-    suspects = set()
-    for sequence in running:
-        sequence.crashes += 1
-        if sequence.crashes >= CRASHES_TO_FAIL:
-            suspects.add(sequence.request.id)
-    return suspects
+        return workers

@@ -49,6 +49,8 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed, monk
             n=draw.choice([1, 1, 3]),
             stream=draw.random() < 0.5,
             priority=draw.choice([0, 0, 1, 2, -1]),
+            tenant=draw.choice("aab"),
+            call=draw.choice([None, "x", "y"]),
             pattern=draw.choice(PATTERNS),
             ignore_eos=draw.random() < 0.7,
             logprobs=draw.choice([None, 0]),
@@ -69,7 +71,7 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed, monk
     for delta in deltas + drain(driver):
         by_choice[delta.request_id, delta.choice].append(delta)
         if delta.error:
-            assert "crashed twice" in delta.error
+            assert delta.error_kind == "CrashError"
             ended.add(delta.request_id)
     for name in requests.keys() - ended:
         for choice in range(requests[name].params.n):

@@ -17,7 +17,7 @@ import tokenizers
 from engine import EngineConfig, SamplingParams
 from engine.driver.choice import Choice
 from engine.driver.loop import Driver, DriverSetup
-from engine.protocol.messages import SCORE, Request
+from engine.protocol.messages import DEFAULT_TENANT, SCORE, Request
 from engine.protocol.spec import AttentionSpec, LayerSpec, ModelSpec
 from engine.protocol.steps import NO_PAGE, Guidance, StepResult, WorkerSetup, WorkersLost
 from engine.scheduling.sequence import Sequence
@@ -45,8 +45,9 @@ def spell(tokens):
 
 
 class ToyWorker:
-    def __init__(self, setup, crash_at):
-        self.setup, self.crash_at = setup, crash_at
+    def __init__(self, setup, crash_at, poison):
+        self.setup, self.crash_at, self.poison = setup, crash_at, poison
+        self.is_closed = False
         self.blocks = setup.config.num_gpu_blocks_override
         self.slots = setup.config.max_num_seqs or 256
         self.max_samples = setup.with_settings(max_num_seqs=self.slots).max_samples
@@ -79,6 +80,8 @@ class ToyWorker:
             for each in step.scorings
         ]
         self.unsampled = step, rows, ends, prompt_scores
+        if self.poison([self.context(row, end) for row, end in zip(rows, ends, strict=True)]):
+            self.results.append(None)
         if not step.guided.any():
             self.sample(None)
 
@@ -136,7 +139,7 @@ class ToyWorker:
         return np.array(entries, SCORE).reshape(-1, 1)
 
     def collect(self):
-        if self.crash_at():
+        if self.crash_at() or self.results[0] is None:
             raise WorkersLost("a test's crash")
         return self.results.popleft()
 
@@ -144,7 +147,7 @@ class ToyWorker:
         pass
 
     def close(self):
-        pass
+        self.is_closed = True
 
 
 def tokenizer_json():
@@ -161,12 +164,17 @@ def start(
     after=None,
     crash_at=lambda: False,
     *,
+    poison=lambda contexts: False,
+    worker=ToyWorker,
     windows=(None,),
     has_text=False,
     max_length=64,
     **settings,
 ):
-    """`after` is LongRoPE's limit, and `windows` has an entry for each layer."""
+    """`after` is LongRoPE's limit, and `windows` has an entry for each layer.
+
+    `poison` is given the context of each row of a step, and says whether that step crashes.
+    """
     config = EngineConfig(
         model="toy", **{"num_gpu_blocks_override": 64, "block_size": 4} | settings
     )
@@ -184,18 +192,19 @@ def start(
         token_budget=budget, sampled_vocab=VOCAB,
     )  # fmt: skip
     text = tokenizer_json() if has_text else None
-    return Driver(DriverSetup(setup, text, frozenset([EOS])), lambda s: ToyWorker(s, crash_at))
+    return Driver(DriverSetup(setup, text, frozenset([EOS])), lambda s: worker(s, crash_at, poison))
 
 
 def request(
-    name, prompt, max_tokens, *, stream=False, priority=0, salt=None, pattern=None, **params
-):
+    name, prompt, max_tokens, *, stream=False, priority=0, salt=None, pattern=None,
+    tenant=DEFAULT_TENANT, call=None, **params,
+):  # fmt: skip
     """`pattern` is a regex of letters and classes of them, with no repeats."""
     params = SamplingParams(max_tokens=max_tokens, **params)
     return Request(
         id=str(name), prompt=prompt, params=params, max_tokens=max_tokens, seed=1, stream=stream,
         stop_ids=frozenset(() if params.ignore_eos else [EOS]), priority=priority, cache_salt=salt,
-        grammar=pattern and f"start: /{pattern}/",
+        grammar=pattern and f"start: /{pattern}/", tenant=tenant, call=call,
     )  # fmt: skip
 
 

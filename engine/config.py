@@ -81,6 +81,11 @@ class EngineConfig:
     deterministic: bool = option(
         False, "Give a seeded request the same bits whatever else is in the batch; needs a GPU."
     )
+    hang_timeout_s: float = option(
+        30.0,
+        "Seconds until a hung worker or driver is replaced; traffic avoids it after a sixth.",
+        at_least=3,
+    )
     max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
 

@@ -19,11 +19,16 @@ from typing import Any
 
 WATCH_MS = 50  # How often a waiting end looks whether its peer is alive.
 SPIN_S = 0.006
+CONNECT_S = 30
 PASSWORD_S = 5  # How long a new connection may take to give it.
 LARGE = 2**16  # Arrays from this many bytes travel as parts of their own, without a copy.
 HEADER = struct.Struct("<Q?")  # A part's size, and whether another follows.
 
 Watch = Callable[[], None]  # Raises once the peer is known to be gone.
+
+
+class LinkBroken(Exception):
+    """The link was closed or reset. Its other end may well be alive."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +56,17 @@ def encode(message: Any) -> list[Any]:
 class Listener:
     """A rank's end, until its driver has connected: in a private folder, or else on `ip`."""
 
-    def __init__(self, folder: str | None, ip: str) -> None:
+    def __init__(self, folder: str | None, ip: str, name: str = "link") -> None:
         if folder:
-            self._socket = socket.create_server(tempfile.mktemp(dir=folder), family=socket.AF_UNIX)
+            path = tempfile.mktemp(prefix=f"{name}-", dir=folder)
+            self._socket = socket.create_server(path, family=socket.AF_UNIX)
         else:
             family = socket.AF_INET6 if ":" in ip else socket.AF_INET
             self._socket = socket.create_server((ip, 0), family=family)
-        name = self._socket.getsockname()
-        self.endpoint = Endpoint(name if folder else name[:2], secrets.token_bytes())
+        address = self._socket.getsockname()
+        self.endpoint = Endpoint(address if folder else address[:2], secrets.token_bytes())
 
-    def accept(self, spin: bool) -> "Channel":
+    def accept(self) -> socket.socket:
         """Messages are pickles, so a peer must give the password before one is read."""
         password = self.endpoint.password
         with self._socket:
@@ -69,21 +75,23 @@ class Listener:
                 peer.settimeout(PASSWORD_S)
                 with suppress(OSError):
                     if hmac.compare_digest(peer.recv(len(password), socket.MSG_WAITALL), password):
-                        return Channel(peer, spin)
+                        return peer
                 peer.close()
 
 
-def connect(endpoint: Endpoint, spin: bool) -> "Channel":
+def connect(endpoint: Endpoint) -> socket.socket:
     if isinstance(endpoint.address, str):
         link = socket.socket(socket.AF_UNIX)
         link.connect(endpoint.address)
     else:
-        link = socket.create_connection(endpoint.address)
+        link = socket.create_connection(endpoint.address, CONNECT_S)
     link.sendall(endpoint.password)
-    return Channel(link, spin)
+    return link
 
 
 class Channel:
+    """Without a `watch`, a wait sleeps until the peer acts or the link breaks."""
+
     def __init__(self, link: socket.socket, spin: bool) -> None:
         if link.family != socket.AF_UNIX:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -92,12 +100,12 @@ class Channel:
         self._socket = link
         self._spin_s = SPIN_S if spin else 0
 
-    def send(self, pieces: list[Any], watch: Watch) -> None:
+    def send(self, pieces: list[Any], watch: Watch | None = None) -> None:
         """Send what `encode` made."""
         for piece in pieces:
             self._move(self._socket.send, memoryview(piece), select.POLLOUT, watch)
 
-    def receive(self, watch: Watch) -> Any:
+    def receive(self, watch: Watch | None = None) -> Any:
         parts = []
         more = True
         while more:
@@ -108,13 +116,17 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def _read(self, size: int, watch: Watch) -> bytearray:
+    def _read(self, size: int, watch: Watch | None) -> bytearray:
         data = bytearray(size)
         self._move(self._socket.recv_into, memoryview(data), select.POLLIN, watch)
         return data
 
     def _move(
-        self, transfer: Callable[[memoryview], int], data: memoryview, event: int, watch: Watch
+        self,
+        transfer: Callable[[memoryview], int],
+        data: memoryview,
+        event: int,
+        watch: Watch | None,
     ) -> None:
         sleep_from = time.monotonic() + self._spin_s
         while data:
@@ -124,12 +136,11 @@ class Channel:
                 if time.monotonic() >= sleep_from:
                     poller = select.poll()
                     poller.register(self._socket, event)
-                    if not poller.poll(WATCH_MS):
+                    if not poller.poll(WATCH_MS if watch else None) and watch:
                         watch()
                 continue
             except OSError:
                 moved = 0
-            if not moved:  # The link is broken, and `watch` will learn why.
-                watch()
-                time.sleep(WATCH_MS / 1000)
+            if not moved:
+                raise LinkBroken
             data = data[moved:]

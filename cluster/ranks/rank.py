@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,12 +12,14 @@ import psutil
 import ray
 
 from cluster.logs import show_logs
-from cluster.ranks.channel import Endpoint, Listener, encode
+from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Listener, encode
+from cluster.ranks.sentry import post_sentry
 from engine.errors import RequestError
 from engine.protocol.commands import Command
+from engine.protocol.pulse import Phase
 from engine.protocol.steps import Guidance, Step, WorkerSetup
 
-# Long enough for the slowest rank to download its weights. A dead rank is noticed by the driver.
+# Long enough for the slowest rank to download its weights. The driver notices a lost rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
@@ -27,8 +30,24 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Introduction:
+    place: Place
+    steps: Endpoint
+    sentry: Endpoint
+
+
+@dataclass(frozen=True)
 class Collect:
     """Asks for the result of the oldest step."""
+
+
+def interface_settings(ip: str) -> dict[str, str]:
+    """gloo and NCCL would go by the host's name, which may not lead to the address Ray uses."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(known.address == ip for known in addresses):
+            # Without the sign NCCL takes a prefix, so that eth1 would also mean eth10.
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {}
 
 
 @ray.remote
@@ -41,14 +60,18 @@ class Rank:
         if rank == 0:
             show_logs()
 
-    def place(self) -> Place:
+    def introduce(self, driver_node: str, driver_folder: str) -> Introduction:
         gpus = ray.get_gpu_ids()
-        return Place(ray.get_runtime_context().get_node_id(), str(gpus[0]) if gpus else None)
+        place = Place(ray.get_runtime_context().get_node_id(), str(gpus[0]) if gpus else None)
+        folder = driver_folder if place.node == driver_node else None
+        self._steps_listener = Listener(folder, self._ip, name="steps")
+        self._sentry_listener = Listener(folder, self._ip, name="sentry")
+        return Introduction(place, self._steps_listener.endpoint, self._sentry_listener.endpoint)
 
-    def listen(self, folder: str | None) -> Endpoint:
-        """`folder` is the driver's, if it is on this node."""
-        self._listener = Listener(folder, self._ip)
-        return self._listener.endpoint
+    def accept(self) -> None:
+        """Take both of the driver's links. From here on, it sees whether this rank hangs."""
+        self._pulse, self._sentry = post_sentry(self._sentry_listener.accept())
+        self._channel = Channel(self._steps_listener.accept(), spin=self._setup.device == "cuda")
 
     def choose_gpu(self, places: list[Place]) -> None:
         """See the cards of all ranks on this node, so that NCCL can reach them directly."""
@@ -76,26 +99,31 @@ class Rank:
     def load(self, store: tuple[str, int] | None) -> tuple[int, int]:
         """Join the other ranks and load this one's shard. Returns its blocks and its slots."""
         from engine.models.parallel import Group
-        from engine.runtime.worker import Worker
+        from engine.runtime.watched_worker import WatchedWorker
 
         if store:
             self._join(store)
-        self._worker = Worker(self._setup, Group.current() if store else Group())
+        group = Group.current() if store else Group()
+        self._worker = WatchedWorker(self._setup, group, pulse=self._pulse)
         return self._worker.blocks, self._worker.slots
 
     def run(self) -> None:
-        """Obey the driver until it kills this actor. Ray ends it too if the driver dies."""
-        channel = self._listener.accept(spin=self._setup.device == "cuda")
+        """Obey the driver until its link breaks. Ray ends this actor if the driver dies."""
         gc.freeze()  # A full collection over torch's objects would stall a step.
+        self._pulse.enter(Phase.BOOKKEEPING)
+        with suppress(LinkBroken):
+            self._follow(self._channel)
+
+    def _follow(self, channel: Channel) -> None:
         collected_early = False
 
         def collect() -> None:
             result = self._worker.collect()
             if self._rank == 0:
-                channel.send(encode(result), lambda: None)
+                channel.send(encode(result))
 
         for expected in itertools.count():
-            number, message = channel.receive(lambda: None)
+            number, message = channel.receive()
             if number != expected:
                 raise RuntimeError(f"message {expected} was lost on the way to rank {self._rank}")
             match message:
@@ -110,7 +138,7 @@ class Rank:
                         collect()
                     collected_early = False
                 case Command():
-                    channel.send(encode(self._obey(message)), lambda: None)
+                    channel.send(encode(self._obey(message)))
 
     def _obey(self, command: Command) -> RequestError | None:
         try:
@@ -123,11 +151,8 @@ class Rank:
         import torch
         import torch.distributed as dist
 
-        # Both libraries would go by the host's name, which may not lead to the address Ray uses.
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(known.address == self._ip for known in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+        for name, value in interface_settings(self._ip).items():
+            os.environ.setdefault(name, value)
         if self._rank > 0:
             self._store = dist.TCPStore(
                 *address, self._size, is_master=False, timeout=COLLECTIVE_TIMEOUT

@@ -3,11 +3,11 @@
 import atexit
 import itertools
 import os
-import shutil
 import tempfile
 import time
-from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
+from socket import socket
 from typing import Any
 
 import ray
@@ -16,32 +16,47 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.logs import logger
-from cluster.ranks.channel import connect, encode
+from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Watch, connect, encode
 from cluster.ranks.placement import check_capacity, rank_bundles
-from cluster.ranks.rank import Collect, Place, Rank
+from cluster.ranks.rank import Collect, Introduction, Rank
+from cluster.ranks.roll_call import ROUND_S, RollCall
 from cluster.ray_support.embedded import attach, embedded_ray, local_cores
 from cluster.weights import StoredTensors
 from engine.errors import StartupError
 from engine.protocol.commands import Command, UpdateWeights
+from engine.protocol.pulse import Pulse
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
 
 SHARERS = 64  # A private Ray hands out each core this often, so that no `LLM` waits for one.
 NODE_LOSS_S = 90  # Longer than Ray takes to notice one.
 PLACEMENT_TIMEOUT_S = 900  # Time for an autoscaler to bring a node.
+FIRST_ANSWER_S = 45  # For a new rank, which has no sentry yet. Each further try gets twice as long.
+START_ATTEMPTS = 3  # For ranks that hang while they load.
+EXPLANATION_S = 1  # How long Ray may take to say why a link broke.
+BROKEN_LINK = "the link to a worker broke"
 
 
-def launch_workers(setup: WorkerSetup) -> "RayWorkers":
-    """Start all ranks: in the caller's placement group, or else in a new one."""
+def launch_workers(setup: WorkerSetup, pulse: Pulse | None = None) -> "RayWorkers":
+    """Start all ranks: in the caller's placement group, or else in a new one.
+
+    `pulse` is the driver's, if a front end watches it.
+    """
     with ExitStack() as stack:
         ensure_ray(stack)
         group = ray.util.get_current_placement_group()
         if group is None or group.bundle_count < setup.config.tensor_parallel_size:
             group = _reserve(setup)
             stack.callback(ray.util.remove_placement_group, group)
-        try:
-            return RayWorkers(setup, group, stack)
-        except RayError as error:
-            raise StartupError(_describe(error)) from None
+        for attempts_left in reversed(range(START_ATTEMPTS)):
+            try:
+                return RayWorkers(setup, group, stack, pulse)
+            except RayError as error:
+                raise StartupError(_describe(error)) from None
+            except WorkersLost as loss:
+                reason = str(loss)
+            if attempts_left:
+                logger.warning("The workers did not start (%s); trying again", reason)
+        raise StartupError(f"the workers did not start in {START_ATTEMPTS} attempts: {reason}")
 
 
 def ensure_ray(stack: ExitStack) -> None:
@@ -56,53 +71,56 @@ def ensure_ray(stack: ExitStack) -> None:
 
 
 class RayWorkers:
-    """Ray starts and watches the ranks; steps bypass it."""
+    """Ray starts the ranks and sees them die; steps bypass it, and sentries see them hang."""
 
-    def __init__(self, setup: WorkerSetup, group: PlacementGroup, stack: ExitStack) -> None:
-        ranks, places = _place_ranks(setup, group, stack)
-        _gather([rank.choose_gpu.remote(places) for rank in ranks])
-
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quire-", dir="/tmp"))
-        here = ray.get_runtime_context().get_node_id()
-        self._channels = []
-        for rank, place in zip(ranks, places, strict=True):
-            endpoint = ray.get(rank.listen.remote(folder if place.node == here else None))
-            try:
-                channel = connect(endpoint, spin=setup.device == "cuda")
-            except OSError as error:
-                raise StartupError(f"can't reach a worker at {endpoint.address}: {error}") from None
-            self._channels.append(stack.enter_context(closing(channel)))
-        shutil.rmtree(folder)  # Links need it no more, and a driver that is killed can't tidy up.
-
-        store = ranks[0].open_store.remote() if len(ranks) > 1 else None
-        sizes = _gather([rank.load.remote(store) for rank in ranks])
-        self.blocks, self.slots = sizes[0]  # The ranks have agreed on them.
-
+    def __init__(
+        self, setup: WorkerSetup, group: PlacementGroup, stack: ExitStack, pulse: Pulse | None
+    ) -> None:
+        """Takes `stack` over if it succeeds, and leaves no rank behind if not."""
         self._numbers = itertools.count()
-        self._ended: list[Future] = []  # A rank's `run` ends only if it fails.
-        self._runs = [rank.run.remote() for rank in ranks]
-        for run in self._runs:
-            run.future().add_done_callback(self._ended.append)
+        self._runs: list[Future] = []
+        self._ended: list[Future] = []  # A rank's `run` ends only if it or its link fails.
+        with ExitStack() as attempt:
+            # Links need the folder only to connect, and a driver that is killed can't tidy up.
+            with tempfile.TemporaryDirectory(prefix="quire-", dir="/tmp") as folder:
+                ranks, introductions = _place_ranks(setup, group, attempt, folder)
+                steps = [attempt.enter_context(_reach(each.steps)) for each in introductions]
+                sentries = [attempt.enter_context(_reach(each.sentry)) for each in introductions]
+            self._channels = [Channel(link, spin=setup.device == "cuda") for link in steps]
+            self._roll_call = RollCall(sentries, setup.config.hang_timeout_s, pulse)
+
+            self._await([rank.accept.remote() for rank in ranks])
+            places = [each.place for each in introductions]
+            self._await([rank.choose_gpu.remote(places) for rank in ranks])
+            store = ranks[0].open_store.remote() if len(ranks) > 1 else None
+            sizes = self._await([rank.load.remote(store) for rank in ranks])
+            self.blocks, self.slots = sizes[0]  # The ranks have agreed on them.
+
+            self._calls = [rank.run.remote() for rank in ranks]
+            self._runs = [call.future() for call in self._calls]
+            for run in self._runs:
+                run.add_done_callback(self._ended.append)
+            stack.push(attempt.pop_all())
         self._stack = stack.pop_all()
         atexit.register(self.close)  # Runs before Ray's own, which was registered earlier.
 
     def send(self, message: Step | Guidance) -> None:
-        self._tell_all(message)
+        self._tell_all(message, self._watch_step)
 
     def collect(self) -> StepResult:
-        self._tell_all(Collect())
-        return self._channels[0].receive(self.check)
+        self._tell_all(Collect(), self._watch_step)
+        return self._receive(self._channels[0], self._watch_step)
 
     def check(self) -> None:
-        if self._ended:
-            raise WorkersLost(_describe(self._ended[0].exception()))
+        self._watch(step_is_due=False)
 
     def control(self, command: Command) -> None:
+        """A rank may sleep through a long download here, so only silence is a hang."""
         match command:
             case UpdateWeights(StoredTensors(superseded=True)):
                 return  # The driver is replaying updates for new ranks, and a later one follows.
-        self._tell_all(command)
-        refusals = [channel.receive(self.check) for channel in self._channels]
+        self._tell_all(command, self.check)
+        refusals = [self._receive(channel, self.check) for channel in self._channels]
         if all(refusals):
             raise refusals[0]
         if any(refusals):
@@ -112,11 +130,52 @@ class RayWorkers:
         atexit.unregister(self.close)
         self._stack.close()
 
-    def _tell_all(self, message: Step | Guidance | Collect | Command) -> None:
-        self.check()
+    def _tell_all(self, message: Step | Guidance | Collect | Command, watch: Watch) -> None:
+        watch()
         pieces = encode((next(self._numbers), message))
-        for channel in self._channels:
-            channel.send(pieces, self.check)
+        try:
+            for channel in self._channels:
+                channel.send(pieces, watch)
+        except LinkBroken:
+            raise self._loss() from None
+
+    def _receive(self, channel: Channel, watch: Watch) -> Any:
+        try:
+            return channel.receive(watch)
+        except LinkBroken:
+            raise self._loss() from None
+
+    def _watch_step(self) -> None:
+        self._watch(step_is_due=True)
+
+    def _watch(self, *, step_is_due: bool) -> None:
+        if self._ended:
+            raise self._loss()
+        try:
+            self._roll_call.take(step_is_due=step_is_due)
+        except LinkBroken:
+            raise self._loss() from None
+
+    def _loss(self) -> WorkersLost:
+        """A link also breaks when its rank dies, and then Ray knows more."""
+        ended = self._ended or list(wait(self._runs, EXPLANATION_S, FIRST_COMPLETED).done)
+        error = ended[0].exception() if ended else None
+        return WorkersLost(_describe(error) if error else BROKEN_LINK)
+
+    def _await(self, calls: list[ray.ObjectRef]) -> list[Any]:
+        """Wait for a stage of the start. A rank that dies in one would die in it again."""
+        try:
+            return _gather(calls, lambda: self._roll_call.take(step_is_due=False))
+        except LinkBroken:
+            _gather(calls, _deadline(EXPLANATION_S, BROKEN_LINK))
+            raise WorkersLost(BROKEN_LINK) from None
+
+
+def _reach(endpoint: Endpoint) -> socket:
+    try:
+        return connect(endpoint)
+    except OSError as error:
+        raise StartupError(f"can't reach a worker at {endpoint.address}: {error}") from None
 
 
 def _reserve(setup: WorkerSetup) -> PlacementGroup:
@@ -128,25 +187,34 @@ def _reserve(setup: WorkerSetup) -> PlacementGroup:
 
 
 def _place_ranks(
-    setup: WorkerSetup, group: PlacementGroup, stack: ExitStack
-) -> tuple[list[Any], list[Place]]:
+    setup: WorkerSetup, group: PlacementGroup, stack: ExitStack, folder: str
+) -> tuple[list[Any], list[Introduction]]:
     """For some seconds after a node has died, Ray still sends actors there, and they fail."""
     deadline = time.monotonic() + NODE_LOSS_S
+    here = ray.get_runtime_context().get_node_id()
+    patience_s = FIRST_ANSWER_S
     while True:
         _await_placement(group)
         with ExitStack() as attempt:
             ranks = _start_ranks(setup, group)
             for rank in ranks:
                 attempt.callback(ray.kill, rank)
+            calls = [rank.introduce.remote(here, folder) for rank in ranks]
             try:
-                places = _gather([rank.place.remote() for rank in ranks])
+                introductions = _gather(calls, _deadline(patience_s, f"silent for {patience_s} s"))
             except RayError as error:
                 if time.monotonic() > deadline:
                     raise
                 logger.warning("A worker did not start (%s); trying again", type(error).__name__)
+            except WorkersLost as loss:
+                if patience_s > PLACEMENT_TIMEOUT_S:
+                    raise StartupError(f"a worker did not start: it was {loss}") from None
+                logger.warning("A worker did not start (%s); trying again", loss)
+                patience_s *= 2
+                deadline = time.monotonic() + NODE_LOSS_S
             else:
                 stack.push(attempt.pop_all())
-                return ranks, places
+                return ranks, introductions
         time.sleep(3)
 
 
@@ -173,13 +241,25 @@ def _start_ranks(setup: WorkerSetup, group: PlacementGroup) -> list[Any]:
     ]
 
 
-def _gather(calls: list[ray.ObjectRef]) -> list[Any]:
+def _gather(calls: list[ray.ObjectRef], watch: Watch) -> list[Any]:
     """Like `ray.get`, but the first failure ends the wait: the others may be waiting for it."""
     pending = calls
     while pending:
-        done, pending = ray.wait(pending)
+        done, pending = ray.wait(pending, timeout=ROUND_S)
         ray.get(done)
+        if not done:
+            watch()
     return ray.get(calls)
+
+
+def _deadline(seconds: float, reason: str) -> Watch:
+    end = time.monotonic() + seconds
+
+    def watch() -> None:
+        if time.monotonic() > end:
+            raise WorkersLost(reason)
+
+    return watch
 
 
 def _describe(error: BaseException | None) -> str:

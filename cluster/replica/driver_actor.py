@@ -1,6 +1,7 @@
 """The driver as an actor beside its replica, from where it can launch the ranks."""
 
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,6 +13,7 @@ from ray.util.scheduling_strategies import (
 from cluster.logs import logger, show_logs
 from cluster.ranks.workers import launch_workers
 from engine.driver.process import DriverJob, serve_driver
+from engine.protocol.pulse import Pulse
 
 
 @ray.remote(num_cpus=0)
@@ -19,7 +21,7 @@ class DriverActor:
     def run(self, job: DriverJob) -> None:
         show_logs()
         try:
-            serve_driver(job, launch_workers)
+            serve_driver(job, partial(launch_workers, pulse=Pulse(job.pulse)))
         except Exception:
             logger.exception("The driver failed")
 
@@ -44,4 +46,5 @@ class ActorHost:
         return self._run is not None and not self._run.done()
 
     def stop(self) -> None:
+        """Ray gives a process that does not answer five seconds, and then sends SIGKILL."""
         ray.kill(self._actor)

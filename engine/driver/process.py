@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -21,11 +22,13 @@ from engine.driver.loop import Driver, DriverSetup
 from engine.errors import EngineError, RequestError, StartupError
 from engine.protocol.commands import STARTED, Abort, Answer, Close, Control, DriverReport, Submit
 from engine.protocol.messages import Request
-from engine.protocol.steps import Launcher
+from engine.protocol.pulse import Phase, Pulse
+from engine.protocol.steps import Launcher, Workers, WorkerSetup
 
 STATS_SECONDS = 0.05
 IDLE_POLL_MS = 250
 LAST_WORDS_MS = 2000
+EXIT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class DriverJob:
     orders: str  # Socket addresses, both bound by the front end.
     reports: str
     front_end: int  # Its process id.
+    pulse: str  # The file of the `Pulse` by which it watches the driver.
 
 
 class DriverHost(Protocol):
@@ -73,11 +77,19 @@ class ProcessHost:
     def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
-            self._process.wait()
+            with suppress(subprocess.TimeoutExpired):  # A GPU's driver can hold it for ever.
+                self._process.wait(EXIT_SECONDS)
 
 
 def serve_driver(job: DriverJob, launch: Launcher) -> None:
     """Run until told to close, or until the front end's process is gone."""
+    pulse = Pulse(job.pulse)
+    pulse.claim()
+
+    def launch_unready(setup: WorkerSetup) -> Workers:
+        pulse.enter(Phase.STARTING)  # Until the turn ends, so also while weights are restored.
+        return launch(setup)
+
     with (
         zmq.Context() as context,
         context.socket(zmq.PULL) as orders,
@@ -89,7 +101,7 @@ def serve_driver(job: DriverJob, launch: Launcher) -> None:
         orders.connect(job.orders)
         reports.connect(job.reports)
         try:
-            driver = Driver(job.setup, launch, warm=True)
+            driver = Driver(job.setup, launch_unready, warm=True)
         except StartupError as error:
             refusal = DriverReport(answer=Answer(STARTED, error=str(error)))
             reports.send(msgspec.msgpack.encode(refusal))
@@ -97,19 +109,25 @@ def serve_driver(job: DriverJob, launch: Launcher) -> None:
         # What exists now lives for ever, and a full collection over it would stall a step.
         gc.freeze()
         try:
-            _Loop(driver, orders, reports, psutil.Process(job.front_end)).run()
+            _Loop(driver, orders, reports, psutil.Process(job.front_end), pulse).run()
         finally:
             driver.close()
 
 
 class _Loop:
     def __init__(
-        self, driver: Driver, orders: zmq.Socket, reports: zmq.Socket, front_end: psutil.Process
+        self,
+        driver: Driver,
+        orders: zmq.Socket,
+        reports: zmq.Socket,
+        front_end: psutil.Process,
+        pulse: Pulse,
     ) -> None:
         self._driver = driver
         self._orders = orders
         self._reports = reports
         self._front_end = front_end
+        self._pulse = pulse
         self._encoder = msgspec.msgpack.Encoder()
         # A command may wait for the engine to drain, and what came after it waits too.
         self._backlog: deque[Request | Control] = deque()
@@ -117,6 +135,7 @@ class _Loop:
     def run(self) -> None:
         driver = self._driver
         stats_due = 0.0
+        self._pulse.enter(Phase.BOOKKEEPING)
         self._answer(Answer(STARTED, driver.limits))
         while True:
             if not (driver.busy or self._backlog):
@@ -125,6 +144,7 @@ class _Loop:
                 return
             self._work_off_backlog()
             report = DriverReport(driver.turn())
+            self._pulse.enter(Phase.BOOKKEEPING)
             if time.monotonic() > stats_due or not driver.busy:
                 stats_due = time.monotonic() + STATS_SECONDS
                 report.stats = driver.stats()
@@ -166,12 +186,16 @@ class _Loop:
             else:
                 self._answer(self._obey(item))
             self._backlog.popleft()
+            self._pulse.beat()
 
     def _obey(self, control: Control) -> Answer:
+        self._pulse.enter(Phase.LOADING)
         try:
             return Answer(control.number, self._driver.control(control.command))
         except (RequestError, EngineError) as error:
             return Answer(control.number, error=str(error), refused=isinstance(error, RequestError))
+        finally:
+            self._pulse.enter(Phase.BOOKKEEPING)
 
     def _answer(self, answer: Answer) -> None:
         report = DriverReport(stats=self._driver.stats(), answer=answer)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import pickle
 import tempfile
@@ -16,6 +17,7 @@ import zmq.asyncio
 
 from engine.config import EngineConfig
 from engine.driver.process import DriverHost, DriverJob, ProcessHost
+from engine.driver.watchdog import Probe, Watchdog
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
@@ -30,8 +32,11 @@ from engine.protocol.commands import (
     Submit,
 )
 from engine.protocol.messages import Delta, Limits, Request, Stats
+from engine.protocol.pulse import Phase, Pulse
 
+log = logging.getLogger("quire")
 WATCH_SECONDS = 0.25
+FIRST_SIGN_TIMEOUTS = 10  # How many `hang_timeout_s` the driver's process may take to begin.
 UNPACED_SECONDS = 0.0005
 LONGEST_PAUSE_SECONDS = 0.025
 GONE = "the engine has stopped"
@@ -53,8 +58,10 @@ class AsyncEngine:
     def __init__(self, config: EngineConfig, host: DriverHost) -> None:
         self.config = config
         self.stats = Stats()
-        self.healthy = True  # False for good once the driver is gone.
+        self.healthy = True  # False for good once the driver is gone or hung.
         self._host = host
+        self._pulse = Pulse.create()
+        self._watchdog = Watchdog(config.hang_timeout_s)
         self._folder = tempfile.TemporaryDirectory(prefix="quire-")
         self._context = zmq.Context()
         self._orders = self._context.socket(zmq.PUSH)
@@ -84,7 +91,8 @@ class AsyncEngine:
     @property
     def ready(self) -> bool:
         """Whether to send requests here. Those that come anyway wait, and are answered."""
-        return self.healthy
+        is_late = self._watchdog.is_late or self._pulse.ranks_are_late
+        return self.healthy and not is_late and self._pulse.phase is not Phase.STARTING
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields all deltas that are waiting. Closing it early aborts the requests."""
@@ -131,13 +139,20 @@ class AsyncEngine:
         self._reports.close(linger=0)
         self._context.destroy(linger=0)
         self._folder.cleanup()
+        self._pulse.unlink()
 
     async def _launch(self, info: ModelInfo) -> Limits:
         address = f"ipc://{self._folder.name}/"
-        job = DriverJob(info.driver_setup, address + "orders", address + "reports", os.getpid())
+        job = DriverJob(
+            info.driver_setup,
+            address + "orders",
+            address + "reports",
+            os.getpid(),
+            self._pulse.path,
+        )
         self._orders.bind(job.orders)
         self._reports.bind(job.reports)
-        await asyncio.to_thread(self._host.start, job)
+        await self._start_host(job)
         ready = self._answers[STARTED] = asyncio.get_running_loop().create_future()
         self._tasks = [
             asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
@@ -148,6 +163,22 @@ class AsyncEngine:
         except EngineError as error:
             crashed = "the engine's process ended during start-up; its own error is above"
             raise StartupError(crashed if str(error) == GONE else str(error)) from None
+        finally:
+            self._pulse.unlink()
+
+    async def _start_host(self, job: DriverJob) -> None:
+        """Until the driver has claimed its pulse, only a deadline can show that it hangs."""
+        seconds = FIRST_SIGN_TIMEOUTS * self.config.hang_timeout_s
+        try:
+            async with asyncio.timeout(seconds):
+                await asyncio.to_thread(self._host.start, job)
+                while not self._pulse.pid and self._host.alive():
+                    await asyncio.sleep(WATCH_SECONDS)
+        except TimeoutError:
+            raise StartupError(
+                f"the engine's process did not begin in {seconds:g} s; "
+                "on a very busy host, raise hang_timeout_s"
+            ) from None
 
     def _send(self, order: Order) -> None:
         if not self.healthy:
@@ -199,10 +230,22 @@ class AsyncEngine:
                 await asyncio.sleep(min(2 * spent, LONGEST_PAUSE_SECONDS))
 
     async def _watch(self) -> None:
+        probe = Probe(self._pulse)
         while self._host.alive():
+            self._watchdog.note([probe.look()])
+            if self._watchdog.is_hung:
+                return await self._end_hung_driver()
             await asyncio.sleep(WATCH_SECONDS)
         await asyncio.sleep(WATCH_SECONDS)  # Its last words may still be on their way.
         self._fail_all()
+
+    async def _end_hung_driver(self) -> None:
+        reason = self._watchdog.describe(["the driver"])
+        log.error("Stopping the engine: %s", reason)
+        if (starting := self._answers.pop(STARTED, None)) and not starting.done():
+            starting.set_exception(EngineError(reason))
+        self._fail_all()
+        await asyncio.to_thread(self._host.stop)
 
     def _fail_all(self) -> None:
         self.healthy = False

@@ -4,8 +4,10 @@ import logging
 import pickle
 import signal
 import sys
+from functools import partial
 
 from engine.driver.process import serve_driver
+from engine.protocol.pulse import Pulse
 
 
 def main() -> None:
@@ -13,6 +15,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("quire").setLevel(logging.INFO)
     job = pickle.load(sys.stdin.buffer)
-    from engine.runtime.worker import Worker  # The front end waits until the job is read.
+    pulse = Pulse(job.pulse)
+    pulse.claim()
+    from engine.runtime.watched_worker import WatchedWorker  # The front end waits for the claim.
 
-    serve_driver(job, Worker)
+    serve_driver(job, partial(WatchedWorker, pulse=pulse))

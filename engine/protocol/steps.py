@@ -125,7 +125,7 @@ class StepResult:
 
 
 class WorkersLost(Exception):
-    """A rank died or failed. The driver closes these workers and launches new ones."""
+    """A rank died, failed or hung. The driver closes these workers and launches new ones."""
 
 
 class Workers(Protocol):
@@ -144,7 +144,7 @@ class Workers(Protocol):
         """Wait for the oldest step whose result has not been collected."""
 
     def check(self) -> None:
-        """Raise if a rank is gone. The driver calls this while idle."""
+        """Raise if a rank is gone or hung. The driver calls this while idle."""
 
     def control(self, command: Command) -> None:
         """Have every rank obey. `RequestError` means that they refused, and nothing changed."""

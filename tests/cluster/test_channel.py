@@ -7,7 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cluster.ranks.channel import Listener, connect, encode
+from cluster.ranks.channel import Channel, LinkBroken, Listener, connect, encode
+
+
+def linked(folder=None):
+    """A driver's end, which spins, and a rank's."""
+    listener = Listener(folder, "127.0.0.1")
+    return Channel(connect(listener.endpoint), spin=True), Channel(listener.accept(), spin=False)
 
 
 def give_up_after(looks):
@@ -22,8 +28,7 @@ def give_up_after(looks):
 
 @pytest.mark.parametrize("local", [True, False], ids=["file", "tcp"])
 def test_messages_arrive_whole_and_in_order(tmp_path_factory, local):
-    listener = Listener(str(tmp_path_factory.mktemp("s")) if local else None, "127.0.0.1")
-    driver, rank = connect(listener.endpoint, spin=False), listener.accept(spin=True)
+    rank, driver = linked(str(tmp_path_factory.mktemp("s")) if local else None)
     masks = np.arange(2**22, dtype=np.int32).reshape(256, -1)
     sent = [(masks, masks + 1) if i % 1000 == 0 else (np.array([i]),) for i in range(3000)]
     with ThreadPoolExecutor() as thread:
@@ -44,18 +49,26 @@ def test_a_large_array_is_not_copied():
 @pytest.mark.parametrize("password", [b"", b"x" * 32])
 def test_nothing_is_read_from_a_peer_without_the_password(password):
     listener = Listener(None, "127.0.0.1")
-    stranger = connect(replace(listener.endpoint, password=password), spin=False)
+    stranger = Channel(connect(replace(listener.endpoint, password=password)), spin=False)
     stranger.send(encode("stranger"), give_up_after(1))
-    connect(listener.endpoint, spin=False).send(encode("driver"), give_up_after(1))
-    assert listener.accept(spin=False).receive(give_up_after(1000)) == "driver"
+    Channel(connect(listener.endpoint), spin=False).send(encode("driver"), give_up_after(1))
+    assert Channel(listener.accept(), spin=False).receive(give_up_after(1000)) == "driver"
 
 
-@pytest.mark.parametrize("closed", [True, False], ids=["closed", "silent"])
-def test_no_wait_outlasts_the_watch(closed):
-    listener = Listener(None, "127.0.0.1")
-    driver, rank = connect(listener.endpoint, spin=True), listener.accept(spin=False)
-    if closed:
-        rank.close()
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("local", [True, False], ids=["file", "tcp"])
+def test_a_broken_link_ends_every_wait(tmp_path_factory, local):
+    driver, rank = linked(str(tmp_path_factory.mktemp("s")) if local else None)
+    driver.send(encode("unread"))  # So closing is a reset.
+    rank.close()
+    with pytest.raises(LinkBroken):
+        driver.receive()
+    with pytest.raises(LinkBroken):
+        driver.send(encode(np.zeros(2**24)))
+
+
+def test_no_wait_for_a_silent_peer_outlasts_the_watch():
+    driver, _rank = linked()
     with pytest.raises(TimeoutError):
         driver.receive(give_up_after(2))
     with pytest.raises(TimeoutError):

@@ -13,6 +13,7 @@ from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.slot_table import SlotTable
 
 log = logging.getLogger("quire")
+LEAST_CAPABILITY = (7, 5)  # CUDA 13 builds nothing for older cards.
 FP8_CAPABILITY = (8, 9)
 
 
@@ -20,6 +21,11 @@ def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
     _check_features(config, device)
     if device.type == "cpu":
         return Ops()
+    if (capability := torch.cuda.get_device_capability()) < LEAST_CAPABILITY:
+        raise StartupError(
+            f"this GPU has compute capability {capability[0]}.{capability[1]}, and Quire needs 7.5 "
+            "or more; use a newer card, or device 'cpu'"
+        )
     if find_spec("triton") is None:
         raise StartupError("a GPU needs Triton; install quire with its 'cuda' extra")
     from engine.kernels.gpu.ops import gpu_ops

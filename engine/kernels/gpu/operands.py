@@ -1,39 +1,17 @@
 """The two sides of a product as kernel arguments, and the room that a card has for their tiles."""
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from engine.kernels.gpu.card import describe_card
 from engine.kernels.gpu.rounding import round_to_fp8
 from engine.kernels.packed import NIBBLE_RUN, Activations, Matrix, Rounded, rounding_for
 
 RESERVED_BYTES = 8 << 10  # Of shared memory, for what the stages leave out.
-
-
-class Card(NamedTuple):
-    processors: int
-    shared_bytes: int  # For one program.
-    is_hopper: bool
-    cublas_has_blocks: bool = False  # Whether it multiplies FP8 with scales by block.
-
-
-H100 = Card(processors=132, shared_bytes=227 << 10, is_hopper=True)
-
-
-@cache
-def describe_card(device: torch.device) -> Card:
-    if device.type != "cuda":  # Triton's interpreter.
-        return H100
-    properties: Any = torch.cuda.get_device_properties(device)
-    shared_bytes = properties.shared_memory_per_block_optin
-    is_hopper = properties.major == 9
-    cuda = tuple(map(int, str(torch.version.cuda).split(".")))
-    has_blocks = is_hopper and cuda >= (12, 9)
-    return Card(properties.multi_processor_count, shared_bytes, is_hopper, has_blocks)
 
 
 class Operands(NamedTuple):

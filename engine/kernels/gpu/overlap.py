@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from engine.kernels.gpu.card import describe_card
+
 
 @cache
 def overlapped(device: torch.device) -> dict[str, bool]:
     """Launch options for a kernel that calls `await_inputs(OVERLAP)`."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+    if device.type != "cpu" and describe_card(device).capability >= (9, 0):
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
 

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.gpu.operands import Card, Operands, describe_card
+from engine.kernels.gpu.card import Card, describe_card
+from engine.kernels.gpu.operands import Operands
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 from engine.kernels.gpu.packed_tile import packed_tile, widen
 from engine.kernels.gpu.rounding import round_to_fp8

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 
 
@@ -21,6 +22,13 @@ class ProductTile(NamedTuple):
     def cover(self, tokens: int, outputs: int) -> int:
         """How many of them make up a result."""
         return triton.cdiv(tokens, self.rows) * triton.cdiv(outputs, self.columns)
+
+    def fit(self, card: Card) -> "ProductTile":
+        """With no more stages than the card has room for, which changes no order of sums."""
+        stage_bytes = (self.rows + self.columns) * self.depth_bytes
+        in_registers = 0 if card.multiplies_from_shared else 1
+        most = card.shared_bytes // stage_bytes + in_registers
+        return self._replace(stages=min(self.stages, most))
 
 
 LARGE_TILES = (
@@ -73,7 +81,7 @@ def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -
     """Each result sums its terms in one order, first to last, whatever the tile."""
     tokens = len(x)
     outputs, inputs = weight.shape
-    tile = _tile(tokens, outputs)
+    tile = _tile(tokens, outputs).fit(describe_card(x.device))
     _tiled_product[(tile.cover(tokens, outputs),)](
         x, weight, bias, out, tokens, x.stride(0), out.stride(0), OUTPUTS=outputs, INPUTS=inputs,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth_bytes // x.itemsize,

@@ -13,8 +13,10 @@ import triton
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, round_up
+from engine.errors import StartupError
 from engine.kernels.attention import LEAST_SHARERS, AttentionSetup, Layout
 from engine.kernels.gpu import paged
+from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
@@ -24,8 +26,10 @@ WHOLE = paged.WHOLE.value
 NO_WINDOW = 2**30
 PROGRAMS_A_PROCESSOR = 4  # Long decodes are cut until there are about this many.
 SHARED_PROGRAMS_A_PROCESSOR = 2
-INTERPRETER_PROCESSORS = 8
+# Triton's interpreter runs one program at a time, so it stands in for a small card.
+INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 LEAST_DOT = 16  # Triton multiplies no smaller tile.
+SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 
@@ -51,11 +55,10 @@ class TritonAttention:
         self, setup: AttentionSetup, table: SlotTable, deterministic: bool = False
     ) -> None:
         device = table.rows.device
-        processors = INTERPRETER_PROCESSORS
-        if device.type == "cuda":
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
+        card = INTERPRETER if device.type == "cpu" else describe_card(device)
+        processors = card.processors
         self.shares_prefixes = not deterministic and setup.window is None
-        self.decode_tile, self.prefill_tile = _tiles(setup, device, deterministic=deterministic)
+        self.decode_tile, self.prefill_tile = _tiles(setup, card, deterministic=deterministic)
         self._setup = setup
         self._table = table
         self._deterministic = deterministic
@@ -196,24 +199,45 @@ class TritonAttention:
         return np.maximum(positions + 1 - self._window, 0) // tile.keys * tile.keys
 
 
-def _tiles(
-    setup: AttentionSetup, device: torch.device, *, deterministic: bool
-) -> tuple[Tile, Tile]:
+def _tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
     """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
     least_rows = triton.next_power_of_2(setup.heads // setup.kv_heads)
     key_bytes = triton.next_power_of_2(setup.head_dim) * setup.dtype.itemsize
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     decode_rows = max(least_rows, LEAST_DOT)
-    if is_hopper and key_bytes <= 512:
+    if card.is_hopper and key_bytes <= 512:
         keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
         decode = Tile(decode_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
         prefill = Tile(max(least_rows, 128), keys=64, warps=4 if key_bytes <= 256 else 8, stages=3)
     else:
         decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
         prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
+        decode = _shrunk(decode, setup, card, least_rows=decode_rows)
+        prefill = _shrunk(prefill, setup, card, least_rows=decode_rows)
     if deterministic:  # Only the same tile gives the same bits.
         decode = prefill = prefill._replace(rows=max(least_rows, min(prefill.rows, 64)), warps=4)
     return decode, prefill
+
+
+def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -> Tile:
+    """Halves its rows, and then its keys, until it fits the card's shared memory."""
+    block = triton.next_power_of_2(setup.head_dim)
+    # Triton leaves the tensor cores of older cards unused, and multiplies in float32.
+    dtype = setup.dtype if card.capability >= (8, 0) else torch.float32
+    while True:
+        # The queries, one step's keys and values, and its weights.
+        cells = (tile.rows + 2 * tile.keys) * block + tile.rows * tile.keys
+        if cells * dtype.itemsize + SCRATCH_BYTES <= card.shared_bytes:
+            return tile
+        if tile.rows > least_rows:
+            tile = tile._replace(rows=tile.rows // 2)
+        elif tile.keys > LEAST_DOT:
+            tile = tile._replace(keys=tile.keys // 2)
+        else:
+            raise StartupError(
+                f"attention with heads of size {setup.head_dim}, {setup.heads // setup.kv_heads} "
+                f"to a KV head, needs more than this card's {card.shared_bytes:,} bytes of shared "
+                "memory; use attention_backend 'torch', or a larger card"
+            )
 
 
 def _enumerate_parts(parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

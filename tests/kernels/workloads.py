@@ -1,0 +1,135 @@
+"""Calls of the GPU's ops at real models' sizes, on tensors that have no memory."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from engine.kernels.attention import AttentionSetup, Layout, Shape, SharedPrefix
+from engine.kernels.choose import FP8_CAPABILITY
+from engine.kernels.gpu import slots
+from engine.kernels.gpu.ops import gpu_ops
+from engine.kernels.gpu.triton_attention import TritonAttention
+from engine.kernels.packed import FP8, Rounding
+from engine.kernels.slot_table import SlotTable
+from engine.kernels.staging import Staging
+from engine.models.formats import FORMATS
+from engine.models.formats.base import Wanted
+from engine.protocol.quantization import FP8_BY_ROW, Scheme
+
+META = torch.device("meta")
+HIDDEN = 4096
+PAGE = 16
+VOCAB = 262144
+FP8_BY_BLOCK = Scheme("fp8", block=(128, 128))
+SCHEMES = {
+    "fp8 by row": FP8_BY_ROW,
+    "fp8 by block": replace(FP8_BY_BLOCK, rounds_inputs=True),
+    "fp8 weights by row": Scheme("fp8"),
+    "fp8 weights by block": FP8_BY_BLOCK,
+    "int4": Scheme("int4", block=(1, 128)),
+    "int4 in groups of 16": Scheme("int4", block=(1, 16), zero_points=True),
+    "mxfp4": Scheme("mxfp4", block=(1, 32)),
+    "nvfp4": Scheme("nvfp4", block=(1, 16)),
+}
+
+
+def has_fp8(chip):
+    return divmod(chip.arch, 10) >= FP8_CAPABILITY
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def attention(chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=False, cap=None):
+    """One step with a prefill, and decodes that share a prefix."""
+    if fp8_cache and not has_fp8(chip):
+        return
+    decodes = 8
+    tokens = 64
+    kv_heads = 2
+    setup = AttentionSetup(
+        heads=kv_heads * group, kv_heads=kv_heads, head_dim=head_dim, scale=0.1, cap=cap,
+        window=None, dtype=dtype, fp8_cache=fp8_cache, max_tokens=tokens, max_decodes=decodes,
+        max_prefills=1,
+    )  # fmt: skip
+    backend = TritonAttention(setup, SlotTable(16, 1024, PAGE, META), deterministic)
+    layout = Layout(
+        Shape(tokens, decodes, prefills=1, shares=True),
+        slots=np.minimum(np.arange(tokens), decodes),
+        positions=512 + np.arange(tokens),
+        decodes=decodes,
+        prefill_counts=np.array([tokens - decodes]),
+        shared=[SharedPrefix(np.arange(decodes), length=256)],
+    )
+    backend.plan(layout, Staging(1 << 16, META))
+    cache = empty(2, 64, PAGE, kv_heads, head_dim, dtype=FP8 if fp8_cache else dtype)
+    scales = empty(2, kv_heads, dtype=torch.float32) if fp8_cache else None
+    backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), scales)
+
+
+def product(chip, dtype, scheme, tokens, outputs, *, deterministic=False):
+    ops = gpu_ops(deterministic=deterministic)
+    x = empty(tokens, HIDDEN, dtype=dtype)
+    matrix = _matrix(chip, dtype, scheme, outputs, HIDDEN)
+    bias = empty(outputs, dtype=dtype)
+    (ops.linear if scheme is None else ops.packed_linear)(x, matrix, bias)
+
+
+def head(chip, dtype, scheme, tokens, *, deterministic=False):
+    """Its result is float32, and it never goes to cuBLAS if it is packed."""
+    ops = gpu_ops(deterministic=deterministic)
+    x = empty(tokens, HIDDEN, dtype=dtype)
+    matrix = _matrix(chip, dtype, scheme, VOCAB, HIDDEN)
+    logits = empty(tokens, VOCAB, dtype=torch.float32)
+    if scheme is None:
+        ops.head(x, matrix, logits)
+    else:
+        ops.packed_linear(x, matrix, out=logits)
+
+
+def experts(chip, dtype, scheme, tokens, *, deterministic=False):
+    ops = gpu_ops(deterministic=deterministic)
+    count = 8
+    inner = 2048
+    gate_up = _matrix(chip, dtype, scheme, count, 2 * inner, HIDDEN)
+    down = _matrix(chip, dtype, scheme, count, HIDDEN, inner)
+    weights, ids = ops.route(empty(tokens, count, dtype=dtype), 2, "softmax")
+    ops.experts(empty(tokens, HIDDEN, dtype=dtype), gate_up, down, weights, ids, "silu")
+
+
+def layers(chip, dtype):
+    """At the widths of the largest models."""
+    ops = gpu_ops()
+    x = empty(16, 16384, dtype=dtype)
+    for rounding in [None, Rounding(16384), Rounding(128)] if has_fp8(chip) else [None]:
+        ops.norm(x, x[0], None, 1e-5, "rms", x, rounding)
+        ops.activate(empty(16, 2 * 16384, dtype=dtype), "silu", True, rounding)
+    rope = empty(1024, 256, dtype=torch.float32)
+    cache = empty(2, 64, PAGE, 8, 256, dtype=dtype)
+    norms = x[0, :256], x[1, :256]
+    ops.rotate_and_store(empty(16, 48 * 256, dtype=dtype), rope, empty(16), cache, empty(16), norms)
+
+
+def sampling(chip):
+    ops = gpu_ops()
+    table = SlotTable(16, 1024, PAGE, META)
+    rows = empty(16)
+    logits = empty(2, 16, VOCAB, dtype=torch.float32)
+    results = empty(16, 256, 2)
+    ops.write(table, empty(3, 16))
+    ops.gather(table, rows, rows)
+    slots.pack_pages(table, 0, rows, empty(17), empty(1024))
+    ops.soft_cap(logits[0], 30.0)
+    ops.adjust(logits, table, rows, rows, rows, empty(16, VOCAB // 32), VOCAB)
+    ops.draw(logits, table, rows, rows, results, VOCAB)
+    ops.score(logits[0], table, rows, rows, rows, results)
+
+
+def _matrix(chip, dtype, name, *shape):
+    if name is None:
+        return empty(*shape, dtype=dtype)
+    scheme = SCHEMES[name]
+    scheme = replace(scheme, rounds_inputs=scheme.rounds_inputs and has_fp8(chip))
+    return FORMATS[scheme.format].allocate(Wanted(name, shape, scheme, META, dtype)).matrix

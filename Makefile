@@ -8,6 +8,7 @@ TORCH := torch==2.13.0
 else
 EXTRAS := dev,cuda
 TORCH := torch
+FLASHINFER := flashinfer-python==0.7.8
 endif
 
 .PHONY: serve test test-faults test-all lint
@@ -33,4 +34,8 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$(EXTRAS)]"
+ifdef FLASHINFER
+	$(BIN)/pip install --quiet --no-deps $(FLASHINFER) \
+		|| echo "FlashInfer did not install, so attention will run on Triton"
+endif
 	touch $@

@@ -1,6 +1,6 @@
 """Builds FlashInfer's usual bf16 attention kernels where there is no GPU, as in `docker build`.
 
-FLASHINFER_CUDA_ARCH_LIST names the cards. `quire warmup` builds the rest, for one model, on a GPU.
+FLASHINFER_CUDA_ARCH_LIST names the card. `quire warmup` builds the rest, for one model, on a GPU.
 """
 
 import os

@@ -1,5 +1,7 @@
 """The choice of attention on cards and installs that the tests' machine doesn't have."""
 
+import subprocess
+import sysconfig
 from types import SimpleNamespace
 
 import pytest
@@ -38,3 +40,45 @@ def test_what_flashinfer_cannot_run_goes_to_triton_aloud_or_is_refused(
     with pytest.raises(StartupError, match=reason) as refusal:
         choose_attention(EngineConfig(model="m", attention_backend="flashinfer"), spec, table)
     assert caplog.messages[0].partition(": ")[2] in str(refusal.value)
+
+
+SETUP = AttentionSetup(
+    heads=2, kv_heads=1, head_dim=64, scale=1, cap=None, window=None,
+    dtype=torch.float16, max_tokens=1, max_decodes=1, max_prefills=1,
+)  # fmt: skip
+
+
+@pytest.fixture
+def scripts(tmp_path, monkeypatch):
+    """The scripts of an environment that isn't active, with FlashInfer and a built module."""
+    module = SimpleNamespace(
+        is_aot=False, is_compiled=True, build_and_load=lambda: subprocess.check_output("ninja")
+    )
+    monkeypatch.setattr(flashinfer_modules, "version", lambda _: flashinfer_modules.VERSION)
+    monkeypatch.setattr(flashinfer_modules, "_module", lambda *_: module)
+    monkeypatch.setattr(flashinfer_modules, "CUDA_HOME", "/toolkit")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "elsewhere"))
+    return tmp_path
+
+
+def obstacle():
+    return flashinfer_modules.obstacle(EngineConfig(model="m"), SETUP, may_compile=False)
+
+
+def test_flashinfer_finds_the_ninja_of_an_environment_that_is_not_active(scripts):
+    assert "it needs ninja" in obstacle()
+    (scripts / "ninja").write_text("#!/bin/sh\necho built")
+    (scripts / "ninja").chmod(0o755)
+    assert obstacle() is None
+    assert flashinfer_modules.load(SETUP) == (b"built\n", None)
+
+
+@pytest.mark.parametrize("kind", [ImportError, PermissionError, RuntimeError])
+def test_a_flashinfer_that_installed_and_does_not_load_is_passed_over(scripts, monkeypatch, kind):
+    def fail(*_):
+        raise kind("the cause")
+
+    monkeypatch.setattr(flashinfer_modules, "_module", fail)
+    assert "the cause" in obstacle()

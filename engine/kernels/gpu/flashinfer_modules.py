@@ -1,7 +1,9 @@
 """Finds, builds and loads FlashInfer's compiled attention modules, and says when it can't."""
 
 import logging
+import os
 import shutil
+import sysconfig
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -36,13 +38,26 @@ def obstacle(config: EngineConfig, setup: AttentionSetup, *, may_compile: bool) 
         return "it runs only a 16-bit model and cache"
     if config.deterministic:
         return "its results depend on the batch"
-    if _module("fa2", setup).is_compiled:
+    try:
+        module = _module("fa2", setup)
+    except ImportError as error:
+        return f"it can't be imported ({error}); install quire with its 'cuda' extra"
+    except (OSError, RuntimeError) as error:  # It can't write its cache, or nvcc is too old.
+        return f"it can't prepare its kernels here ({error})"
+    if module.is_aot:
         return None
-    if not (CUDA_HOME or shutil.which("nvcc")):
-        return "its kernels for this model are not built, and there is no nvcc"
-    if not may_compile:
+    if tool := missing_tool():
+        return f"it needs {tool} to build its kernels and to load them, and there is none"
+    if not (module.is_compiled or may_compile):
         return "its kernels for this model are not built; `quire warmup MODEL` builds them"
     return None
+
+
+def missing_tool() -> str | None:
+    """FlashInfer runs its build even for a module that is built, to see that it is current."""
+    if not shutil.which("ninja", path=_path_with_scripts()):
+        return "ninja"
+    return None if CUDA_HOME or shutil.which("nvcc") else "nvcc"
 
 
 def load(setup: AttentionSetup) -> tuple[Any, Any | None]:
@@ -61,7 +76,14 @@ def build_all(setup: AttentionSetup) -> None:
 def _build(module: Any) -> Any:
     if not module.is_compiled:
         log.warning("Compiling a FlashInfer kernel. This happens once, and takes a few minutes")
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = _path_with_scripts()
     return module.build_and_load()
+
+
+def _path_with_scripts() -> str:
+    """pip puts ninja among the environment's scripts, which are on PATH only once it is active."""
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 def _module(kernel: str, setup: AttentionSetup) -> Any:

@@ -15,6 +15,10 @@ CPU_POOL = 2 * GIB
 CONTEXT = 640 << 20  # The most that a CUDA context takes before we can measure anything.
 GRAPH_BYTES_A_LAYER = 12 << 20  # The driver's own memory for all recorded graphs.
 HEADROOM = 256 << 20  # For kernels loaded later, and for fragmentation.
+# NCCL's buffers lie outside torch. It makes some as the ranks join, before we can measure, and more
+# whenever a size or a graph first calls for another algorithm.
+NCCL_AT_JOIN = 1 * GIB
+NCCL_LATER = 512 << 20
 MOST_SLOTS = 1024
 SHORT_SEQUENCE = 256  # Tokens. A slot is worth having if the pool holds that many more.
 SLOTS_SHARE = 0.05  # Of the pool's memory, for the slots beyond a full batch.
@@ -23,8 +27,10 @@ SLOTS_SHARE = 0.05  # Of the pool's memory, for the slots beyond a full batch.
 class Memory:
     """Make one before the model is allocated."""
 
-    def __init__(self, setup: WorkerSetup) -> None:
+    def __init__(self, setup: WorkerSetup, *, uses_nccl: bool) -> None:
         self._setup = setup
+        self._most_at_start = CONTEXT + (NCCL_AT_JOIN if uses_nccl else 0)
+        self._headroom = HEADROOM + (NCCL_LATER if uses_nccl else 0)
         if setup.device == "cuda":
             torch.cuda.empty_cache()
             self._free_at_start = torch.cuda.mem_get_info()[0]
@@ -36,8 +42,8 @@ class Memory:
             return min(CPU_POOL, int(psutil.virtual_memory().available * fraction))
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        context = min(total - self._free_at_start, CONTEXT)
-        ours = context + self._free_at_start - free
+        at_start = min(total - self._free_at_start, self._most_at_start)  # The rest is others'.
+        ours = at_start + self._free_at_start - free
         return min(int(total * fraction) - ours, free)
 
     def pool_bytes(self, *, graphs: bool) -> int:
@@ -47,7 +53,7 @@ class Memory:
             return self.unused_bytes()
         activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         # Steps of odd sizes leave the allocator with blocks that the largest can't use.
-        reserve = 2 * activations + HEADROOM
+        reserve = 2 * activations + self._headroom
         if graphs:
             reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
             reserve += GRAPH_BYTES_A_LAYER * len(setup.spec.layers)

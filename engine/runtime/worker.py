@@ -86,7 +86,7 @@ class Worker:
     def _start(self, setup: WorkerSetup, group: Group) -> None:
         config = setup.config
         ops = checked_ops(setup)
-        memory = Memory(setup)
+        memory = Memory(setup, uses_nccl=group.backend == "nccl")
         dtype = getattr(torch, setup.dtype)
         self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
         self._device = self._decoder.embedding.device

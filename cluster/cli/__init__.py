@@ -99,6 +99,12 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
 
     doctor = command("doctor", "Check this machine, and that a model fits it.", "[MODEL] [options]")
+    doctor.add_argument(
+        "--ranks", type=int, metavar="N", help="Also run collectives and a small model on N ranks."
+    )
+    doctor.add_argument(
+        "--timeout-s", type=float, metavar="N", help="For each trial of --ranks. Default: 300."
+    )
     warmup = command("warmup", "Build a model's GPU kernels ahead of time.", "MODEL [options]")
     for with_engine in (serve, batch, doctor, warmup):
         _add_settings(with_engine, "engine", EngineConfig)

@@ -53,7 +53,7 @@ class ModelInfo:
                 "positions; lower it"
             )
         tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
-        device = device or _find_device(config)
+        device = device or find_device(config)
         setup = WorkerSetup(
             config=config,
             spec=spec,
@@ -71,7 +71,7 @@ class ModelInfo:
         return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder))
 
 
-def _find_device(config: EngineConfig) -> str:
+def find_device(config: EngineConfig) -> str:
     if config.device != "auto":
         return config.device
     import torch

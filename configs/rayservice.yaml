@@ -2,6 +2,7 @@
 # registry and name it below, then:
 #   kubectl create secret generic quire --from-literal=api-key=...
 #   kubectl apply -f configs/rayservice.yaml
+# Clients use http://quire-serve-svc:8000.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -11,12 +12,9 @@ spec:
     proxy_location: HeadOnly
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
-      - name: router
-        import_path: serve_app:router
-        route_prefix: /
       - name: gateway
         import_path: serve_app:gateway
-        route_prefix: /-/gateway
+        route_prefix: /
         args: {batch_dir: /data/batches}
       - name: chat  # One application like this for each model.
         import_path: serve_app:build
@@ -29,9 +27,10 @@ spec:
           max_replicas: 8
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray starts only with a token, and this has KubeRay make one.
     enableInTreeAutoscaling: true
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:
         spec:
           containers:
@@ -62,6 +61,7 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_BROADCAST_COALESCE_S, value: "0.5"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S, value: "60"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE, value: "1048576"}
+                - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "16384"}
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_HAPROXY_LOG_TARGET, value: "/dev/null"}
                 - {name: RAY_worker_niceness, value: "0"}
@@ -91,6 +91,5 @@ spec:
                 env: *env
                 resources:
                   limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
-                # KubeRay's own probe asks for a proxy on each node, and ours is on the head.
-                readinessProbe:
-                  httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                # Give it no readinessProbe. The Service sends traffic to every ready worker, and only
+                # the head has a proxy. KubeRay's own probe asks for one, so workers stay unready.

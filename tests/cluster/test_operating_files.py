@@ -3,10 +3,13 @@
 import json
 import re
 import shlex
+import subprocess
+import tomllib
 from dataclasses import fields
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 import serve_app
 from cluster.cli import parse
@@ -14,10 +17,12 @@ from cluster.ray_support.environment import HAPROXY, SERVE
 from cluster.settings import ReplicaConfig, ServerConfig, load_settings
 from engine.api.metrics import Metrics
 from engine.config import EngineConfig
+from engine.kernels.gpu.flashinfer_modules import VERSION as FLASHINFER
 from engine.protocol.messages import Stats
 from tests.cluster.running import ROOT
 
-DOCS = "".join((ROOT / "docs" / name).read_text() for name in ("cluster.md", "configuration.md"))
+PAGES = ("cluster.md", "configuration.md", "deployment.md")
+DOCS = "".join((ROOT / "docs" / name).read_text() for name in PAGES)
 
 
 def read(path):
@@ -40,6 +45,68 @@ def test_the_ray_service_builds_and_sets_what_quire_serve_sets():
         (container,) = group["template"]["spec"]["containers"]
         variables = {entry["name"]: entry.get("value") for entry in container["env"]}
         assert (SERVE | HAPROXY).items() <= variables.items()
+
+
+def test_kuberay_gives_the_pods_a_token_and_sends_traffic_only_to_the_gateway_on_the_head():
+    spec = read("configs/rayservice.yaml")["spec"]
+    cluster = spec["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["rayVersion"] in requirements()["ray"].specifier
+    config = yaml.safe_load(spec["serveConfigV2"])
+    routes = {each["route_prefix"]: each["import_path"] for each in config["applications"]}
+    assert routes["/"] == "serve_app:gateway"
+    (head,) = cluster["headGroupSpec"]["template"]["spec"]["containers"]
+    assert {"name": "serve", "containerPort": config["http_options"]["port"]} in head["ports"]
+    # KubeRay's Service takes every ready worker, and its own probe passes only beside a proxy.
+    assert config["proxy_location"] == "HeadOnly"
+    for group in cluster["workerGroupSpecs"]:
+        assert "readinessProbe" not in group["template"]["spec"]["containers"][0]
+
+
+def requirements(extra=None):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    return {each.name: each for each in map(Requirement, lines)}
+
+
+def test_no_install_gets_a_torch_or_a_triton_that_has_not_been_tested():
+    torch = requirements()["torch"].specifier
+    assert list(torch.filter(["2.11.0", "2.13.0", "2.16.0"])) == ["2.11.0", "2.13.0"]
+    in_image = re.search('"(torch.*?)"', (ROOT / "docker/Dockerfile.cpu").read_text())[1]
+    assert Requirement(in_image).specifier == torch
+    for extra in ("cuda", "dev"):
+        triton = requirements(extra)["triton"].specifier
+        assert list(triton.filter(["3.6.0", "3.9.0", "3.10.0"])) == ["3.6.0", "3.9.0"]
+
+
+@pytest.mark.parametrize("installs", [True, False])
+def test_make_serve_on_a_gpu_host_runs_whether_or_not_flashinfer_installs(tmp_path, installs):
+    programs = {
+        "nvidia-smi": "echo 'GPU 0: a card'",
+        "python": "",
+        "pip": f'echo pip "$@"; case "$*" in *flashinfer*) exit {int(not installs)};; esac',
+        "quire": 'echo quire "$@"',
+    }
+    (folder := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name, line in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{line}\n")
+        (folder / name).chmod(0o755)
+    (tmp_path / "pyproject.toml").touch()
+    command = ["make", "--silent", "-f", ROOT / "Makefile", "serve", "MODEL=m", "PYTHON=python"]
+    variables = {"PATH": f"{folder}:/usr/bin:/bin"}
+    lines = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True).splitlines()
+    assert lines[0].endswith(".[dev,cuda]")
+    assert lines[1].endswith(f"--no-deps flashinfer-python=={FLASHINFER}")
+    assert any("will run on Triton" in line for line in lines) != installs
+    assert lines[-1] == "quire serve m"
+    assert "flashinfer-python" not in requirements("cuda")
+
+
+def test_the_cuda_image_leaves_the_choice_of_kernels_to_the_card_it_runs_on():
+    text = (ROOT / "docker/Dockerfile.cuda").read_text()
+    assert not re.search("^ENV .*ARCH", text, re.M)
+    for place in (text, DOCS):
+        assert set(re.findall(r"flashinfer-python==([\d.]+)", place)) == {FLASHINFER}
 
 
 def test_the_dashboard_asks_only_for_figures_that_exist():

@@ -1,14 +1,15 @@
 """Reads everything about a model but its weights, and settles the settings left on 'auto'."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.driver.loop import DriverSetup
 from engine.errors import RequestError, StartupError
-from engine.models.checkpoint.source import find_model
+from engine.models.checkpoint.hub import patiently
+from engine.models.checkpoint.source import find_model, locate, pin_commits
 from engine.models.families import read_spec
 from engine.params import SamplingParams
 from engine.protocol.steps import WorkerSetup
@@ -44,6 +45,7 @@ class ModelInfo:
     @classmethod
     def load(cls, config: EngineConfig, device: str | None = None) -> "ModelInfo":
         """`device` is the workers', where that differs from what this process can see."""
+        config = pin_commits(config)  # Ranks that replace others must load the same weights.
         folder = find_model(config.model, config.revision)
         spec = read_spec(folder, config.quantization)
         spec.check_split(config.tensor_parallel_size)
@@ -52,7 +54,7 @@ class ModelInfo:
                 f"max_model_len {config.max_model_len} is past the model's {spec.max_positions} "
                 "positions; lower it"
             )
-        tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
+        tokenizer = None if config.skip_tokenizer_init else _load_tokenizer(config)
         device = device or find_device(config)
         setup = WorkerSetup(
             config=config,
@@ -69,6 +71,13 @@ class ModelInfo:
             eos_ids.update(ids if isinstance(ids, list) else [ids])
         known = frozenset(i for i in eos_ids if isinstance(i, int) and 0 <= i < setup.sampled_vocab)
         return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder))
+
+
+def _load_tokenizer(config: EngineConfig) -> Tokenizer:
+    source = (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
+    name, commit = locate(*source)
+    located = replace(config, model=name, revision=commit, tokenizer=None)
+    return patiently(lambda: Tokenizer.load(located))
 
 
 def find_device(config: EngineConfig) -> str:

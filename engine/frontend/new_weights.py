@@ -3,13 +3,17 @@
 import os
 from typing import Any
 
-from engine.errors import RequestError
+from engine.errors import RequestError, StartupError
+from engine.models.checkpoint.source import pin_newest
 
 
 def read_new_weights(given: Any) -> str | dict[str, Any]:
-    """A folder or Hub name, or dense tensors by name: from a mapping or from pairs."""
+    """A folder or pinned Hub name, or dense tensors by name: from a mapping or from pairs."""
     if isinstance(given, str | os.PathLike):
-        return os.fsdecode(given)
+        try:
+            return pin_newest(os.fsdecode(given))
+        except StartupError as error:
+            raise RequestError(str(error), "weights") from None
     try:
         tensors = dict(given)
     except (TypeError, ValueError):

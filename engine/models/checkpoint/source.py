@@ -2,11 +2,12 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
-from engine.progress import Download
+from engine.models.checkpoint.hub import download, find_commit, newest_commit, split_pin
 
 CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
@@ -16,8 +17,38 @@ def checkpoint_name(config: EngineConfig) -> str:
     """Which weights these settings load, however a folder's path is spelled. Batches store it."""
     path = os.path.expanduser(config.model)
     place = os.path.realpath(path) if os.path.isdir(path) else config.model
-    revision = f" at {config.revision}" if config.revision else ""
+    asked, _ = split_pin(config.revision or "")
+    revision = f" at {asked}" if asked else ""
     return place + revision + (" with dummy weights" if config.load_format == "dummy" else "")
+
+
+def pin_commits(config: EngineConfig) -> EngineConfig:
+    """Settings that name the same files for ever. Pinned ones and folders stay as they are."""
+    asked, commit = split_pin(config.revision or "")
+    if not commit and _is_hub_name(config.model):
+        name, commit = split_pin(config.model)
+        commit = commit or find_commit(name, config.revision)
+        config = replace(config, revision=f"{asked}@{commit}")
+    tokenizer = None if config.skip_tokenizer_init else config.tokenizer
+    if tokenizer and _is_hub_name(tokenizer) and not split_pin(tokenizer)[1]:
+        config = replace(config, tokenizer=f"{tokenizer}@{find_commit(tokenizer, None)}")
+    return config
+
+
+def pin_newest(model: str) -> str:
+    """A name for what a repository holds now. Any other text is left for its reader to judge."""
+    if not _is_hub_name(model) or split_pin(model)[1]:
+        return model
+    commit = newest_commit(model)
+    return f"{model}@{commit}" if commit else model
+
+
+def locate(model: str, revision: str | None = None) -> tuple[str, str | None]:
+    """A name and a revision as the Hub's client takes them: a pin becomes the revision."""
+    if not _is_hub_name(model):
+        return model, None
+    name, commit = split_pin(model)
+    return name, commit or split_pin(revision or "")[1] or revision
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
@@ -58,29 +89,11 @@ def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
     path = os.path.expanduser(model)  # Unlike pathlib, `os.path` takes any text.
     if os.path.isdir(path):
         return Path(path)
-    if os.path.exists(path) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+    if not _is_hub_name(model):
         raise StartupError(f"{model!r} is not a folder; give a model's folder or its Hub name")
+    return download(*locate(model, revision), files)
 
-    from huggingface_hub import errors, snapshot_download  # Slow, and folders don't need it.
 
-    try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=Download)
-        )
-    except errors.GatedRepoError as error:
-        raise StartupError(
-            f"{model} is gated; accept its licence on the Hub, then run `hf auth login`"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise StartupError(f"{model} has no revision {revision!r} on the Hub") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"{model!r} is neither a folder nor a model on the Hub; "
-            "check the name, or run `hf auth login` if it is private"
-        ) from error
-    except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-        reason = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"{model!r} is not a folder and could not be fetched from the Hub; "
-            f"check the name and the network ({reason})"
-        ) from error
+def _is_hub_name(model: str) -> bool:
+    is_path = model.startswith((".", "/", "~")) or model.count("/") > 1
+    return not is_path and not os.path.exists(model)

@@ -46,7 +46,11 @@ spec:
                 - {name: RAY_SERVE_LOG_TO_STDERR, value: "0"}
                 - {name: RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S, value: "2"}
                 - {name: RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S, value: "10"}
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "0.25"}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+                  value: cluster.ray_support.haproxy.install
                 - {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "5"}
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
                 - {name: RAY_SERVE_PORT_QUARANTINE_S, value: "60"}

@@ -12,7 +12,7 @@ from typing import Any
 from cluster.logs import logger, show_logs
 from cluster.ray_support.environment import EMBEDDED, private_places, serve_environment
 from cluster.settings import ModelConfig, ReplicaConfig, Settings, load_settings
-from engine.errors import EngineError, StartupError
+from engine.errors import StartupError
 
 PATH_SETTINGS = ("model", "tokenizer", "chat_template", "generation_config")
 
@@ -63,21 +63,21 @@ def _embedded(settings: Settings) -> None:
     logger.info("Starting Ray")
     import ray
 
-    from cluster.ray_support.embedded import embedded_ray, local_cores
+    from cluster.ray_support.embedded import embedded_ray, exit_if_ray_stops, local_cores
 
     ranks = sum(m.replicas.most * m.engine.tensor_parallel_size for m in settings.models)
     share = max(1, local_cores() // ranks)
     models = [_with_cores(model, share) for model in settings.models]
-    with embedded_ray(ranks * max(m.replicas.cpus_per_rank or 1 for m in models)):
+    cpus = ranks * max(m.replicas.cpus_per_rank or 1 for m in models)
+    with embedded_ray(cpus), exit_if_ray_stops():
         _interrupt_on_signals()  # Ray has put in its own.
         logger.info("Starting Ray Serve and the replicas")
         from cluster.deploy.rollout import deploy
 
         _announce(settings, deploy(Settings(server, models)))
         logger.info("Python clients: connect(%r)", ray.get_runtime_context().gcs_address)
-        while any(node["Alive"] for node in ray.nodes()):
+        while True:
             time.sleep(5)
-        raise EngineError("Ray has stopped; its logs are in /tmp/ray/session_latest/logs")
 
 
 def _on_cluster(settings: Settings) -> None:
@@ -91,8 +91,9 @@ def _on_cluster(settings: Settings) -> None:
     from cluster.deploy.rollout import deploy
     from cluster.ranks.placement import may_grow
     from cluster.ray_support.embedded import attach
+    from cluster.ray_support.forwarding import ADOPTING
 
-    attach(str(server.address), runtime_env={"env_vars": environment})
+    attach(str(server.address), runtime_env={"env_vars": environment | ADOPTING})
     addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     is_narrow = server.host not in ("0.0.0.0", "::") and addresses != {"127.0.0.1"}
     if is_narrow and (len(addresses) > 1 or may_grow()):

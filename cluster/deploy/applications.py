@@ -10,6 +10,7 @@ from ray.serve.config import RequestRouterConfig
 
 from cluster.ranks.placement import rank_bundles
 from cluster.ray_support.core import HEAD, machine_has_gpu
+from cluster.ray_support.endpoint import check_tls
 from cluster.replica.autoscaling import scaling_options
 from cluster.replica.replica import Replica
 from cluster.routing.directory import DEPLOYMENT
@@ -64,6 +65,7 @@ def model_application(
 
 
 def gateway_application(server: ServerConfig) -> serve.Application:
+    check_tls(server)
     deployment = serve.deployment(
         serve.ingress()(Gateway),
         name=GATEWAY,
@@ -75,5 +77,6 @@ def gateway_application(server: ServerConfig) -> serve.Application:
 
 
 def router_application(server: ServerConfig) -> serve.Application:
+    check_tls(server)
     deployment = serve.deployment(Router, name="QuireRouter", ray_actor_options=ON_HEAD, **COMMON)
     return deployment.bind(server.api_key)

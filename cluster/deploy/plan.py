@@ -10,6 +10,7 @@ from ray import serve
 
 from cluster.deploy.applications import gateway_application, model_application, router_application
 from cluster.logs import logger
+from cluster.ray_support.endpoint import check_tls
 from cluster.ray_support.serve_internals import haproxy_is_on
 from cluster.settings import Settings, load_settings
 from engine.errors import StartupError
@@ -23,6 +24,7 @@ def lone_application(arguments: dict[str, Any]) -> serve.Application:
     if misplaced := sorted({"host", "port", "address"} & set(arguments)):
         raise StartupError(f"{misplaced[0]} is Ray Serve's to set here; or use `quire serve`")
     settings = load_settings(arguments)
+    check_tls(settings.server)
     if len(settings.models) > 1:
         raise StartupError("an application holds one model; use `quire serve --config` for several")
     server = settings.server

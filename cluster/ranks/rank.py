@@ -14,6 +14,7 @@ import ray
 from cluster.logs import show_logs
 from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Listener, encode
 from cluster.ranks.sentry import post_sentry
+from cluster.ray_support.forwarding import adopt_variables
 from engine.errors import RequestError
 from engine.protocol.commands import Command
 from engine.protocol.pulse import Phase
@@ -52,7 +53,8 @@ def interface_settings(ip: str) -> dict[str, str]:
 
 @ray.remote
 class Rank:
-    def __init__(self, rank: int, setup: WorkerSetup) -> None:
+    def __init__(self, rank: int, setup: WorkerSetup, variables: dict[str, str]) -> None:
+        adopt_variables(variables)
         self._rank = rank
         self._setup = setup
         self._size = setup.config.tensor_parallel_size

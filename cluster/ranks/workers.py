@@ -21,6 +21,7 @@ from cluster.ranks.placement import check_capacity, rank_bundles
 from cluster.ranks.rank import Collect, Introduction, Rank
 from cluster.ranks.roll_call import ROUND_S, RollCall
 from cluster.ray_support.embedded import attach, embedded_ray, local_cores
+from cluster.ray_support.forwarding import forwarded_variables
 from cluster.weights import StoredTensors
 from engine.errors import StartupError
 from engine.protocol.commands import Command, UpdateWeights
@@ -236,7 +237,7 @@ def _start_ranks(setup: WorkerSetup, group: PlacementGroup) -> list[Any]:
             num_cpus=bundle.get("CPU", 0),  # Ray gives torch as many threads.
             num_gpus=bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        ).remote(index, setup)
+        ).remote(index, setup, forwarded_variables())
         for index, bundle in enumerate(group.bundle_specs[: config.tensor_parallel_size])
     ]
 

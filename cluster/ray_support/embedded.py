@@ -2,10 +2,11 @@
 
 import logging
 import os
-import re
 import secrets
 import socket
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
@@ -15,14 +16,18 @@ from urllib.parse import urlsplit
 
 import psutil
 import ray
-from ray._private import node, ray_constants, services, utils
+from ray._private import node, ray_constants, services, utils, worker
 from ray.job_config import JobConfig
 
+from cluster.logs import logger
 from cluster.ray_support.environment import EMBEDDED
+from cluster.ray_support.messages import gist
 from cluster.ray_support.overrides import environment, replaced
 from engine.errors import StartupError
 
 CLIENT_ATTEMPTS = 3
+START_ATTEMPTS = 3
+WATCH_S = 0.1
 
 
 def attach(address: str, **options: Any) -> None:
@@ -41,10 +46,8 @@ def attach(address: str, **options: Any) -> None:
         is_open = ray_constants.ENABLE_RAY_CLUSTER and not loopback
         with replaced(ray_constants, "ENABLE_RAY_CLUSTER", is_open):
             _init(address, options)
-    except (OSError, ValueError) as error:
-        text = str(error).strip()
-        is_traceback = "Traceback (most recent call last)" in text  # From the cluster's head.
-        reason = text.splitlines()[-1] if is_traceback else re.split(r"\n|\. ", text)[0]
+    except Exception as error:  # Ray's time-outs are of several kinds, plain `Exception` too.
+        reason = gist(error)
         raise StartupError(f"can't use a Ray cluster at {address!r}: {reason}") from None
 
 
@@ -83,11 +86,7 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         # and on a busy machine it misses a deadline that brings the node down.
         replaced(utils, "get_dashboard_dependency_error", ImportError),
     ):
-        try:
-            attach("local", num_cpus=max(cpus, local_cores()), include_dashboard=False)
-        except BaseException:
-            _stop(set(psutil.Process().children()) - before)
-            raise
+        _start(max(cpus, local_cores()), before)
     roots = set(psutil.Process().children()) - before
     try:
         yield
@@ -95,8 +94,51 @@ def embedded_ray(cpus: int) -> Iterator[None]:
         _stop(roots)
 
 
+@contextmanager
+def exit_if_ray_stops() -> Iterator[None]:
+    """End this process in one line if a daemon of its private Ray dies.
+
+    A call to Ray would wait for ever, or for a minute and then abort, and it can't be interrupted.
+    """
+    head: Any = worker._global_node
+    kinds = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
+    daemons = [head.all_processes[kind][0].process for kind in kinds]
+    leaving = threading.Event()
+
+    def watch() -> None:
+        while not leaving.wait(WATCH_S):
+            if any(daemon.poll() is not None for daemon in daemons):
+                logs = head.get_logs_dir_path()
+                print(
+                    f"quire: Ray has stopped; its logs are in {logs}", file=sys.stderr, flush=True
+                )
+                _kill(psutil.Process().children(recursive=True))
+                os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        watcher.join()
+
+
 def local_cores() -> int:
     return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def _start(cpus: int, others: set[psutil.Process]) -> None:
+    """Ray gives its daemons fixed times to come up, which a busy machine can miss."""
+    for attempt in range(1, START_ATTEMPTS + 1):
+        try:
+            attach("local", num_cpus=cpus, include_dashboard=False)
+            return
+        except BaseException as error:
+            _stop(set(psutil.Process().children()) - others)
+            if attempt == START_ATTEMPTS or not isinstance(error, StartupError):
+                raise
+            logger.warning("Trying again: %s", error)
 
 
 def _make_token() -> None:
@@ -118,7 +160,11 @@ def _stop(roots: set[psutil.Process]) -> None:
             processes += root.children(recursive=True)
     ray.shutdown()
     # Ray ends its daemons, but not always what its workers started, such as HAProxy.
+    _kill(processes)
+    psutil.wait_procs(processes, timeout=3)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(processes, timeout=3)

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from shutil import which
 
+CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
+
 # For every process of Ray Serve, on any cluster.
 SERVE = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -15,10 +17,14 @@ SERVE = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "2",
     "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "10",
+    # Serve gives a proxy three of these to start, and replaces it after three failed checks.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.25",
 }
 
 HAPROXY = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    CONTROLLER_HOOK: "cluster.ray_support.haproxy.install",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
     # Every change of replicas starts a new HAProxy process, and the old one keeps its streams.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "7200",
@@ -56,6 +62,9 @@ EMBEDDED = {
     "RAY_SCHEDULER_EVENTS": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # On a busy machine, Ray would give up on its only node.
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_health_check_failure_threshold": "100",
 }
 
 PORTS = ["FALLBACK_PROXY_HTTP_PORT", "HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT"]

@@ -1,9 +1,7 @@
 """Everything that we take from Ray Serve's private API."""
 
 import asyncio
-import os
 import pickle
-import subprocess
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
@@ -18,6 +16,9 @@ from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.ray_support.core import serve_controller
+from cluster.ray_support.haproxy import start_sweeper
+
 # HAProxy asks an application of this kind where each request should go.
 router_application = serve._router_application
 PROXY_TIMEOUT_S = 30
@@ -25,12 +26,7 @@ PROXY_TIMEOUT_S = 30
 
 def haproxy_is_on() -> bool:
     """Whether the running Serve, whoever started it, uses HAProxy."""
-    return ray.get(_controller().__ray_call__.remote(attrgetter("_ha_proxy_enabled")))
-
-
-def http_address() -> tuple[str, int]:
-    options = ray.get(_controller().get_http_config.remote())
-    return options.host, options.port
+    return ray.get(serve_controller().__ray_call__.remote(attrgetter("_ha_proxy_enabled")))
 
 
 def bind_to_node_address() -> None:
@@ -42,7 +38,7 @@ def bind_to_node_address() -> None:
 
 
 def confine_proxies(*, close_exporter: bool) -> None:
-    """Mend two things that Ray leaves open around HAProxy."""
+    """For a Serve that was started without our manager of HAProxy: mend the running one."""
 
     def confine(proxy: Any) -> None:
         # Its own figures are offered on every interface, whatever host was asked for.
@@ -50,14 +46,10 @@ def confine_proxies(*, close_exporter: bool) -> None:
             proxy._exporter_server = None
             server.shutdown()
             server.server_close()
-        # If the whole node is killed, HAProxy lives on and keeps the port. This shell waits for
-        # the actor's end of a pipe to close, and then kills the actor's own process group.
-        leads_group = os.getpgrp() == os.getpid()
-        if hasattr(proxy, "_haproxy") and leads_group and not hasattr(proxy, "_sweeper"):
-            command = ["sh", "-c", "read line; kill -KILL 0"]
-            proxy._sweeper = subprocess.Popen(command, stdin=subprocess.PIPE)
+        if hasattr(proxy, "_haproxy") and not hasattr(proxy, "_sweeper"):
+            proxy._sweeper = start_sweeper()
 
-    proxies = ray.get(_controller().get_proxies.remote()).values()
+    proxies = ray.get(serve_controller().get_proxies.remote()).values()
     ray.get([proxy.__ray_call__.remote(confine) for proxy in proxies])
 
 
@@ -128,7 +120,7 @@ class ProxyTargets:
             version = self._version
             wanted = self._wanted
             with suppress(ray.exceptions.RayError, TimeoutError):
-                proxies = (await _controller().get_proxies.remote()).values()
+                proxies = (await serve_controller().get_proxies.remote()).values()
                 reloads = [
                     proxy.serving.remote(expected_routing_config_version=version)
                     for proxy in proxies
@@ -179,13 +171,11 @@ class ReplicaLink:
 def _listen(callbacks: dict[Any, Callable]) -> LongPollClient:
     """Deliver the controller's broadcasts on the running event loop."""
     loop = asyncio.get_running_loop()
-    return LongPollClient(_controller(), callbacks, loop, client_id=f"quire-{uuid.uuid4().hex}")
+    return LongPollClient(
+        serve_controller(), callbacks, loop, client_id=f"quire-{uuid.uuid4().hex}"
+    )
 
 
 def _metadata(method: str, *, streaming: bool) -> bytes:
     call_id = uuid.uuid4().hex
     return pickle.dumps(RequestMetadata(call_id, call_id, method, is_streaming=streaming))
-
-
-def _controller() -> Any:
-    return ray.get_actor(constants.SERVE_CONTROLLER_NAME, constants.SERVE_NAMESPACE)

@@ -6,7 +6,7 @@ Checking a guess costs the overlap of host and device, so a sequence whose guess
 import numpy as np
 
 from engine.scheduling.plan import Plan
-from engine.scheduling.sequence import Sequence, Slots
+from engine.scheduling.sequence import Slots
 
 MATCH_LENGTHS = (6, 3)  # Longest first.
 LONGEST_DRAFT = 8
@@ -21,14 +21,14 @@ class Drafter:
     def __init__(self, slots: Slots, max_samples: int) -> None:
         self._slots = slots
         self._max_samples = max_samples
-        self._awaited: list[Sequence] = []
+        self._awaited: dict[int, int] = {}  # The epoch of each slot that the device waits for.
 
     def promising(self) -> bool:
         """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
-        sequences = self._slots.sequences
+        slots = self._slots
         matches = self._matches()
-        enough = len(matches) >= LEAST_MATCHING * max(len(sequences), 1)
-        self._awaited = [sequences[slot] for slot in matches] if enough else []
+        enough = len(matches) >= LEAST_MATCHING * max(len(slots.sequences), 1)
+        self._awaited = {slot: slots.epoch[slot] for slot in matches} if enough else {}
         return enough
 
     def guess(self) -> dict[int, np.ndarray]:
@@ -36,7 +36,8 @@ class Drafter:
         slots = self._slots
         matches = self._matches()
         while self._awaited:  # A wait that ends in no match has cost as much as a miss.
-            if (slot := self._awaited.pop().slot) is not None and slot not in matches:
+            slot, epoch = self._awaited.popitem()
+            if slots.epoch[slot] == epoch and slot not in matches:
                 self._note(slot, missed=True)
         # Every slot may sample in this step, and each guess adds a sample.
         spare = self._max_samples - len(slots.sequences)

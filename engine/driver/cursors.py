@@ -2,6 +2,7 @@
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
+from engine.driver.rota import Rota
 from engine.errors import GrammarError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.cursor import Cursor
@@ -18,6 +19,7 @@ class CursorMaker:
         self._compiler = GrammarCompiler(tokenizer_json, vocab_size) if tokenizer_json else None
         self._threads = ThreadPoolExecutor(THREADS, "quire-grammar")
         self._jobs: dict[str, Job] = {}
+        self._unstarted: Rota[Job] = Rota()
         if warm and self._compiler:
             self._threads.submit(self._compiler.warm)
 
@@ -25,7 +27,10 @@ class CursorMaker:
         return len(self._jobs)
 
     def submit(self, request: Request) -> None:
-        self._jobs[request.id] = request, self._threads.submit(self._make, request)
+        job: Job = request, Future()
+        self._jobs[request.id] = job
+        self._unstarted.put(request, job)
+        self._threads.submit(self._run_next)
 
     def cancel(self, request_id: str) -> None:
         if job := self._jobs.pop(request_id, None):
@@ -39,6 +44,15 @@ class CursorMaker:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _run_next(self) -> None:
+        request, cursors = self._unstarted.take()
+        if not cursors.set_running_or_notify_cancel():
+            return
+        try:
+            cursors.set_result(self._make(request))
+        except BaseException as error:  # A panic in llguidance is no `Exception`.
+            cursors.set_exception(error)
 
     def _make(self, request: Request) -> dict[int, Cursor]:
         if self._compiler is None or request.grammar is None:

@@ -56,7 +56,8 @@ class Driver:
         self.limits = Limits(max_num_seqs=workers.slots, longest_sequence=longest)
         self._recovery = Recovery(launch, settled)
 
-        slots = Slots(workers.slots, longest)
+        # Each running sequence needs a token of every step.
+        slots = Slots(min(workers.slots, settled.token_budget), longest)
         self.scheduler = Scheduler(
             Cache(layout, workers.blocks, workers.slots),
             slots,

@@ -38,6 +38,11 @@ class Request:
     weights_version: int | None = None  # If it resumes: the only weights that may go on with it.
 
     @property
+    def call_name(self) -> str:
+        """A request without a `call` is one by itself."""
+        return self.id if self.call is None else self.call
+
+    @property
     def choices(self) -> dict[int, list[int]]:
         """The choices to generate, each with the output that its caller has already."""
         if self.outputs is None:

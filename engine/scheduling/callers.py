@@ -77,8 +77,8 @@ class Callers:
         tenants = self.tenants.setdefault(request.priority, {})
         if (tenant := tenants.get(request.tenant)) is None:
             tenant = tenants[request.tenant] = TenantCaller(priority=request.priority)
-        if (call := tenant.calls.get(_call_name(request))) is None:
-            call = tenant.calls[_call_name(request)] = CallCaller(tenant=tenant)
+        if (call := tenant.calls.get(request.call_name)) is None:
+            call = tenant.calls[request.call_name] = CallCaller(tenant=tenant)
         if not (tenant.line or tenant.prefills):
             tenant.place = next(self.places)
         if not call.waiting:
@@ -92,7 +92,7 @@ class Callers:
         call = self.call_of.pop(sequence)
         call.unfinished -= 1
         if not call.unfinished:
-            del call.tenant.calls[_call_name(request)]
+            del call.tenant.calls[request.call_name]
         if not call.tenant.calls:
             del self.tenants[request.priority][request.tenant]
         if not self.tenants[request.priority]:
@@ -120,7 +120,3 @@ class Callers:
         call.tenant.usage.remove(sequence)
         if len(call.usage.sequences) == 1:
             del call.tenant.crowds[call]
-
-
-def _call_name(request: Request) -> str:
-    return request.id if request.call is None else request.call

@@ -1,7 +1,7 @@
 """The sequences that have a prompt to compute, in their callers' lines (deficit round robin).
 
-Tenants of one priority take turns of one step's budget each. So do the calls of a tenant, but only
-between requests: a prompt is finished before the next begins, and its choices follow it at once.
+Tenants of one priority take turns of one step's budget each. So do the calls of a tenant, but a
+prompt is finished before the next begins, and if it has only a few choices they follow it at once.
 """
 
 from bisect import bisect_left, insort
@@ -22,6 +22,7 @@ class Line:
         self.tokens = 0
         self.turn_tokens = turn_tokens
         self.prefills: dict[Sequence, TenantCaller] = {}  # They have a slot, and need more steps.
+        self.is_short_of_room = False  # The last step ran out of slots or pages, not of budget.
         self.allowed: set[Sequence] | None = None  # If set, all others wait without a turn.
         self._callers = callers
         self._shares = shares
@@ -48,17 +49,18 @@ class Line:
         return tenant.priority == self._priorities[0]
 
     def first_of(self, tenant: TenantCaller, but: Container[CallCaller] = ()) -> Sequence | None:
-        """The next of the call that holds least, and among equals of the first in line."""
+        """The next of the first call in line. If room is short, of the first that holds least."""
         first = None
         lowest = 0
         for call in tenant.line:
             if call in but:
                 continue
-            level = self._shares.level_with(call, call.waiting.first)
-            if first is None or level < lowest:
-                first, lowest = call.waiting.first, level
+            sequence = call.waiting.first
+            level = self._shares.level_with(call, sequence) if self.is_short_of_room else 0
             if level == 0:
-                break
+                return sequence
+            if first is None or level < lowest:
+                first, lowest = sequence, level
         return first
 
     def add(self, sequence: Sequence) -> None:
@@ -104,8 +106,7 @@ class Line:
             tenant.spent -= self.turn_tokens
             tenant.place = next(self._callers.places)
         call.spent += tokens
-        has_more_prompts = call.waiting and call.waiting.first.request is not sequence.request
-        if is_done and has_more_prompts and call.spent >= self.turn_tokens:
+        if is_done and call.spent >= self.turn_tokens and self._may_end_turn(call, sequence):
             call.spent %= self.turn_tokens
             self._step_out(call)
             call.place = next(self._callers.places)
@@ -114,6 +115,13 @@ class Line:
     def end_prefill(self, sequence: Sequence) -> None:
         if tenant := self.prefills.pop(sequence, None):
             tenant.prefills.remove(sequence)
+
+    def _may_end_turn(self, call: CallCaller, served: Sequence) -> bool:
+        if not call.waiting:
+            return False
+        following = call.waiting.first
+        is_new_prompt = following.request is not served.request
+        return is_new_prompt or self._shares.level_with(call, following) > 0
 
     def _line_up(self, call: CallCaller) -> None:
         tenant = call.tenant

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.protocol.steps import Admission, Step
+from engine.scheduling.callers import TenantCaller
 from engine.scheduling.prompt_scores import ScoreMoves
 from engine.scheduling.sequence import Sequence, Slots
 
@@ -19,7 +20,7 @@ class Outline:
         self.is_admitting = is_admitting
         # Others may count on the pages of their rows, so these can't be preempted in this step.
         self.fixed: set[Sequence] = set()
-        self.refused: list[Sequence] = []  # They found no room.
+        self.refused: list[TenantCaller] = []  # Their next sequence found no room.
         self.slots: list[np.ndarray] = []
         self.counts: list[np.ndarray] = []
         self.size = 0
@@ -30,6 +31,13 @@ class Outline:
         self.counts.append(counts)
         self.size += len(slots)
         self.budget -= int(counts.sum())
+
+    def add_chunk(self, sequence: Sequence, slot: int, count: int) -> None:
+        self.fixed.add(sequence)
+        self.slots.append(np.array([slot]))
+        self.counts.append(np.array([count]))
+        self.size += 1
+        self.budget -= count
 
     def withdraw(self, slot: int) -> int | None:
         """Leave a slot out of the step. Returns its row, if it had one."""

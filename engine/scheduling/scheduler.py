@@ -54,7 +54,7 @@ class Scheduler:
         pool_tokens = cache.blocks * cache.page_size
         self._shares = Shares(self._callers, slots=len(slots.vacant), pool_tokens=pool_tokens)
         self.waiting = Line(self._callers, self._shares, turn_tokens=token_budget)
-        self._turns = Turns(self.waiting, self._callers, self._shares, slots, cache)
+        self._turns = Turns(self.waiting, self._callers, self._shares, slots)
         self._scores = PromptScores(cache)
         self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
@@ -159,7 +159,8 @@ class Scheduler:
             elif sequence.slot is not None:
                 self._catch_up(outline, sequence, sequence.slot)
             elif not self._admit(outline, sequence):
-                outline.refused.append(sequence)
+                outline.refused.append(self._callers.call_of[sequence].tenant)
+        self.waiting.is_short_of_room = bool(outline.refused) or not self.slots.vacant
         self._continue(outline, drafts, len(outline.unplanned))
         return self._finish(outline, drafts) if outline.size else None
 
@@ -209,7 +210,7 @@ class Scheduler:
         if self.preemptions > preemptions:
             counts[np.isin(tier, self.slots.vacant)] = 0
         chosen = np.flatnonzero(counts)
-        self._add_rows(outline, tier[chosen], counts[chosen])
+        outline.add(tier[chosen], counts[chosen])
 
     def _catch_up(self, outline: Outline, sequence: Sequence, slot: int) -> None:
         """Plan the next chunk of a prefill."""
@@ -313,20 +314,14 @@ class Scheduler:
     # The step.
 
     def _add_chunk(self, outline: Outline, sequence: Sequence, slot: int, count: int) -> None:
-        outline.fixed.add(sequence)
-        self.waiting.charge(sequence, count, is_done=count == self.slots.behind(sequence))
-        self._add_rows(outline, np.array([slot]), np.array([count]))
-
-    def _add_rows(self, outline: Outline, slots: np.ndarray, counts: np.ndarray) -> None:
-        """Rows in a prompt also ask for their scores, and offer their pages to later rows."""
-        starts = self.slots.computed[slots]
-        for index in np.flatnonzero(starts < self.slots.prompt_length[slots]).tolist():
-            slot = int(slots[index])
-            sequence = self.slots.sequences[slot]
-            end = min(int(starts[index] + counts[index]), sequence.prompt_length)
-            self._scores.ask(sequence, row=outline.size + index, end=end)
+        """A row in a prompt also asks for its scores, and offers its pages to later rows."""
+        start = int(self.slots.computed[slot])
+        if start < sequence.prompt_length:
+            end = min(start + count, sequence.prompt_length)
+            self._scores.ask(sequence, row=outline.size, end=end)
             self._publish(slot, end)
-        outline.add(slots, counts)
+        self.waiting.charge(sequence, count, is_done=count == self.slots.behind(sequence))
+        outline.add_chunk(sequence, slot, count)
 
     def _finish(self, outline: Outline, drafts: Drafts) -> Plan:
         slots = np.concatenate(outline.slots)

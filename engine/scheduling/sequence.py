@@ -1,5 +1,6 @@
 """A sequence, and the arrays that hold the counters of the running ones."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
@@ -98,19 +99,23 @@ class Slots:
         self.guided = np.zeros(size, bool)
         self.watched = np.zeros(size, bool)
         self.wants_scores = np.zeros(size, bool)
+        self._urgencies: list[Urgency] = []  # Of the running sequences, sorted.
+        self._ranked: list[int] = []  # The slot of each.
         self._order: np.ndarray | None = None
 
     @property
     def order(self) -> np.ndarray:
         """The occupied slots, most urgent first."""
         if self._order is None:
-            slots = sorted(self.sequences, key=lambda slot: self.sequences[slot].urgency)
-            self._order = np.array(slots, np.int64)
+            self._order = np.array(self._ranked, np.int64)
         return self._order
 
     def enter(self, sequence: Sequence, *, computed: int, regime_end: int) -> int:
         slot = sequence.slot = self.vacant.pop()
         self.sequences[slot] = sequence
+        rank = bisect_left(self._urgencies, sequence.urgency)
+        self._urgencies.insert(rank, sequence.urgency)
+        self._ranked.insert(rank, slot)
         self._order = None
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.known[slot] = self.length[slot] = len(sequence.tokens)
@@ -128,6 +133,8 @@ class Slots:
         sequence = self.sequences.pop(slot)
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
         sequence.slot = None
+        rank = bisect_left(self._urgencies, sequence.urgency)
+        del self._urgencies[rank], self._ranked[rank]
         self._order = None
         self.epoch[slot] += 1
         self.vacant.append(slot)

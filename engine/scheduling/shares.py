@@ -1,8 +1,8 @@
 """Fair shares of slots and pages: how much a caller holds, and whose sequences give way.
 
 A load is the larger of a caller's part of the slots and its part of the pool (dominant resource
-fairness). A caller may preempt another only if that one holds more than it then would itself, so
-the loser can't take the room back. Nobody loses its last running sequence to fairness.
+fairness). A caller may preempt another only if that one holds clearly more than it then would
+itself, so the loser can't take the room back. Nobody loses its last running sequence to fairness.
 """
 
 from collections.abc import Container, Iterator
@@ -13,6 +13,9 @@ from engine.scheduling.sequence import Sequence
 # Calls are compared in whole parts of the engine. So those that are smaller than one part are all
 # equal: they are served in the order of their arrival, with all their choices together.
 PARTS = 16
+# A tenant gives way once it holds this many times another's load. A smaller gap closes by itself,
+# as sequences end, and at no cost in lost work.
+TOLERANCE = 1.5
 
 Left = dict[Caller, Usage]  # What callers would still hold, after preemptions that are weighed.
 
@@ -69,7 +72,7 @@ class Shares:
         if tenant and (victim := self._victim_of(tenant, left, spared)):
             return victim
         call = self._over_its_call(claimant, left)
-        return call and _youngest(left.get(call, call.usage), spared)
+        return None if call is None else _youngest(left.get(call, call.usage), spared)
 
     def _over_its_call(self, claimant: Sequence, left: Left) -> CallCaller | None:
         own = self._callers.call_of[claimant]
@@ -83,8 +86,9 @@ class Shares:
         caller = self._heaviest_call(tenant, 0, left) or tenant
         return _youngest(left.get(caller, caller.usage), spared)
 
-    def _heaviest_tenant(self, priority: int, above: int, left: Left) -> TenantCaller | None:
+    def _heaviest_tenant(self, priority: int, own_load: int, left: Left) -> TenantCaller | None:
         heaviest = None
+        above = own_load * TOLERANCE
         for tenant in self._callers.tenants[priority].values():
             usage = left.get(tenant, tenant.usage)
             if len(usage.sequences) > 1 and (load := self.load(usage)) > above:

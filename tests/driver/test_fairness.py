@@ -8,13 +8,7 @@ import pytest
 from engine.driver import guidance
 from engine.grammar import cursor
 from engine.scheduling import hashes
-from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start
-
-
-def turns_until(driver, name):
-    for turn in range(1, 1000):
-        if any(delta.request_id == name for delta in driver.turn()):
-            return turn
+from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start, turns_until
 
 
 def test_cached_pages_keep_their_own_scores_and_not_their_requests_tables():

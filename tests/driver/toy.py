@@ -223,6 +223,13 @@ def drain(driver):
     raise AssertionError("the driver never finished")
 
 
+def turns_until(driver, name):
+    for turn in range(1, 1000):
+        if any(delta.request_id == name for delta in driver.turn()):
+            return turn
+    raise AssertionError(f"{name} was never answered")
+
+
 def allowed_tokens(request):
     """For each position of a constrained output, by Python's own regexes."""
     classes = re.findall(r"\[.*?\]|\w", request.grammar.split("/")[1])

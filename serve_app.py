@@ -13,15 +13,15 @@ from cluster.settings import load_server
 
 
 def build(arguments: dict[str, Any]) -> Application:
-    """One model. It can stand alone, or behind the two applications below."""
+    """One model. It can stand alone, or behind the gateway."""
     return lone_application(arguments)
 
 
 def gateway(arguments: dict[str, Any]) -> Application:
-    """The routes that span all models. Without HAProxy, this is the endpoint."""
+    """The endpoint of all models: it routes each request, and holds its stream."""
     return gateway_application(load_server(arguments))
 
 
 def router(arguments: dict[str, Any]) -> Application:
-    """With HAProxy, the endpoint: it sends each request to a replica or to the gateway."""
+    """In front of several gateways, with HAProxy: it sends each request to one of them."""
     return router_application(load_server(arguments))

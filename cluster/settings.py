@@ -2,19 +2,27 @@
 
 import os
 import re
+import ssl
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import msgspec
 
 from cluster.logs import logger
+from cluster.yaml_files import read_yaml
 from engine.config import EngineConfig, option
 from engine.errors import StartupError
 from engine.frontend.vllm_names import NEEDLESS, advice
 
+if TYPE_CHECKING:
+    from engine.api.tenants import Keys
+
+KEY_VARIABLES = ("QUIRE_API_KEY", "VLLM_API_KEY")  # A server that came from vLLM must not open up.
 NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
 UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As vLLM reads them.
@@ -38,7 +46,7 @@ class ReplicaConfig:
         300.0, "Seconds of low load before a replica is removed.", at_least=0
     )
     drain_timeout_s: float = option(
-        1800.0, "Seconds that a leaving replica has to finish its requests.", at_least=0
+        1800.0, "Seconds that a leaving replica or server has to finish its requests.", at_least=0
     )
     max_queued_requests: int = option(
         4096, "Requests that may wait for a replica; one more gets a 429.", at_least=0
@@ -69,8 +77,17 @@ class ServerConfig:
     api_key: str | None = option(
         None, "The key that every route but /health asks for (default: $QUIRE_API_KEY)."
     )
+    api_keys_file: str | None = option(
+        None, "A YAML file of further keys, each with a tenant's name and limits."
+    )
     ssl_certfile: str | None = option(None, "A PEM certificate chain, to serve HTTPS.")
     ssl_keyfile: str | None = option(None, "Its private key, unless the first file holds it too.")
+    otlp_traces_endpoint: str | None = option(
+        None, "An OpenTelemetry collector for traces: http://, https:// or grpc://HOST:PORT."
+    )
+    gateways: int = option(
+        1, "Processes on the head node that hold the clients' streams.", at_least=1
+    )
     batch_dir: str | None = option(
         None, "The folder of /v1/files and /v1/batches (default: under ~/.local/state/quire)."
     )
@@ -83,8 +100,17 @@ class ServerConfig:
             raise StartupError(f"port must be at most 65535; got {self.port}")
         if not self.host.strip():
             raise StartupError("host is empty; give an address, or 0.0.0.0 for every interface")
-        if self.api_key == "":
-            raise StartupError("api_key is empty; give a key, or leave it out to serve without one")
+        for name in ("api_key", "api_keys_file", "ssl_certfile", "ssl_keyfile"):
+            if (value := getattr(self, name)) is not None and not value.strip():
+                raise StartupError(f"{name} is empty; give one, or leave it out to serve without")
+        if self.otlp_traces_endpoint is not None:
+            _check_collector(self.otlp_traces_endpoint)
+
+    @cached_property
+    def keys(self) -> "Keys":
+        from cluster.keys import load_keys  # It brings numpy, which `--help` can do without.
+
+        return load_keys(self.api_key, self.api_keys_file)
 
     @property
     def is_local(self) -> bool:
@@ -113,7 +139,7 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
     overrides = _checked(given, ServerConfig, EngineConfig, ReplicaConfig, also=["config"])
     path = overrides.pop("config", None)
     shared = _checked(
-        _read(path) if path else {}, ServerConfig, EngineConfig, ReplicaConfig, also=["models"]
+        read_yaml(path) if path else {}, ServerConfig, EngineConfig, ReplicaConfig, also=["models"]
     )
     entries = shared.pop("models", [{}])
     if not entries or not isinstance(entries, list):
@@ -132,27 +158,47 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
 
 def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfig:
     values = _checked(given, ServerConfig) if strict else dict(given)
-    if values.get("api_key") is None:
-        values["api_key"] = os.environ.get("QUIRE_API_KEY") or None
-    return _build(ServerConfig, values)
+    if not values.get("api_key"):
+        values["api_key"] = _key_from_environment(blank=values.get("api_key"))
+    server = _build(ServerConfig, values)
+    _ = server.keys  # A wrong file stops the start here, before any model is loaded.
+    if server.ssl_certfile or server.ssl_keyfile:
+        _check_certificate(server.ssl_certfile, server.ssl_keyfile)
+    return server
 
 
-def _read(path: str) -> Any:
-    import yaml
+def _key_from_environment(blank: str | None) -> str | None:
+    """A variable that is set and empty is likely a mistake, which would leave the server open."""
+    given = {name: os.environ[name] for name in KEY_VARIABLES if name in os.environ}
+    for key in given.values():
+        if key.strip():
+            return key
+    if given:
+        raise StartupError(f"${min(given)} is empty; give a key, or unset it to serve without one")
+    return blank
 
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            names = [str(key.value).replace("-", "_") for key, _ in node.value]
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise StartupError(f"{path} sets {repeated[0]} twice in one place; keep one")
-            return super().construct_mapping(node, deep)
 
+def _check_collector(endpoint: str) -> None:
+    with suppress(ValueError):
+        url = urlsplit(endpoint)
+        if url.scheme in ("http", "https", "grpc") and url.hostname and url.port != 0:
+            return
+    raise StartupError(
+        "otlp_traces_endpoint must be an http://, https:// or grpc:// address, such as "
+        "http://localhost:4318"
+    )
+
+
+def _check_certificate(certfile: str | None, keyfile: str | None) -> None:
+    if certfile is None:
+        raise StartupError("ssl_keyfile needs ssl_certfile")
     try:
-        return yaml.load(Path(path).read_bytes(), Loader) or {}
+        # With a password given, OpenSSL asks for none on the terminal.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
     except OSError as error:
-        raise StartupError(f"can't read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = "they must be a PEM certificate and its unencrypted key"
+        cause = cause if isinstance(error, ssl.SSLError) else str(error.strerror).lower()
+        raise StartupError(f"can't use {certfile} and {keyfile or 'its key'}: {cause}") from None
 
 
 def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, Any]:

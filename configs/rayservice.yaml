@@ -44,6 +44,7 @@ spec:
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_SERVE_FREEZE_GC_ON_STARTUP, value: "1"}
                 - {name: RAY_SERVE_LOG_TO_STDERR, value: "0"}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S, value: "2"}
                 - {name: RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S, value: "10"}
                 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}

@@ -10,6 +10,7 @@ import httpx
 import openai
 import uvicorn
 
+from cluster.keys import load_keys
 from engine.api.app import build_app
 from engine.api.service import Service
 from engine.api.standalone import bind
@@ -86,9 +87,11 @@ class EngineThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     @contextmanager
-    def serve(self, *, api_key=None, batch_dir=None, **options):
+    def serve(self, *, api_key=None, keys=None, batch_dir=None, drain=None, **options):
         service = Service(self.engine, **options)
-        with self.serve_app(build_app(service, api_key=api_key, batch_dir=batch_dir)) as url:
+        keys = keys or load_keys(api_key, path=None)
+        app = build_app(service, keys=keys, batch_dir=batch_dir, drain=drain)
+        with self.serve_app(app) as url:
             yield Server(url, service, api_key)
 
     @contextmanager

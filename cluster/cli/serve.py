@@ -1,5 +1,6 @@
 """`quire serve`: on a Ray of its own, on a running cluster, or without Ray Serve."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -15,6 +16,9 @@ from cluster.settings import ModelConfig, ReplicaConfig, Settings, load_settings
 from engine.errors import StartupError
 
 PATH_SETTINGS = ("model", "tokenizer", "chat_template", "generation_config")
+STOPS = [signal.SIGINT, signal.SIGTERM]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` leaves it.
+    STOPS.append(signal.SIGHUP)
 
 
 def run(options: dict[str, Any]) -> None:
@@ -36,19 +40,26 @@ def _standalone(settings: Settings) -> None:
     server = settings.server
     model, *others = settings.models
     queue = model.replicas.max_queued_requests
-    if others or server.address or model.replicas != ReplicaConfig(max_queued_requests=queue):
+    drain_s = model.replicas.drain_timeout_s
+    is_one = model.replicas == ReplicaConfig(max_queued_requests=queue, drain_timeout_s=drain_s)
+    if others or server.address or server.gateways > 1 or not is_one:
         raise StartupError("--standalone runs one replica of one model; leave it out for more")
     serve_standalone(
         model.engine,
         host=server.host,
         port=server.port,
-        api_key=server.api_key,
+        keys=server.keys,
+        ssl_certfile=server.ssl_certfile,
+        ssl_keyfile=server.ssl_keyfile,
+        traces_endpoint=server.otlp_traces_endpoint,
+        drain_timeout_s=drain_s,
         max_queued_requests=queue,
         batch_dir=server.batch_folder,
     )
 
 
 def _embedded(settings: Settings) -> None:
+    from engine.api.drain import DRAINING
     from engine.api.standalone import bind
     from engine.models.checkpoint.source import find_model
     from engine.models.families import read_spec
@@ -72,12 +83,18 @@ def _embedded(settings: Settings) -> None:
     with embedded_ray(cpus), exit_if_ray_stops():
         _interrupt_on_signals()  # Ray has put in its own.
         logger.info("Starting Ray Serve and the replicas")
+        from cluster.deploy.drain import drain
         from cluster.deploy.rollout import deploy
 
         _announce(settings, deploy(Settings(server, models)))
         logger.info("Python clients: connect(%r)", ray.get_runtime_context().gcs_address)
-        while True:
-            time.sleep(5)
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(5)
+        _interrupt_on_signals()
+        logger.info(DRAINING)
+        asyncio.run(drain(max(model.replicas.drain_timeout_s for model in models)))
+        _ignore_signals()
 
 
 def _on_cluster(settings: Settings) -> None:
@@ -120,15 +137,16 @@ def _announce(settings: Settings, url: str) -> None:
 
 
 def _interrupt_on_signals() -> None:
-    """The first signal stops the server; more would only cut its clean-up short."""
-    stops = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` leaves it.
-        stops.append(signal.SIGHUP)
+    """For one signal only, since more would cut the clean-up short."""
 
     def interrupt(*_: object) -> None:
-        for number in stops:
-            signal.signal(number, signal.SIG_IGN)
+        _ignore_signals()
         raise KeyboardInterrupt
 
-    for number in stops:
+    for number in STOPS:
         signal.signal(number, interrupt)
+
+
+def _ignore_signals() -> None:
+    for number in STOPS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """The Python client of a running cluster. It needs neither a GPU nor torch."""
 
 import os
+import uuid
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from typing import Any, Self
@@ -9,7 +10,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from tqdm.auto import tqdm
 
-from cluster.client.relay import Prompt, Relay
+from cluster.client.relay import RELAY_NAMESPACE, Relay
+from cluster.link.jobs import Prompt
 from cluster.ray_support.embedded import attach
 from cluster.weights import pack
 from engine.errors import EngineError, RequestError, StartupError
@@ -46,7 +48,11 @@ class Client:
 
     def __init__(self, model: str | None) -> None:
         self._model = model
-        self._relay = Relay.options(max_concurrency=1_000_000).remote()  # type: ignore[attr-defined]
+        named = {
+            "name": uuid.uuid4().hex,
+            "namespace": RELAY_NAMESPACE,
+        }  # So that a drain finds it.
+        self._relay = Relay.options(max_concurrency=1_000_000, **named).remote()  # type: ignore[attr-defined]
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True

@@ -1,38 +1,34 @@
 """A Python client's actor in the cluster. Ray's client can't stream, so it fetches results here."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import asdict, dataclass
+from contextlib import aclosing, nullcontext
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cluster.ray_support.core import HEAD
+from cluster.link.jobs import Prompt
+from cluster.ray_support.core import HEAD, read_record
+from cluster.routing.mover import Move
 from cluster.weights import keeper
+from engine.api.call import answer_line
+from engine.api.drain import Drain
+from engine.api.errors import ApiError
+from engine.api.tenants import Tenant
 from engine.errors import EngineError, RequestError
-from engine.params import SamplingParams
 from engine.protocol.commands import Command, UpdateWeights
 
 if TYPE_CHECKING:
-    from cluster.routing.directory import Model
+    from cluster.routing.model import Model
+
+RELAY_NAMESPACE = "quire-relays"
+DRAINING_RECORD = "draining"
+FETCH_S = 5  # How long a drain waits for clients to fetch their last results.
 
 Results = AsyncGenerator[Any, None]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """One prompt, or with `template_options` one conversation."""
-
-    content: Any
-    params: SamplingParams | None
-    template_options: dict[str, Any] | None = None
-
-    @property
-    def text(self) -> bytes:
-        """What routing goes by."""
-        return repr(self.content).encode()
 
 
 @ray.remote(num_cpus=0, resources=HEAD)
@@ -45,6 +41,8 @@ class Relay:
 
         self._directory = Directory()
         self._jobs: dict[str, tuple[asyncio.Task, asyncio.Queue]] = {}
+        self._drain = Drain()
+        self._drain.has_begun = bool(read_record(DRAINING_RECORD))
 
     async def start(self, method: str, *arguments: Any) -> str:
         job = uuid.uuid4().hex
@@ -63,14 +61,19 @@ class Relay:
         if found := self._jobs.pop(job, None):
             found[0].cancel()
 
-    async def _run(self, method: str, arguments: tuple, queue: asyncio.Queue) -> None:
-        from engine.api.errors import ApiError
+    async def drain(self) -> None:
+        await self._drain.finish()
+        deadline = time.monotonic() + FETCH_S
+        while self._jobs and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
 
+    async def _run(self, method: str, arguments: tuple, queue: asyncio.Queue) -> None:
         try:
-            await self._directory.loaded()
-            async with aclosing(getattr(self, f"_{method}")(*arguments)) as results:
-                async for result in results:
-                    queue.put_nowait(result)
+            with nullcontext() if method == "status" else self._drain.admitting():
+                await self._directory.loaded()
+                async with aclosing(getattr(self, f"_{method}")(*arguments)) as results:
+                    async for result in results:
+                        queue.put_nowait(result)
         except Exception as error:
             cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
             if isinstance(cause, ApiError) and cause.status in (400, 404):
@@ -84,7 +87,8 @@ class Relay:
         model = self._directory.find(name)
         running = set[asyncio.Task]()
         done: asyncio.Queue[asyncio.Task] = asyncio.Queue()
-        waiting = list(enumerate(prompts))[::-1]
+        call = uuid.uuid4().hex
+        waiting = list(enumerate(replace(prompt, call=call) for prompt in prompts))[::-1]
         try:
             while waiting or running:
                 while waiting and len(running) < max(1, 2 * model.slots):
@@ -98,13 +102,20 @@ class Relay:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _stream(self, name: str | None, prompt: Prompt) -> Results:
-        member = await self._directory.find(name).acquire(prompt.text)
-        async with aclosing(member.stream("stream", prompt)) as outputs:
-            async for output in outputs:
-                yield output
+        pieces: asyncio.Queue[list[Any] | None] = asyncio.Queue()
+        move = Move(self._directory.find(name), replace(prompt, stream=True), prompt.text)
+        moving = asyncio.create_task(move.run(pieces.put))
+        moving.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while (outputs := await pieces.get()) is not None:
+                for output in outputs:
+                    yield output
+            await moving
+        finally:
+            moving.cancel()
 
     async def _answer(self, url: str, body: bytes) -> Results:
-        yield await self._directory.answer(url, body)
+        yield await answer_line(self._directory.run, url, body, Tenant())
 
     async def _control(self, name: str | None, command: Command) -> Results:
         model = self._directory.find(name)
@@ -133,5 +144,4 @@ async def _update_weights(model: "Model", weights: Any) -> int:
 
 
 async def _complete(model: "Model", index: int, prompt: Prompt) -> tuple[int, Any]:
-    member = await model.acquire(prompt.text)
-    return index, await member.call("generate", prompt)
+    return index, await Move(model, prompt, prompt.text).run()

@@ -1,7 +1,6 @@
 """Quire's parts as Ray Serve applications: one for each model, the gateway and the router."""
 
 import uuid
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,11 +11,11 @@ from cluster.ranks.placement import rank_bundles
 from cluster.ray_support.core import HEAD, machine_has_gpu
 from cluster.ray_support.endpoint import check_tls
 from cluster.replica.autoscaling import scaling_options
-from cluster.replica.replica import Replica
-from cluster.routing.directory import DEPLOYMENT
+from cluster.replica.replica import Ingress, Replica
 from cluster.routing.gateway import GATEWAY, Gateway
+from cluster.routing.model import DEPLOYMENT
 from cluster.routing.router import Router
-from cluster.settings import ModelConfig, ServerConfig
+from cluster.settings import ModelConfig, ReplicaConfig, ServerConfig
 from engine.config import FULL_BATCH, EngineConfig
 from engine.models.checkpoint.source import checkpoint_name
 
@@ -24,7 +23,7 @@ REPORTS: dict[str, Any] = {"request_routing_stats_period_s": 0.25}
 COMMON: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # We bound the queues ourselves, in OpenAI's words.
     "health_check_period_s": 1,
-    "health_check_timeout_s": 60,
+    "health_check_timeout_s": 15,  # After three, a stopped replica is replaced.
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False},
 }
@@ -39,9 +38,7 @@ def choose_device(config: EngineConfig) -> str:
     return "cuda" if machine_has_gpu() else "cpu"
 
 
-def model_application(
-    model: ModelConfig, api_key: str | None, batch_dir: Path | None = None
-) -> serve.Application:
+def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application:
     config = model.engine
     replicas = model.replicas
     device = choose_device(config)
@@ -61,7 +58,7 @@ def model_application(
         **scaling_options(replicas),
         **COMMON,
     )
-    return deployment.bind(model, device, uuid.uuid4().hex, api_key, batch_dir)
+    return deployment.bind(model, device, uuid.uuid4().hex, ingress)
 
 
 def gateway_application(server: ServerConfig) -> serve.Application:
@@ -70,13 +67,14 @@ def gateway_application(server: ServerConfig) -> serve.Application:
         serve.ingress()(Gateway),
         name=GATEWAY,
         ray_actor_options=ON_HEAD,
-        graceful_shutdown_timeout_s=600,
+        num_replicas=server.gateways,
+        graceful_shutdown_timeout_s=ReplicaConfig().drain_timeout_s,
         **COMMON,
     )
-    return deployment.bind(server.api_key, server.batch_folder)
+    return deployment.bind(server.keys, server.batch_folder)
 
 
 def router_application(server: ServerConfig) -> serve.Application:
     check_tls(server)
     deployment = serve.deployment(Router, name="QuireRouter", ray_actor_options=ON_HEAD, **COMMON)
-    return deployment.bind(server.api_key)
+    return deployment.bind(server.keys)

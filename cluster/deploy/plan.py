@@ -9,10 +9,11 @@ from typing import Any
 from ray import serve
 
 from cluster.deploy.applications import gateway_application, model_application, router_application
-from cluster.logs import logger
 from cluster.ray_support.endpoint import check_tls
 from cluster.ray_support.serve_internals import haproxy_is_on
+from cluster.replica.replica import Ingress
 from cluster.settings import Settings, load_settings
+from engine.api.tenants import NO_KEYS, Keys
 from engine.errors import StartupError
 
 PREFIX = "quire-"  # Of the applications that `deploy` looks after.
@@ -28,29 +29,27 @@ def lone_application(arguments: dict[str, Any]) -> serve.Application:
     if len(settings.models) > 1:
         raise StartupError("an application holds one model; use `quire serve --config` for several")
     server = settings.server
-    return model_application(settings.models[0], server.api_key, server.batch_folder)
+    ingress = Ingress(server.keys, server.otlp_traces_endpoint, server.batch_folder)
+    return model_application(settings.models[0], ingress)
 
 
 def plan_applications(settings: Settings) -> Plan:
     server = settings.server
-    key = settings.server.api_key
-    has_haproxy = haproxy_is_on()
-    if not has_haproxy and len(settings.models) == 1:
-        logger.warning("Without HAProxy: no prefix routing, and /metrics shows one replica.")
-        inputs = (settings.models[0], key, server.batch_folder)
-        return {PREFIX + "model": ("/", inputs, partial(model_application, *inputs))}
+    # No key opens a replica's own port, so keys can change while the replicas keep running.
+    ingress = Ingress(NO_KEYS if server.keys == NO_KEYS else Keys({}), server.otlp_traces_endpoint)
     plan: Plan = {}
     for model in settings.models:
         name = model.engine.name
         slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[-40:].strip("-")
         slug += "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
-        build = partial(model_application, model, key)
-        plan[PREFIX + slug] = (f"/-/{slug}", (model, key), build)
-    shared = (key, server.batch_folder)
-    route = "/-/gateway" if has_haproxy else "/"
+        build = partial(model_application, model, ingress)
+        plan[PREFIX + slug] = (f"/-/{slug}", (model, ingress), build)
+    has_router = server.gateways > 1
+    if has_router and not haproxy_is_on():
+        raise StartupError("gateways above 1 needs HAProxy, and this Ray Serve runs without it")
+    shared = (server.keys, server.batch_folder, server.gateways)
+    route = "/-/gateway" if has_router else "/"
     plan[PREFIX + "gateway"] = (route, shared, partial(gateway_application, server))
-    if has_haproxy:
-        plan[PREFIX + "router"] = ("/", key, partial(router_application, server))
-    else:
-        logger.warning("Without HAProxy, tokens pass through the gateway, which is much slower.")
+    if has_router:
+        plan[PREFIX + "router"] = ("/", server.keys, partial(router_application, server))
     return plan

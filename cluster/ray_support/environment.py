@@ -15,6 +15,8 @@ SERVE = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # A stopped replica would keep its GPUs for the whole drain, and its requests move anyway.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "2",
     "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "10",
     # Serve gives a proxy three of these to start, and replaces it after three failed checks.

@@ -1,40 +1,48 @@
-"""A Serve replica: one engine, and its own HTTP ingress, so that tokens make no other hop."""
+"""A Serve replica: one engine, the link that gateways reach it by, and its own HTTP ingress."""
 
 import asyncio
 import gc
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import asdict
+import hashlib
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cluster.client.relay import Prompt
+import ray
+
+from cluster.link.jobs import Job
+from cluster.link.server import Emit, LinkServer
+from cluster.link.wire import Endpoint
 from cluster.logs import logger, show_logs
 from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
+from cluster.replica.answers import Answers
 from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
 from cluster.routing.picker import Report
 from cluster.settings import ModelConfig
 from cluster.weights import Version, read_version, write_version
 from engine.api.app import build_app
+from engine.api.drain import Drain
 from engine.api.service import Service
+from engine.api.tenants import Keys
 from engine.errors import EngineError
 from engine.frontend.async_engine import AsyncEngine
-from engine.frontend.collect import Collector
-from engine.outputs import RequestOutput
+from engine.frontend.model_info import ModelInfo
+from engine.models.checkpoint.source import checkpoint_name
 from engine.protocol.commands import Command, UpdateWeights
 
-GATHER_S = 0.02  # An item of a Ray stream costs about a millisecond, so tokens travel in bunches.
+
+@dataclass(frozen=True)
+class Ingress:
+    """What a replica takes from the server's settings."""
+
+    keys: Keys
+    traces_endpoint: str | None
+    batch_dir: Path | None = None  # Where it stands alone.
 
 
 class Replica(OwnApp):
     async def __init__(  # type: ignore[misc]
-        self,
-        model: ModelConfig,
-        device: str,
-        origin: str,
-        api_key: str | None,
-        batch_dir: Path | None,
+        self, model: ModelConfig, device: str, origin: str, ingress: Ingress
     ) -> None:
         show_logs()
         bind_to_node_address()
@@ -42,19 +50,34 @@ class Replica(OwnApp):
         self._origin = origin
         self._engine = await AsyncEngine.start(model.engine, ActorHost(), device=device)
         self._service = Service(
-            self._engine, max_queued_requests=model.replicas.max_queued_requests
+            self._engine,
+            max_queued_requests=model.replicas.max_queued_requests,
+            traces_endpoint=ingress.traces_endpoint,
         )
-        self._app = build_app(self._service, api_key=api_key, batch_dir=batch_dir)
+        self._drain = Drain()
+        self._app = build_app(
+            self._service, keys=ingress.keys, batch_dir=ingress.batch_dir, drain=self._drain
+        )
         self._app.add_middleware(OneRequestId)
-        self._python_requests = self._steps_seen = 0
+        self._answers = Answers(self._service, ingress.keys)
+        self._first_lineage = _lineage(self._engine.intake.info)
+        self._steps_seen = 0
         self._version = Version()
         self._updating = asyncio.Lock()
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
         await self.catch_up()
+        link = LinkServer(self._answer)
+        await link.start(ray.util.get_node_ip_address())
+        self._link = link
 
     async def __del__(self) -> None:
-        if hasattr(self, "_engine"):
+        """Serve doesn't see the link's calls. It gives this `drain_timeout_s`; then they move."""
+        if hasattr(self, "_link"):
+            await self._drain.idle()
+            await self._link.close()
+            await self._service.close()
+        elif hasattr(self, "_engine"):
             await self._engine.close()
 
     # What Serve asks.
@@ -73,9 +96,9 @@ class Replica(OwnApp):
     async def record_routing_stats(self) -> dict[str, Any]:
         stats = self._engine.stats
         slots = self._engine.limits.max_num_seqs
-        requests = self._service.in_flight + self._python_requests
+        requests = self._service.in_flight + self._answers.prompts_in_flight
         report = Report(
-            ready=self._engine.healthy and not self._stale,
+            ready=self._engine.ready and not self._stale,
             requests=requests,
             slots=slots,
             room=slots + self._model.replicas.max_queued_requests - requests,
@@ -85,6 +108,8 @@ class Replica(OwnApp):
             kv_use=1 - stats.free_pages / max(stats.pages, 1),
             weights_version=self._version.number,
             max_model_len=self._engine.intake.max_model_len,
+            # Each deployment counts its own updates.
+            lineage=self._origin if self._version.number else self._first_lineage,
         )
         return asdict(report)
 
@@ -105,56 +130,11 @@ class Replica(OwnApp):
     async def metrics(self) -> list[Any]:
         return self._service.metrics.snapshot()
 
-    async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
-        return await self._service.answer(url, body)
+    async def endpoint(self) -> Endpoint:
+        return self._link.endpoint
 
     async def control(self, command: Command) -> int | None:
         return await self._engine.control(command)
-
-    async def http(self, scope: dict, body: bytes) -> AsyncGenerator[list[Any], None]:
-        """Answer a request that the gateway has read, as lists of ASGI messages."""
-        inbox: asyncio.Queue[Any] = asyncio.Queue()
-        outbox: asyncio.Queue[Any] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
-        task = asyncio.create_task(self._app(scope, inbox.get, outbox.put))
-        task.add_done_callback(lambda _: outbox.put_nowait(None))
-        try:
-            while True:
-                messages = [await outbox.get()]
-                messages += [outbox.get_nowait() for _ in range(outbox.qsize())]
-                yield [message for message in messages if message is not None]
-                if messages[-1] is None:
-                    await task
-                    return
-                if messages[-1].get("more_body"):
-                    await asyncio.sleep(GATHER_S)
-        finally:
-            task.cancel()
-
-    async def generate(self, prompt: Prompt) -> RequestOutput:
-        with self._counted():
-            text, request = await asyncio.to_thread(self._request, prompt, stream=False)
-            collector = Collector(request, text, self._engine.intake.tokenizer)
-            async with aclosing(self._engine.generate([request])) as bunches:
-                async for deltas in bunches:
-                    for delta in deltas:
-                        collector.add(delta)
-            return collector.output
-
-    async def stream(self, prompt: Prompt) -> AsyncGenerator[RequestOutput, None]:
-        """Each output holds only what is new."""
-        with self._counted():
-            text, request = await asyncio.to_thread(self._request, prompt, stream=True)
-            unfinished = request.params.n
-            async with aclosing(self._engine.generate([request])) as bunches:
-                async for deltas in bunches:
-                    collector = Collector(request, text, self._engine.intake.tokenizer)
-                    for delta in deltas:
-                        collector.add(delta)
-                        unfinished -= delta.finish_reason is not None
-                    collector.output.finished = not unfinished
-                    yield collector.output
-                    await asyncio.sleep(GATHER_S if unfinished else 0)
 
     async def adopt(self, version: Version) -> None:
         """Be the first to take these weights; if they fit, they become every replica's."""
@@ -178,17 +158,18 @@ class Replica(OwnApp):
             await self._engine.control(UpdateWeights(weights, number))
         self._version = version
 
-    def _request(self, prompt: Prompt, *, stream: bool) -> tuple[str | None, Any]:
-        intake = self._engine.intake
-        options = prompt.template_options
-        if options is None:
-            return intake.requests([prompt.content], prompt.params, stream=stream)[0]
-        return intake.chat_requests([prompt.content], prompt.params, stream=stream, **options)[0]
-
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        self._python_requests += 1
+    async def _answer(self, job: Job, emit: Emit) -> Any:
         try:
-            yield
+            with self._drain.awaiting():
+                return await self._answers.answer(job, emit)
         finally:
-            self._python_requests -= 1
+            if not self._engine.healthy:  # To its callers, that is the loss of the replica.
+                self._link.hang_up()
+
+
+def _lineage(info: ModelInfo) -> str:
+    """Equal for engines that can go on with each other's tokens, whatever their other settings."""
+    config = info.config
+    tokenizer = info.tokenizer and info.tokenizer.json
+    traits = checkpoint_name(config), config.load_format, config.quantization, tokenizer
+    return hashlib.sha256(repr(traits).encode()).hexdigest()[:16]

@@ -1,51 +1,58 @@
-"""The always-on deployment: the routes of the whole cluster, and the slow way to a replica.
+"""The always-on deployment: it has the routes of the whole cluster, and holds every stream.
 
-With HAProxy, a model's request comes here only to be refused or to wait for a replica.
+A proxy can't splice two responses into one, so this is what lets a stream outlive its replica. It
+parses no request and no token: the replicas do, and it passes their bytes on.
 """
 
 import asyncio
-from contextlib import aclosing
+import gc
 from pathlib import Path
-from typing import Any, cast
 
-from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
+from fastapi import Response
 
 from cluster.logs import show_logs
 from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
 from cluster.routing.directory import Directory
-from engine.api.app import bare_app, build_app
+from engine.api.app import add_model_routes, bare_app, line_answerer
 from engine.api.batches.routes import batches_router
+from engine.api.call import Call
+from engine.api.capacity import Capacity
+from engine.api.drain import Drain
 from engine.api.errors import ApiError
-from engine.api.http.gate import public_path, read_body
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import model_card, models_router
-from engine.api.service import ROUTES, Service
-from engine.errors import EngineError
+from engine.api.tenants import Keys
 
 GATEWAY = "QuireGateway"
 METRICS_TIMEOUT_S = 5
-SCOPE_KEYS = ("type", "asgi", "http_version", "method", "scheme", "headers", "query_string")
 
 
 class Gateway(OwnApp):
-    async def __init__(self, api_key: str | None, batch_dir: Path) -> None:  # type: ignore[misc]
+    async def __init__(self, keys: Keys, batch_dir: Path) -> None:  # type: ignore[misc]
         show_logs()
         bind_to_node_address()
-        self._directory = Directory()
-        self._app = app = bare_app(api_key=api_key)
+        self._directory = directory = Directory()
+        self._drain = Drain()
+        self._capacity = Capacity(requests=0)  # The replicas count those.
+        self._app = app = bare_app(keys, self._drain)
         app.add_middleware(OneRequestId)
-        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
-        app.get("/metrics")(self._metrics)
+        add_model_routes(app, self._run)
+        app.head("/health", include_in_schema=False)(self._health)
+        app.get("/health")(self._health)
+        app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
-        batches = batches_router(batch_dir, self._directory.answer, self._directory.checkpoints)
-        app.include_router(batches)
-        for path in ROUTES:
-            app.post(path)(self._forward)
-        # These routes parse nothing, so the OpenAPI document comes from an app that never runs.
-        described = build_app(cast(Service, None))
-        described.include_router(batches)
-        app.openapi = described.openapi  # type: ignore[method-assign]
+        answer = line_answerer(directory.run, keys, self._drain)
+        app.include_router(batches_router(batch_dir, answer, directory.checkpoints))
+        await directory.loaded()  # A gateway that replaces another must know the models at once.
+        gc.freeze()  # A full collection would walk all of Ray while streams wait.
+
+    async def drain(self) -> None:
+        await self._drain.finish()
+
+    async def _run(self, call: Call) -> bytes:
+        """The body is kept for as long as the call may have to move."""
+        with self._capacity.holding(bytes=len(call.data)):
+            return await self._directory.run(call)
 
     def _cards(self) -> list[dict]:
         return [model_card(m.name, m.max_model_len) for m in self._directory.models.values()]
@@ -62,34 +69,3 @@ class Gateway(OwnApp):
         answers = zip(members, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         snapshots = {member.name: found for member, found in answers if isinstance(found, list)}
         return Response(render_metrics(snapshots), media_type=CONTENT_TYPE)
-
-    async def _forward(self, request: Request) -> Response:
-        body = await read_body(request)
-        member = await self._directory.acquire(body)
-        scope = {key: request.scope[key] for key in SCOPE_KEYS}
-        scope |= {"path": public_path(request.scope), "state": {"via": " via=gateway"}}
-        request.state.note = None
-        return _Forwarded(member.stream("http", scope, body))
-
-
-class _Forwarded(Response):
-    """A replica's answer. If the client leaves, Serve cancels this, which aborts the request."""
-
-    def __init__(self, bunches: Any) -> None:
-        super().__init__()
-        self._bunches = bunches
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming = False
-        try:
-            async with aclosing(self._bunches):
-                async for messages in self._bunches:
-                    for message in messages:
-                        await send(message)
-                        streaming |= bool(message.get("more_body"))
-        except EngineError as error:
-            scope["state"]["note"] = " outcome=error"  # The replica could not log it.
-            refusal = ApiError(503, str(error))
-            if not streaming:
-                raise refusal from None
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % refusal.body})

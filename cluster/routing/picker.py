@@ -32,6 +32,7 @@ class Report:
     kv_use: float = 0.0
     weights_version: int = 0
     max_model_len: int | None = None
+    lineage: str = ""  # Replicas of one lineage and version have the same weights and tokens.
 
 
 @dataclass(eq=False)

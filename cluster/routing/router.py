@@ -1,6 +1,6 @@
-"""The deployment that HAProxy asks where each request should go. No token passes through it."""
+"""With several gateways, the deployment that HAProxy asks which one a request should go to."""
 
-import hmac
+import zlib
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -10,58 +10,50 @@ from cluster.ray_support.serve_internals import (
     bind_to_node_address,
     router_application,
 )
-from cluster.routing.directory import Directory, Member
 from cluster.routing.gateway import GATEWAY
-from cluster.routing.picker import Glance
+from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
 from engine.api.errors import ApiError
-from engine.api.service import ROUTES
+from engine.api.tenants import Keys
+from engine.config import FULL_BATCH
 
-PATH_HEADER = "x-serve-router-request-path"
-SETTLED_PATH = "/health?settled"  # Also waits until no ready model needs the gateway.
+SETTLED_PATH = "/health"
 
 
 @router_application
 class Router:
-    """A request goes straight to a replica that can take it now; all else goes to the gateway.
+    """No token passes through it.
 
-    It never holds a request until a replica appears. HAProxy learns of one by starting a new
-    process, and the old process, which holds that request, would fail it.
+    A gateway remembers which replica got each prefix, so a prefix keeps to one gateway. So does a
+    key with a rate limit, which is counted there.
     """
 
-    async def __init__(self, api_key: str | None) -> None:  # type: ignore[misc]
+    async def __init__(self, keys: Keys) -> None:  # type: ignore[misc]
         bind_to_node_address()
-        self._authorization = api_key and f"Bearer {api_key}".encode()
-        self._directory = Directory()
+        self._keys = keys
         self._targets = ProxyTargets()
+        self._picker = PrefixPicker()
+        self._gateways: dict[str, Candidate] = {}
 
     async def __call__(self, request: Request) -> Response:
-        if member := self._choose(request, await request.body()):
-            return self._decision(member.id)
-        if request.headers.get(PATH_HEADER) != SETTLED_PATH or self._is_settled():
-            for replica_id in self._targets.applications:
-                if f"#{GATEWAY}#" in replica_id:
-                    return self._decision(replica_id)
-        body = ApiError(503, "the server is starting; try again soon").body
-        return Response(body, 503, {"Retry-After": "1"}, "application/json")
+        body = await request.body()  # HAProxy may have cut it short.
+        applications = self._targets.applications
+        self._gateways = {
+            id: self._gateways.get(id) or Candidate(id, Report(slots=FULL_BATCH))
+            for id in sorted(applications)
+            if f"#{GATEWAY}#" in id
+        }
+        if not (gateways := list(self._gateways.values())):
+            refusal = ApiError(503, "the server is starting; try again soon")
+            return Response(refusal.body, refusal.status, refusal.headers, "application/json")
+        if name := self._limited_tenant(request):
+            choice = gateways[zlib.crc32(name.encode()) % len(gateways)]
+        else:
+            choice = self._picker.pick(gateways, Glance.at(body).text)
+        return JSONResponse({"application": applications[choice.id], "replica_id": choice.id})
 
-    def _choose(self, request: Request, body: bytes) -> Member | None:
-        if request.headers.get(PATH_HEADER, "").partition("?")[0] not in ROUTES:
-            return None
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if self._authorization and not hmac.compare_digest(given, self._authorization):
-            return None
-        glance = Glance.at(body)  # Empty for a body that HAProxy has cut short.
+    def _limited_tenant(self, request: Request) -> str | None:
         try:
-            model = self._directory.find(glance.model)
+            tenant = self._keys.admit(request.headers.get("authorization", "").encode("latin-1"))
         except ApiError:
-            return None
-        return model.pick(glance.text, among=self._targets.applications)
-
-    def _is_settled(self) -> bool:
-        models = self._directory.models.values()
-        known = self._targets.applications
-        return all(model.healthy and {m.id for m in model.ready} <= {*known} for model in models)
-
-    def _decision(self, replica_id: str) -> Response:
-        application = self._targets.applications[replica_id]
-        return JSONResponse({"application": application, "replica_id": replica_id})
+            return None  # The gateway refuses it.
+        return tenant.name if tenant.requests_per_minute else None

@@ -1,5 +1,6 @@
 """The FastAPI application: its routes, its error handlers and its OpenAPI document."""
 
+from collections.abc import Awaitable, Callable
 from http import HTTPMethod
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,18 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from engine.api.batches.routes import batches_router
+from engine.api.call import Call, Run, answer_line
+from engine.api.drain import Drain
 from engine.api.errors import ApiError
-from engine.api.http.exchange import Exchange
-from engine.api.http.gate import Gate, error_response, public_path, read_body
+from engine.api.http.exchange import exchange
+from engine.api.http.gate import Gate, error_response, public_path
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import models_router
 from engine.api.service import ROUTES, Service
-from engine.errors import RequestError, StartupError
+from engine.api.tenants import NO_KEYS, Keys
+from engine.errors import RequestError
 from engine.models.checkpoint.source import checkpoint_name
+from engine.protocol.messages import DEFAULT_TENANT
 
 _SCHEMAS = "#/components/schemas/"
 _ERROR = {
@@ -27,10 +32,8 @@ _ERROR = {
 }
 
 
-def bare_app(*, api_key: str | None = None) -> FastAPI:
+def bare_app(keys: Keys = NO_KEYS, drain: Drain | None = None) -> FastAPI:
     """An application with the gate and OpenAI's errors, and no routes yet."""
-    if api_key is not None and not api_key.strip():
-        raise StartupError("the API key is empty; give one, or leave the option out")
     # The documentation pages would load scripts from another host.
     app = FastAPI(
         title="Quire",
@@ -41,35 +44,56 @@ def bare_app(*, api_key: str | None = None) -> FastAPI:
         root_path_in_servers=False,
         redirect_slashes=False,
     )
-    app.add_middleware(Gate, api_key=api_key)
+    app.add_middleware(Gate, keys=keys, drain=drain or Drain())
     for kind in (ApiError, RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
     return app
 
 
 def build_app(
-    service: Service, *, api_key: str | None = None, batch_dir: Path | None = None
+    service: Service,
+    *,
+    keys: Keys = NO_KEYS,
+    batch_dir: Path | None = None,
+    drain: Drain | None = None,
 ) -> FastAPI:
     """Every route of one engine. With `batch_dir`, also /v1/files and /v1/batches."""
-    app = bare_app(api_key=api_key)
-    for url in ROUTES:
-        _add_engine_route(app, service, url)
+    drain = drain or Drain()
+    app = bare_app(keys, drain)
+    add_model_routes(app, service.run)
     app.include_router(models_router(lambda: [service.card()]))
     if batch_dir is not None:
         config = service.engine.config
         served = {config.name: checkpoint_name(config)}
         concurrency = 2 * service.engine.limits.max_num_seqs
-        app.include_router(batches_router(batch_dir, service.answer, served.copy, concurrency))
+        answer = line_answerer(service.run, keys, drain)
+        app.include_router(batches_router(batch_dir, answer, served.copy, concurrency))
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
-        service.check_health()
+        service.check_ready()
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(render_metrics({"": service.metrics.snapshot()}), media_type=CONTENT_TYPE)
+
+    return app
+
+
+def add_model_routes(app: FastAPI, run: Run) -> None:
+    """The routes that a model answers. They parse nothing, so their schemas are added here."""
+
+    async def route(request: Request) -> Response:
+        return await exchange(run, request)
+
+    for url, kind in ROUTES.items():
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+        extra: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
+        if "stream" in kind.model_fields:
+            extra["responses"] = {"200": {"content": {"text/event-stream": {}}}}
+        app.add_api_route(url, route, methods=["POST"], name=kind.__name__, openapi_extra=extra)
 
     describe_routes = app.openapi
 
@@ -81,21 +105,21 @@ def build_app(
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
-    return app
 
 
-def _add_engine_route(app: FastAPI, service: Service, url: str) -> None:
-    """The service parses the body itself: within limits, and off the event loop if it is large."""
+def line_answerer(
+    run: Run, keys: Keys, drain: Drain
+) -> Callable[..., Awaitable[tuple[int, bytes]]]:
+    """Answers the lines of stored batches. One that a drain refuses keeps its place."""
 
-    async def route(request: Request) -> Response:
-        return Exchange(service, url, await read_body(request), request.state.id)
+    async def admit(call: Call) -> bytes:
+        with drain.admitting():
+            return await run(call)
 
-    name = ROUTES[url].__name__
-    content = {"application/json": {"schema": {"$ref": _SCHEMAS + name}}}
-    extra: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
-    if "stream" in ROUTES[url].model_fields:
-        extra["responses"] = {"200": {"content": {"text/event-stream": {}}}}
-    app.add_api_route(url, route, methods=["POST"], name=name, openapi_extra=extra)
+    async def answer(url: str, body: bytes, tenant: str = DEFAULT_TENANT) -> tuple[int, bytes]:
+        return await answer_line(admit, url, body, keys.named(tenant))
+
+    return answer
 
 
 def _allows(request: Request, method: str) -> bool:

@@ -4,21 +4,35 @@ from collections.abc import Sequence
 
 import msgspec
 
+from engine.errors import CrashError, EngineError, GrammarError, RequestError
+
+CRASHED_WORKERS = "request_crashed_workers"
 RETRY_STATUSES = (429, 503)  # The same request may work later.
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
     """A refusal or a failure, with its HTTP status."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after: int = 1,
     ) -> None:
-        super().__init__(status, message, param, code)  # All of them, so that it pickles.
+        super().__init__(status, message, param, code)  # So that it pickles.
         self.status = status
         self.message = message
         self.param = param
         self.code = code
+        self.retry_after = retry_after  # In seconds.
 
     def __str__(self) -> str:
         return self.message
@@ -35,15 +49,33 @@ class ApiError(Exception):
         return msgspec.json.encode({"error": error})
 
     @property
+    def outcome(self) -> str:
+        """Its word in the metrics and the log."""
+        if self.status in RETRY_STATUSES:
+            return "overloaded"
+        return "refused" if self.status < 500 else "error"
+
+    @property
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
-        return {"Retry-After": "1"} if self.status in RETRY_STATUSES else {}
+        return {"Retry-After": str(self.retry_after)} if self.status in RETRY_STATUSES else {}
 
 
 def unknown_model(name: str, served: Sequence[str]) -> ApiError:
     message = f"the model {name!r:.200} is not served here; use {' or '.join(map(repr, served))}"
     return ApiError(404, message, "model", "model_not_found")
+
+
+def as_api_error(error: RequestError | EngineError) -> ApiError:
+    """Clients retry a 500, so a failure that the request itself causes is a 400."""
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error), error.param)
+    if isinstance(error, GrammarError):
+        return ApiError(400, str(error), code="grammar_failed")
+    if isinstance(error, CrashError):
+        return ApiError(400, str(error), code=CRASHED_WORKERS)
+    return ApiError(500, str(error))
 
 
 def internal_error() -> ApiError:

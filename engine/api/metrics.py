@@ -1,5 +1,6 @@
 """Prometheus figures of one engine, in a form that can be merged with other replicas'."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from engine.protocol.messages import Stats
+from engine.api.call import Call
+from engine.protocol.messages import DEFAULT_TENANT, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -47,18 +49,33 @@ class Metrics:
             "time_per_output_token", "A request's mean time between a choice's tokens."
         )
         self._duration = self._histogram("request", "From a request's arrival to its last token.")
-        self.requests = Counter(
-            "quire_requests", "Requests, by how they ended.", ["outcome"], registry=self._registry
-        )
+        self._requests = self._counter("requests", "Requests, by how they ended.", "outcome")
+        self._moved = self._counter("moved_requests", "Requests taken over from a lost replica.")
+        self._prompt_tokens = self._counter("tenant_prompt_tokens", "As in `usage`.")
+        self._output_tokens = self._counter("tenant_completion_tokens", "As in `usage`.")
         for outcome in ("ok", "refused", "overloaded", "error", "aborted"):
-            self.requests.labels(outcome)
+            self._requests.labels(DEFAULT_TENANT, outcome)
+        for figure in (self._first_token, self._per_token, self._duration, self._moved):
+            figure.labels(DEFAULT_TENANT)
 
-    def observe(self, arrival: float, first: float, end: float, tokens: float) -> None:
-        """The times of a finished request, whose choices have `tokens` on average."""
-        self._first_token.observe(first - arrival)
-        self._duration.observe(end - arrival)
+    def count(self, call: Call) -> None:
+        """For a call that has ended, in whatever way."""
+        tenant = call.tenant.name
+        self._requests.labels(tenant, call.tally.outcome).inc()
+        self._moved.labels(tenant).inc(call.moves > 0)
+        has_run = call.tally.outcome == "ok" or call.tally.completion_tokens > 0
+        self._prompt_tokens.labels(tenant).inc((call.tally.prompt_tokens or 0) if has_run else 0)
+        self._output_tokens.labels(tenant).inc(call.tally.completion_tokens)
+
+    def observe(self, call: Call, tokens: float) -> None:
+        """The times of a call that has just finished, whose choices have `tokens` on average."""
+        assert call.first_token_time is not None
+        tenant = call.tenant.name
+        end = time.monotonic()
+        self._first_token.labels(tenant).observe(call.first_token_time - call.arrival)
+        self._duration.labels(tenant).observe(end - call.arrival)
         if tokens >= 2:
-            self._per_token.observe((end - first) / (tokens - 1))
+            self._per_token.labels(tenant).observe((end - call.first_token_time) / (tokens - 1))
 
     def snapshot(self) -> list[Metric]:
         """The figures now. They pickle, and `render_metrics` writes them."""
@@ -73,7 +90,12 @@ class Metrics:
 
     def _histogram(self, name: str, text: str) -> Histogram:
         buckets = [round(seconds, 4) for seconds in _SECONDS]
-        return Histogram(f"quire_{name}_seconds", text, buckets=buckets, registry=self._registry)
+        return Histogram(
+            f"quire_{name}_seconds", text, ["tenant"], buckets=buckets, registry=self._registry
+        )
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"quire_{name}", text, ["tenant", *labels], registry=self._registry)
 
     def _engine_families(self) -> Iterator[Metric]:
         stats = self._stats()

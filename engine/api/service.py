@@ -5,24 +5,30 @@ HTTP and batch files share it, so it knows nothing of sockets.
 
 import asyncio
 import logging
-import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from engine.api.call import Call, answer_line
 from engine.api.capacity import Capacity
-from engine.api.errors import RETRY_STATUSES, ApiError, internal_error, unknown_model
+from engine.api.errors import ApiError, as_api_error, internal_error, unknown_model
 from engine.api.metrics import Metrics
 from engine.api.openai.models import model_card
 from engine.api.openai.parsing import parse
 from engine.api.openai.replies import Reply
 from engine.api.openai.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
 from engine.api.openai.translator import Translator, blaming
-from engine.errors import EngineError, GrammarError, RequestError, StartupError
+from engine.api.tenants import Tenant
+from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.async_engine import AsyncEngine
+from engine.frontend.journal import Journal
+from engine.protocol.messages import DEFAULT_TENANT, Delta, Request
+
+if TYPE_CHECKING:
+    from engine.api.traces import Traces
 
 T = TypeVar("T")
 log = logging.getLogger("quire.api")
@@ -40,27 +46,24 @@ _BATCH_PRIORITY = 2**32  # Behind every priority that a body can ask for.
 _MOST_NAMES_LOGGED = 1000
 
 
-@dataclass
-class Call:
-    """One request. `Service.run` fills in the fields after `write`."""
-
-    url: str
-    data: bytes
-    id: str
-    write: Callable[[bytes], Awaitable[None]] | None = None  # Takes events; None for a batch line.
-    unknown_fields: list[str] = field(default_factory=list)
-    reply: Reply | None = None
-    outcome: str = "aborted"
-    arrival: float = field(default_factory=time.monotonic)
-
-
 class Service:
-    def __init__(self, engine: AsyncEngine, *, max_queued_requests: int = 4096) -> None:
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        *,
+        max_queued_requests: int = 4096,
+        traces_endpoint: str | None = None,
+    ) -> None:
         if max_queued_requests < 0:
             raise StartupError(f"max_queued_requests can't be negative; got {max_queued_requests}")
         self.engine = engine
         self.metrics = Metrics(engine.config.name, lambda: engine.stats)
         self.in_flight = 0
+        self._traces: Traces | None = None
+        if traces_endpoint:
+            from engine.api import traces  # OpenTelemetry takes a while to import.
+
+            self._traces = traces.Traces(traces_endpoint, engine.config.name)
         self._capacity = Capacity(engine.limits.max_num_seqs + max_queued_requests)
         self._translator = Translator(engine.config, engine.intake)
         self._card = model_card(engine.config.name, engine.intake.max_model_len)
@@ -73,35 +76,43 @@ class Service:
         """The model's entry in /v1/models."""
         return self._card
 
-    def check_health(self) -> None:
-        if not self.engine.healthy:
-            raise ApiError(503, "the engine has stopped", code="engine_unavailable")
+    def check_ready(self) -> None:
+        self._check_health()
+        if not self.engine.ready:
+            raise ApiError(503, "the engine's workers don't answer", code="engine_unavailable")
 
-    async def answer(self, url: str, body: bytes, tenant: str = "") -> tuple[int, bytes]:
-        """Answers one line of a batch, behind interactive requests, with a status and a body."""
-        try:
-            return 200, await self.run(Call(url, body, uuid.uuid4().hex))
-        except ApiError as error:
-            return error.status, error.body
+    async def answer(
+        self, url: str, body: bytes, tenant: str = DEFAULT_TENANT
+    ) -> tuple[int, bytes]:
+        return await answer_line(self.run, url, body, Tenant(tenant))
 
     async def run(self, call: Call) -> bytes:
-        """Returns the body, or a stream's last events. Raises ApiError; cancelling aborts.
-
-        A stream opens with an empty `write`, once nothing can be refused any more.
-        """
+        """A `Run`."""
         self.in_flight += 1
         try:
-            self.check_health()
+            self._check_health()
             with self._holding(call, requests=1, bytes=len(call.data)):
                 result = await self._answer(call)
-            call.outcome = "ok"
+            call.tally.outcome = "ok"
             return result
         except Exception as cause:
             # Kept in a variable, the error would hold this frame, and the body, in a cycle.
             raise self._failure(call, cause) from None
         finally:
             self.in_flight -= 1
-            self.metrics.requests.labels(call.outcome).inc()
+            self.metrics.count(call)
+            if self._traces:
+                self._traces.record(call)
+
+    async def close(self) -> None:
+        """Ends the requests that still run with an error."""
+        await self.engine.close()
+        if self._traces:
+            await asyncio.to_thread(self._traces.close)
+
+    def _check_health(self) -> None:
+        if not self.engine.healthy:
+            raise ApiError(503, "the engine has stopped", code="engine_unavailable")
 
     async def _answer(self, call: Call) -> bytes:
         if call.url not in ROUTES:
@@ -118,7 +129,9 @@ class Service:
         if isinstance(body, Detokenize):
             return await _run(pool, self._translator.detokenize, body)
         assert isinstance(body, Generation)
-        if call.write is None:
+        asked = body.priority if "priority" in body.model_fields_set else None
+        body.priority = call.tenant.priority_for(asked)
+        if call.is_line:
             if body.stream:
                 raise RequestError("a request in a batch can't be streamed", "stream")
             body.priority += _BATCH_PRIORITY
@@ -130,56 +143,71 @@ class Service:
         else:
             translate = self._translator.completion
         with blaming(body):
-            reply = call.reply = await _run(pool, translate, body, body.request_id or call.id)
+            reply = await _run(pool, translate, body, body.request_id or call.id)
+        sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
+        reply.requests = [replace(request, **sender) for request in reply.requests]
+        call.tally.prompt_tokens = reply.prompt_tokens
         with self._holding(call, sequences=reply.sequences):
-            result = await (self._stream(call, reply) if reply.stream else self._collect(reply))
-        tokens = reply.completion_tokens / reply.sequences
-        self.metrics.observe(call.arrival, reply.first_token_time, time.monotonic(), tokens)
+            result = await (self._stream if reply.stream else self._collect)(call, reply)
+        if not call.moves:  # Its times are those of two machines.
+            call.first_token_time = reply.first_token_time
+            self.metrics.observe(call, tokens=reply.completion_tokens / reply.sequences)
         return result
 
     def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
         """Batch lines don't count: their runner bounds them, and they must not crowd users out."""
-        return self._capacity.holding(**amounts) if call.write else nullcontext()
+        return nullcontext() if call.is_line else self._capacity.holding(**amounts)
 
-    async def _collect(self, reply: Reply) -> bytes:
+    async def _collect(self, call: Call, reply: Reply) -> bytes:
         async with aclosing(self.engine.generate(reply.requests)) as batches:
             deltas = [delta async for batch in batches for delta in batch]
-        pool = self._quick if reply.weight(deltas) > _SMALL_REPLY else None
-        return await _run(pool, reply.whole, deltas)
+        body = await _run(self._pool_for(reply, deltas), reply.whole, deltas)
+        call.tally.completion_tokens = reply.completion_tokens
+        return body
 
     async def _stream(self, call: Call, reply: Reply) -> bytes:
         assert call.write
+        requests = await self._catch_up(reply, call.journal) if call.journal else reply.requests
         await call.write(b"")
-        async with aclosing(self.engine.generate(reply.requests)) as batches:
+        async with aclosing(self.engine.generate(requests)) as batches:
             async for deltas in batches:
-                if reply.weight(deltas) > _SMALL_REPLY:
-                    await call.write(await _run(self._quick, reply.events, deltas))
-                elif events := reply.events(deltas):
-                    await call.write(events)
+                events = await _run(self._pool_for(reply, deltas), reply.events, deltas)
+                call.tally.completion_tokens = reply.completion_tokens
+                if call.journal:
+                    call.journal.record(deltas)
+                await call.write(events)
+        call.tally.completion_tokens = reply.completion_tokens
         return reply.last_events()
 
+    async def _catch_up(self, reply: Reply, journal: Journal) -> Sequence[Request]:
+        """Bring a reply to where its stream stands. Returns what is left to generate."""
+        reply.reopen(journal.open(reply.opening))
+        if journal.delivered:
+            await _run(self._quick, reply.events, journal.delivered)
+        return journal.remaining()
+
+    def _pool_for(self, reply: Reply, deltas: list[Delta]) -> ThreadPoolExecutor | None:
+        return self._quick if reply.weight(deltas) > _SMALL_REPLY else None
+
     def _note_unknown_fields(self, call: Call, body: Body) -> None:
-        call.unknown_fields = [name[:64] for name in body.unknown_fields()[:16]]
-        for name in call.unknown_fields:
+        call.tally.unknown_fields = [name[:64] for name in body.unknown_fields()[:16]]
+        for name in call.tally.unknown_fields:
             if name not in self._names_logged and len(self._names_logged) < _MOST_NAMES_LOGGED:
                 self._names_logged.add(name)
                 log.warning("ignoring the unknown request field %a", name)
 
     def _failure(self, call: Call, cause: Exception) -> ApiError:
         error = self._as_api_error(cause)
-        usual = "refused" if error.status < 500 else "error"
-        call.outcome = "overloaded" if error.status in RETRY_STATUSES else usual
+        call.tally.outcome = error.outcome
         return error
 
     def _as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, RequestError):
-            return ApiError(400, str(error), error.param)
-        if isinstance(error, GrammarError):  # Clients would retry a 500.
-            return ApiError(400, str(error), code="grammar_failed")
-        if isinstance(error, EngineError):
-            return ApiError(500 if self.engine.healthy else 503, str(error))
+        if isinstance(error, EngineError) and not self.engine.healthy:
+            return ApiError(503, str(error))
+        if isinstance(error, RequestError | EngineError):
+            return as_api_error(error)
         log.error("a request failed", exc_info=error)
         return internal_error()
 

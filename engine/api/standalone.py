@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 import sys
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,17 @@ import uvicorn
 import uvloop
 
 from engine.api.app import build_app
+from engine.api.drain import DRAINING, Drain
 from engine.api.service import Service
+from engine.api.tenants import NO_KEYS, Keys
 from engine.config import EngineConfig
 from engine.errors import EngineError, StartupError
 from engine.frontend.async_engine import AsyncEngine
 
-_GRACE_SECONDS = 5  # How long requests may go on after a signal. A second signal ends them at once.
+_LAST_WRITES_SECONDS = 2
 _BACKLOG = 4096
+
+log = logging.getLogger("quire")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -42,11 +48,18 @@ def serve_standalone(
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    api_key: str | None = None,
+    keys: Keys = NO_KEYS,
+    ssl_certfile: str | None = None,
+    ssl_keyfile: str | None = None,
+    traces_endpoint: str | None = None,
+    drain_timeout_s: float = 1800,
     max_queued_requests: int = 4096,
     batch_dir: Path | None = None,
 ) -> None:
-    """Returns after SIGINT or SIGTERM. Raises StartupError, or EngineError if the engine dies."""
+    """Drains and returns after SIGINT or SIGTERM, and at once after a second.
+
+    Raises StartupError, or EngineError if the engine dies.
+    """
 
     async def main(listener: socket.socket) -> None:
         task = asyncio.current_task()
@@ -54,14 +67,27 @@ def serve_standalone(
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         engine = await AsyncEngine.start(config)
-        try:
-            service = Service(engine, max_queued_requests=max_queued_requests)
-            app = build_app(service, api_key=api_key, batch_dir=batch_dir)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(engine.close)
+            service = Service(
+                engine, max_queued_requests=max_queued_requests, traces_endpoint=traces_endpoint
+            )
+            stack.push_async_callback(service.close)
+            drain = Drain()
+            app = build_app(service, keys=keys, batch_dir=batch_dir, drain=drain)
+            server = _Server(app, ssl_certfile, ssl_keyfile)
             gc.freeze()  # A full collection would walk all of transformers while streams wait.
             sys.setswitchinterval(0.001)  # How long a busy thread can keep the loop waiting.
-            await _serve(app, service, listener)
-        finally:
-            await engine.close()
+            async with server.running(listener, engine) as (url, serving):
+                print(f"Serving {config.name} at {url}", flush=True)
+                with suppress(asyncio.CancelledError):
+                    while engine.healthy and not serving.done():
+                        await asyncio.wait([serving], timeout=0.5)
+                    raise EngineError("the engine has stopped; the log above says why")
+                task.uncancel()
+                log.info(DRAINING)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(drain.finish(), drain_timeout_s)
 
     with (
         bind(host, port) as listener,
@@ -72,35 +98,36 @@ def serve_standalone(
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, app: Any, ssl_certfile: str | None, ssl_keyfile: str | None) -> None:
+        settings = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # Longer than clients', so that they never reuse a closed one.
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+        )
+        super().__init__(settings)
+
     def capture_signals(self) -> Any:
         return nullcontext()  # uvicorn would raise the signal again before the engine is closed.
 
-
-async def _serve(app: Any, service: Service, listener: socket.socket) -> None:
-    """Runs until it is cancelled or the engine is gone."""
-    settings = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        ws="none",
-        backlog=_BACKLOG,
-        timeout_keep_alive=75,  # Longer than clients', so that they never reuse a closed socket.
-        timeout_graceful_shutdown=_GRACE_SECONDS + 2,
-    )
-    server = _Server(settings)
-    host, port = listener.getsockname()[:2]
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        while not (server.started or serving.done()):
-            await asyncio.sleep(0.01)
+    @asynccontextmanager
+    async def running(
+        self, listener: socket.socket, engine: AsyncEngine
+    ) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
+        """Gives its URL and its task."""
+        host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        print(f"Serving {service.engine.config.name} at http://{address}", flush=True)
-        while service.engine.healthy and not serving.done():
-            await asyncio.wait([serving], timeout=0.5)
-        raise EngineError("the engine has stopped; the log above says why")
-    finally:
-        server.should_exit = True
-        with suppress(asyncio.CancelledError):
-            await asyncio.wait([serving], timeout=_GRACE_SECONDS)
-        await service.engine.close()  # Ends the remaining streams with an error event.
-        await serving
+        serving = asyncio.create_task(self.serve([listener]))
+        try:
+            while not (self.started or serving.done()):
+                await asyncio.sleep(0.01)
+            yield f"{'https' if self.config.is_ssl else 'http'}://{address}", serving
+        finally:
+            self.should_exit = True
+            await engine.close()  # Ends the remaining streams with an error event.
+            await serving

@@ -6,7 +6,6 @@ import logging
 import os
 import pickle
 import tempfile
-import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -21,6 +20,7 @@ from engine.driver.watchdog import Probe, Watchdog
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
+from engine.frontend.pacing import Pacer
 from engine.protocol.commands import (
     STARTED,
     Abort,
@@ -37,8 +37,6 @@ from engine.protocol.pulse import Phase, Pulse
 log = logging.getLogger("quire")
 WATCH_SECONDS = 0.25
 FIRST_SIGN_TIMEOUTS = 10  # How many `hang_timeout_s` the driver's process may take to begin.
-UNPACED_SECONDS = 0.0005
-LONGEST_PAUSE_SECONDS = 0.025
 GONE = "the engine has stopped"
 
 
@@ -68,8 +66,7 @@ class AsyncEngine:
         self._orders.sndhwm = 0
         self._reports = zmq.asyncio.Socket(self._context, zmq.PULL)
         self._inboxes: dict[str, _Inbox] = {}
-        self._unhurried: set[_Inbox] = set()  # Those that `_pace` will wake.
-        self._has_unhurried = asyncio.Event()
+        self._pacer = Pacer()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._control_numbers = itertools.count(STARTED + 1)
         self._tasks: list[asyncio.Task[None]] = []
@@ -155,7 +152,7 @@ class AsyncEngine:
         await self._start_host(job)
         ready = self._answers[STARTED] = asyncio.get_running_loop().create_future()
         self._tasks = [
-            asyncio.create_task(work()) for work in (self._read, self._pace, self._watch)
+            asyncio.create_task(work()) for work in (self._read, self._pacer.run, self._watch)
         ]
         self._tasks[0].add_done_callback(lambda _: self._fail_all())
         try:
@@ -199,12 +196,10 @@ class AsyncEngine:
                 if inbox := self._inboxes.get(delta.request_id):
                     inbox.deltas.append(delta)
                     if inbox.is_flowing and not (delta.finish_reason or delta.error):
-                        self._unhurried.add(inbox)
+                        self._pacer.wake_soon(inbox.filled)
                     else:
                         inbox.is_flowing = True
                         inbox.filled.set()
-            if self._unhurried:
-                self._has_unhurried.set()
             answer = report.answer
             if answer and (future := self._answers.pop(answer.number, None)) and not future.done():
                 if answer.error is None:
@@ -212,22 +207,6 @@ class AsyncEngine:
                 else:
                     kind = RequestError if answer.refused else EngineError
                     future.set_exception(kind(answer.error))
-
-    async def _pace(self) -> None:
-        """Bunch the deltas of flowing streams, so that they take a third of the loop's time.
-
-        A loop that does nothing but write accepts one connection for each round of all streams.
-        """
-        while await self._has_unhurried.wait():
-            self._has_unhurried.clear()
-            start = time.monotonic()
-            inboxes, self._unhurried = self._unhurried, set()
-            for inbox in inboxes:
-                inbox.filled.set()
-            await asyncio.sleep(0)  # Their readers run,
-            await asyncio.sleep(0)  # and what they wrote is sent.
-            if (spent := time.monotonic() - start) > UNPACED_SECONDS:
-                await asyncio.sleep(min(2 * spent, LONGEST_PAUSE_SECONDS))
 
     async def _watch(self) -> None:
         probe = Probe(self._pulse)

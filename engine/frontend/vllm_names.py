@@ -24,8 +24,6 @@ INSTEAD = {
     "pipeline_parallel_size": "tensor_parallel_size, which can span nodes",
     "speculative_config": "prompt_lookup",
     "download_dir": "the Hub's own variable, HF_HUB_CACHE",
-    "ssl_certfile": "a TLS proxy in front",
-    "ssl_keyfile": "a TLS proxy in front",
 }
 
 

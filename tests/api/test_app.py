@@ -34,8 +34,9 @@ def unread_request(server, body):
 
 
 def figures(text):
+    same = ("model_name", "tenant")
     return {
-        (sample.name, *(value for key, value in sample.labels.items() if key != "model_name")): (
+        (sample.name, *(value for key, value in sample.labels.items() if key not in same)): (
             sample.value
         )
         for family in text_string_to_metric_families(text)

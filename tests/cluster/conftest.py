@@ -18,7 +18,7 @@ def _private_ray(ray_token):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", ray_token)
         patch.setenv("OMP_NUM_THREADS", "1")
-        for name in ("RAY_ADDRESS", "QUIRE_API_KEY", "PYTHONDONTWRITEBYTECODE"):
+        for name in ("RAY_ADDRESS", "QUIRE_API_KEY", "VLLM_API_KEY", "PYTHONDONTWRITEBYTECODE"):
             patch.delenv(name, raising=False)
         yield
 

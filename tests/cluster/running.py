@@ -186,13 +186,22 @@ def read_stream(server, body, on_token=lambda: None):
 
 def streams_through(server, bodies, fault):
     """Call `fault` once every stream has had a token. Returns each one's ending and tokens."""
+    return through(server, read_stream, bodies, fault)
+
+
+def through(server, read, bodies, fault):
+    """`read` each body at once, and call `fault`, if there is one, when all have begun."""
     started = [threading.Event() for _ in bodies]
     with ThreadPoolExecutor(len(bodies)) as pool:
         streams = [
-            pool.submit(read_stream, server, body, event.set)
+            pool.submit(read, server, body, event.set)
             for body, event in zip(bodies, started, strict=True)
         ]
-        assert all(event.wait(PATIENCE_S) for event in started)
-        assert not any(stream.done() for stream in streams), "make the streams longer"
-        fault()
+        for stream, event in zip(streams, started, strict=True):
+            stream.add_done_callback(lambda _, event=event: event.set())
+        if fault:
+            assert all(event.wait(PATIENCE_S) for event in started)
+            ended = [stream.result() for stream in streams if stream.done()]
+            assert not ended, "make the streams longer"
+            fault()
         return [stream.result() for stream in streams]

@@ -18,6 +18,8 @@ import ray
 from cluster import connect
 from cluster.ray_support.embedded import CLIENT_ATTEMPTS
 from engine import SamplingParams
+from tests.cluster.links import reset_link
+from tests.cluster.mixed import assert_same, joined, mixed_bodies, read_events
 from tests.cluster.running import (
     Running,
     environment,
@@ -29,12 +31,16 @@ from tests.cluster.running import (
     quire,
     read_stream,
     streams_through,
+    through,
 )
 from tests.servers import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 PROMPT = [5, 17, 200, 41, 9]
 STREAMS = [{"prompt": [*PROMPT, index], "max_tokens": 600} for index in range(32)]
+LENGTH = 250
+MIXED = mixed_bodies(32, LENGTH)
+TWO = ["--min-replicas", 2, "--hang-timeout-s", 8]
 PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 
 
@@ -147,35 +153,75 @@ def test_load_adds_replicas_and_nodes_and_no_request_fails(cluster, checkpoints)
     assert set(endings) == {("finished", 300, True)}
 
 
-@pytest.mark.fault
-@pytest.mark.parametrize("victim", ["worker", "replica", "node"])
-def test_no_stream_hangs_or_looks_finished_when_it_was_cut(cluster, victim):
-    cluster.serve(2, "--min-replicas", 2)
-    eventually(lambda: len(cluster.running.processes("ray::Rank")) == 2)
-    node = next(n for n in cluster.nodes() if any("Rank" in c.name() for c in n.children()))
-    titles = {"worker": "ray::Rank", "replica": "ray::ServeReplica"}
-    parts = {
-        title: c
-        for c in node.children()
-        for title in titles.values()
-        if title in c.name() + c.cmdline()[0]
-    }
-    # With only its raylet gone, a node's replica lives on for long enough to finish its streams.
-    targets = [node, *node.children(True)] if victim == "node" else [parts[titles[victim]]]
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    cluster.serve(2, *TWO)
+    return [joined(text) for text in through(cluster, read_events, MIXED, fault=None)]
 
-    def kill():
-        for target in targets:
+
+class Victim:
+    """The processes of one replica, on a node of its own."""
+
+    def __init__(self, cluster):
+        self.rank = cluster.running.processes("ray::Rank")[0]
+        self.node = self.rank.parent()
+        self.driver, self.replica = (
+            next(p for p in cluster.running.processes(title) if p.ppid() == self.node.pid)
+            for title in ("ray::DriverActor", "ray::ServeReplica")
+        )
+
+    def kill_node(self):
+        """With only its raylet gone, a replica lives on for long enough to finish its streams."""
+        for process in [self.node, *self.node.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                target.kill()
+                process.kill()
 
-    results = streams_through(cluster, STREAMS, kill)
-    endings = Counter(ending for ending, _ in results)
-    print(f"killed a {victim}:", endings)
-    assert all((ending == "finished") == (len(tokens) == 600) for ending, tokens in results)
-    assert endings.keys() <= {"finished", "cut", "error event"}
-    assert endings["finished"] == 32 if victim == "worker" else 0 < endings["finished"] < 32
-    eventually(lambda: not parts["ray::Rank"].is_running())
-    eventually(lambda: cluster.replicas() == 2 == len(cluster.running.processes("ray::Rank")), 600)
+
+RESTARTS, MOVES = "quire_worker_restarts_total", "quire_moved_requests_total"
+FAULTS = {  # With the figure that shows the recovery.
+    "kill a rank": (lambda victim: victim.rank.kill(), RESTARTS),
+    "stop a rank": (lambda victim: victim.rank.suspend(), RESTARTS),
+    "reset a link": (lambda victim: reset_link(victim.rank), RESTARTS),
+    "kill a driver": (lambda victim: victim.driver.kill(), MOVES),
+    "kill a replica": (lambda victim: victim.replica.kill(), MOVES),
+    "stop a replica": (lambda victim: victim.replica.suspend(), MOVES),
+    "kill a node": (Victim.kill_node, MOVES),
+    "send SIGTERM to a node": (lambda victim: victim.node.terminate(), None),
+}
+
+
+@pytest.mark.fault
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_stream_finishes_with_the_tokens_of_an_undisturbed_run(cluster, undisturbed, fault):
+    def is_whole():
+        reports = [report for model in client.status().values() for report in model.values()]
+        ranks = cluster.running.processes("ray::Rank")
+        return [report["ready"] for report in reports] == [True, True] and len(ranks) == 2
+
+    def python_tokens(_, seed, on_piece):
+        params = SamplingParams(seed=seed, max_tokens=LENGTH, ignore_eos=True)
+        pieces = client.stream(PROMPT, params)
+        return [token for piece in pieces for token in on_piece() or piece.outputs[0].token_ids]
+
+    def read(server, asked, on_event):
+        return (read_events if isinstance(asked, dict) else python_tokens)(server, asked, on_event)
+
+    strike, figure = FAULTS[fault]
+    with connect(cluster.address) as client:
+        eventually(is_whole, 600)
+        # A new replica's first grammar takes as long as a whole stream.
+        through(cluster, read_events, [body | {"max_tokens": 1} for body in MIXED], fault=None)
+        seeds = [0, 1, 2, 3]
+        wanted = through(cluster, python_tokens, seeds, fault=None)
+        victim, before = Victim(cluster), metric(cluster, figure)
+        got = through(cluster, read, MIXED + seeds, lambda: strike(victim))
+        for text, same in zip(got, undisturbed, strict=False):
+            assert_same(joined(text), same)
+        assert got[len(MIXED) :] == wanted
+        after = metric(cluster, figure)
+        assert not figure or any(after[name] > before.get(name, 0) for name in after)
+        eventually(lambda: not victim.rank.is_running() or victim.rank.status() == "zombie")
+        eventually(is_whole, 600)
 
 
 def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):

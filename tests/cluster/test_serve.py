@@ -112,21 +112,20 @@ def test_the_openai_client_gets_transformers_tokens(server, checkpoints):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole != ""
 
 
-def test_tokens_bypass_the_gateway_and_the_request_id_comes_once(server):
+def test_the_request_id_comes_once(server):
     body, headers = {"model": "main", "prompt": "Hi"}, {"X-Request-Id": "direct"}
     response = server.http.post("/v1/completions", json=body, headers=headers)
     assert response.headers["x-request-id"] == "direct"
-    assert "via=gateway" not in server.running.printed(r".* 200 .*id=direct.*\n")[0]
     assert server.http.get("/health", headers=headers).headers["x-request-id"] == "direct"
 
 
-def test_a_request_through_the_gateway_is_logged_once(server):
-    body = {"model": "main", "prompt": "Hi", "user": " " * 2**21}
-    server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "slow-way"})
+def test_a_request_is_logged_once_with_its_tokens(server):
+    body = {"model": "main", "prompt": PROMPT, "max_tokens": 2, "ignore_eos": True}
+    server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "counted"})
     server.http.get("/v1/models", headers={"X-Request-Id": "later"})
     server.running.printed("id=later")
-    server.running.printed("id=slow-way .*via=gateway")
-    assert server.running.output.count("id=slow-way") == 1
+    server.running.printed("id=counted outcome=ok prompt_tokens=5 completion_tokens=2")
+    assert server.running.output.count("id=counted") == 1
 
 
 @pytest.mark.parametrize("start", [b'{"model": "main",', b'\xef\xbb\xbf{"model": "main",'])
@@ -146,7 +145,7 @@ def test_refusals_have_openais_shape(server):
         assert re.search("JSON|object|model", response.json()["error"]["message"])
 
 
-def test_a_body_too_large_for_the_router_still_finds_its_model(server):
+def test_a_large_body_still_finds_its_model(server):
     body = json.dumps({"prompt": "Hi", "max_tokens": 1})[:-1] + " " * 2**21 + ', "model": "main"}'
     assert server.http.post("/v1/completions", content=body).json()["model"] == "main"
 
@@ -203,7 +202,7 @@ def test_a_request_wakes_a_model_which_then_sleeps_again(server, checkpoints):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("padding", [0, 2**21], ids=["direct", "through the gateway"])
+@pytest.mark.parametrize("padding", [0, 2**21], ids=["small", "large"])
 def test_a_disconnect_frees_the_pages(server, stream, padding):
     async def ask_and_leave():
         async with httpx.AsyncClient(headers=server.http.headers, timeout=PATIENCE_S) as http:
@@ -383,10 +382,10 @@ def test_new_weights_reach_ranks_and_replicas_that_start_later(server, client, c
 
     (replica,) = client.status()["main"]
     doomed = server.running.processes("ray::Rank")
-    ending = streams_through(
-        server, [ENDLESS | {"n": 1}], server.running.processes("ray::DriverActor")[0].kill
-    )[0][0]
-    assert ending == "error event"
+    body = {"model": "main", "prompt": PROMPT, "max_tokens": 600}
+    driver = server.running.processes("ray::DriverActor")[0]
+    ((ending, tokens),) = streams_through(server, [body], driver.kill)
+    assert (ending, len(tokens), tokens[:12]) == ("finished", 600, old)  # On its replacement.
     eventually(lambda: replica not in client.status()["main"])
     assert served() == (6, old)
     assert not any(process.is_running() for process in doomed)

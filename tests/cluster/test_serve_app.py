@@ -87,12 +87,13 @@ def test_without_haproxy_the_gateway_serves_several_models(checkpoints, tmp_path
     models = [{"model": model, "served_model_name": model[-1]} for model in checkpoints]
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(SMALL | {"models": models}))
     with quire_serve("--config", tmp_path / "c.yaml") as server:
-        assert "Without HAProxy" in server.running.output
+        assert not server.running.processes("haproxy")
         for model in checkpoints:
             assert tokens_of(server, model=model[-1]) == greedy_tokens(model, [5, 6], 5)
         (replica,) = server.running.processes("ServeReplica:quire-0")
-        body = {"model": "0", "prompt": "Hi", "max_tokens": 8000}
-        assert streams_through(server, [body], replica.kill)[0][0] == "error event"
+        body = {"model": "0", "prompt": "Hi", "max_tokens": 600}
+        ((ending, tokens),) = streams_through(server, [body], replica.kill)
+        assert (ending, len(tokens)) == ("finished", 600)
 
 
 @pytest.mark.slow

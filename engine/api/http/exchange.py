@@ -3,11 +3,13 @@
 import asyncio
 from urllib.parse import quote
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from engine.api.call import Call, Run
 from engine.api.errors import ApiError
-from engine.api.service import Call, Service
+from engine.api.http.gate import public_path, read_body
 
 _JSON = {"Content-Type": "application/json"}
 _EVENTS = {
@@ -17,13 +19,26 @@ _EVENTS = {
 }
 
 
-class Exchange(Response):
+async def exchange(run: Run, request: Request) -> Response:
+    """The body is parsed by `run`: within limits, and off the event loop if it is large."""
+    call = Call(
+        public_path(request.scope),
+        await read_body(request),
+        request.state.id,
+        request.state.tenant,
+        authorization=request.headers.get("authorization", "").encode("latin-1"),
+        traceparent=request.headers.get("traceparent", ""),
+    )
+    return _Exchange(run, call)
+
+
+class _Exchange(Response):
     """A response that does its work while it is being sent, so it can watch the connection."""
 
-    def __init__(self, service: Service, url: str, data: bytes, id: str) -> None:
+    def __init__(self, run: Run, call: Call) -> None:
         super().__init__()
-        self._service = service
-        self._call = Call(url, data, id)
+        self._run = run
+        self._call = call
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._respond(send))
@@ -42,17 +57,17 @@ class Exchange(Response):
 
         async def write(events: bytes) -> None:
             nonlocal is_open
-            if is_open:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            else:
+            if not is_open:
                 is_open = True
                 await self._start(send, 200, _EVENTS)
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
 
         self._call.write = write
         status = 200
         headers = _JSON
         try:
-            body = await self._service.run(self._call)
+            body = await self._run(self._call)
         except ApiError as error:
             # No [DONE] follows an error: a cut stream must not look finished.
             body = b"data: " + error.body + b"\n\n" if is_open else error.body
@@ -65,16 +80,19 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": body})
 
     async def _start(self, send: Send, status: int, headers: dict[str, str]) -> None:
-        if names := self._call.unknown_fields:
+        if names := self._call.tally.unknown_fields:
             headers = headers | {"X-Quire-Unknown-Fields": ", ".join(map(quote, names))}
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": status, "headers": raw})
 
     def _note(self) -> str:
-        note = f" outcome={self._call.outcome}"
-        if reply := self._call.reply:
-            note += f" prompt_tokens={reply.prompt_tokens}"
-            note += f" completion_tokens={reply.completion_tokens}"
+        tally = self._call.tally
+        note = f" outcome={tally.outcome}"
+        if tally.prompt_tokens is not None:
+            note += f" prompt_tokens={tally.prompt_tokens}"
+            note += f" completion_tokens={tally.completion_tokens}"
+        if self._call.moves:
+            note += f" moves={self._call.moves}"
         return note
 
 

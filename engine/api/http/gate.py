@@ -1,19 +1,21 @@
 """What every route needs from HTTP: the gate in front of it, a bounded body, and errors."""
 
-import hashlib
-import hmac
 import logging
 import re
 import time
 import uuid
+from contextlib import ExitStack
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.api.drain import Drain
 from engine.api.errors import ApiError, internal_error
 from engine.api.limits import MAX_BODY_BYTES
+from engine.api.tenants import Keys, RateLimits
+from engine.protocol.messages import DEFAULT_TENANT
 
 log = logging.getLogger("quire.requests")
 
@@ -23,15 +25,16 @@ _CLIENT_LEFT = 499  # nginx's status for it. It appears only in the log.
 
 
 class Gate:
-    """ASGI middleware: the API key, `X-Request-Id`, and one log line for each request.
+    """ASGI middleware: keys and their rates, the drain, `X-Request-Id`, and the log of requests.
 
-    Routes find the id in `request.state.id`, and may put words for the log in `request.state.note`,
-    or None where another process logs the request. A caller's `state["via"]` ends the line.
+    Routes find `id` and `tenant` in `request.state`, and may put words for the log in its `note`.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, drain: Drain) -> None:
         self._app = app
-        self._key = None if api_key is None else hashlib.sha256(api_key.encode()).digest()
+        self._keys = keys
+        self._drain = drain
+        self._rates = RateLimits()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -53,12 +56,12 @@ class Gate:
             await send(message)
 
         try:
-            if path == "/health" or self._admits(headers.get(b"authorization", b"")):
+            with ExitStack() as stack:
+                try:
+                    self._admit(scope, headers.get(b"authorization", b""), stack)
+                except ApiError as refusal:
+                    return await error_response(refusal)(scope, receive, send_with_id)
                 await self._app(scope, receive, send_with_id)
-            else:
-                message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
-                refusal = ApiError(401, message, code="invalid_api_key")
-                await error_response(refusal)(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except Exception:
@@ -67,18 +70,25 @@ class Gate:
             log.exception("a request failed")
             await error_response(internal_error())(scope, receive, send_with_id)
         finally:
-            if state["note"] is not None and not (path in _PROBES and status in (200, 503)):
+            if not (path in _PROBES and status in (200, 503)):
                 seconds = time.monotonic() - start
                 line = "%s %s %d %.3fs id=%s%s"
                 shown = quote(path[:200], errors="replace"), status, seconds, quote(id)
-                log.info(line, scope["method"], *shown, state["note"] + state.get("via", ""))
+                log.info(line, scope["method"], *shown, _named(state) + state["note"])
 
-    def _admits(self, authorization: bytes) -> bool:
-        if self._key is None:
-            return True
-        scheme, _, key = authorization.partition(b" ")
-        is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key)
-        return is_right and scheme.lower() == b"bearer"
+    def _admit(self, scope: Scope, authorization: bytes, stack: ExitStack) -> None:
+        path = public_path(scope)
+        if path != "/health":
+            scope["state"]["tenant"] = self._keys.admit(authorization)
+        if path != "/metrics":  # A drain can be watched to its end.
+            stack.enter_context(self._drain.admitting())
+        if scope["method"] == "POST" and path != "/health":
+            self._rates.spend(scope["state"]["tenant"])
+
+
+def _named(state: dict) -> str:
+    tenant = state.get("tenant")
+    return f" tenant={quote(tenant.name)}" if tenant and tenant.name != DEFAULT_TENANT else ""
 
 
 def public_path(scope: Scope) -> str:

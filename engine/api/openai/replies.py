@@ -15,6 +15,7 @@ import msgspec
 from engine.api.openai.schemas import Chat, Completion, Generation
 from engine.api.openai.scores import Echo, Offsets, ScoreWriter
 from engine.chat.reply import ReplyPlan
+from engine.frontend.journal import Opening
 from engine.protocol.messages import Delta, Request, Scores
 from engine.text.tokenizer import Tokenizer
 
@@ -37,9 +38,7 @@ class Reply(ABC):
         id: str,
         model: str,
     ) -> None:
-        self.requests = requests
         self.stream = body.stream
-        self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
         self.sequences = len(requests) * body.n
         self.first_token_time = math.inf
@@ -48,7 +47,6 @@ class Reply(ABC):
         self._prompt_k = body.prompt_logprobs
         self._with_ids = body.return_token_ids or tokenizer is None
         self._writer = ScoreWriter(tokenizer, body.return_tokens_as_token_ids)
-        self._places = {request.id: place for place, request in enumerate(requests)}
         self._cached_tokens: dict[int, int] = {}  # By prompt, as are the next two.
         self._prompt_scores: dict[int, Scores | None] = {}
         self._early: dict[int, list[Delta]] = defaultdict(list)
@@ -59,11 +57,23 @@ class Reply(ABC):
         self._head = {
             "id": self.ID_PREFIX + id,
             "object": self.CHUNK if self.stream else self.WHOLE,
-            "created": int(time.time()),
+            "created": 0,
             "model": model,
         }
-        self._event_head = b"data: " + encode(self._head)[:-1] + b',"choices":['
         self._event_tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
+        self.reopen(Opening(requests, created=int(time.time())))
+
+    @property
+    def opening(self) -> Opening:
+        return Opening(self.requests, self._created)
+
+    def reopen(self, opening: Opening) -> None:
+        """Before any delta: take over the requests and the time of another engine's reply."""
+        self.requests = opening.requests
+        self.prompt_tokens = sum(len(request.prompt) for request in self.requests)
+        self._places = {request.id: place for place, request in enumerate(self.requests)}
+        self._created = self._head["created"] = opening.created
+        self._event_head = b"data: " + encode(self._head)[:-1] + b',"choices":['
 
     def weight(self, deltas: Sequence[Delta]) -> int:
         """Roughly how many entries writing these deltas takes."""

@@ -1,0 +1,53 @@
+"""The API keys of a server: its single key, and those of its tenants' file."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from cluster.yaml_files import read_yaml
+from engine.api.tenants import NO_KEYS, Keys, Tenant
+from engine.errors import StartupError
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
+EXAMPLE = "as in `team: {key: SECRET}`"
+
+
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    key: str | list[str]  # Several, while one replaces another.
+    highest_priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
+    requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+def load_keys(single: str | None, path: str | None) -> Keys:
+    tenants = {single.strip(): Tenant()} if single else {}
+    for name, entry in _read_entries(path).items() if path else ():
+        tenant = Tenant(name, entry.highest_priority, entry.requests_per_minute)
+        keys = [entry.key] if isinstance(entry.key, str) else entry.key
+        if not keys or not all(key.strip() for key in keys):
+            raise StartupError(f"{path}: the key of {name} is empty; quote one that starts with #")
+        for key in map(str.strip, keys):
+            if tenants.setdefault(key, tenant) != tenant:
+                raise StartupError(f"{path}: {name} has the same key as {tenants[key].name}")
+    return Keys.of(tenants) if tenants else NO_KEYS
+
+
+def _read_entries(path: str) -> dict[str, _Entry]:
+    entries = read_yaml(path, is_secret=True)
+    if not entries or not isinstance(entries, dict):
+        raise StartupError(f"{path} must give each tenant's name with its key, {EXAMPLE}")
+    for number, (name, entry) in enumerate(entries.items(), 1):
+        if not NAME.fullmatch(name) or not isinstance(entry, dict):  # Either may be a key.
+            raise StartupError(
+                f"{path}: entry {number} needs a name of up to 64 letters, digits and _.@- "
+                f"and then its settings, {EXAMPLE}"
+            )
+    return {name: _checked(path, name, entry) for name, entry in entries.items()}
+
+
+def _checked(path: str, name: str, entry: dict[str, Any]) -> _Entry:
+    try:
+        fields = {field.replace("-", "_"): value for field, value in entry.items()}
+        return msgspec.convert(fields, _Entry, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path}: the entry of {name} is wrong: {error}") from None

@@ -1,0 +1,63 @@
+"""Runs a request on a replica, and moves it to another if that one is lost."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from cluster.link.client import Take
+from cluster.link.jobs import Job, Piece, Work
+from cluster.link.wire import LostError
+from engine.api.errors import ApiError
+from engine.errors import EngineError
+
+if TYPE_CHECKING:
+    from cluster.routing.model import Model
+
+MOST_LOSSES = 3
+RETRY_S = 0.25
+
+
+class Move:
+    """One request's way through the replicas. It holds the journal that lets a stream go on."""
+
+    def __init__(self, model: "Model", work: Work, text: bytes) -> None:
+        """`text` is what routing goes by."""
+        self.count = 0
+        self._model = model
+        self._work = work
+        self._text = text
+        self._journal: list[bytes] = []
+        self._lineage: str | None = None  # Of the weights that its tokens came from.
+
+    async def run(self, deliver: Take | None = None) -> Any:
+        """Returns the result. `deliver` gets each piece once, whichever replica it is from."""
+
+        async def take(pieces: list[Piece]) -> None:
+            self._journal += [entry for _, entry in pieces if entry]
+            assert deliver is not None
+            await deliver([part for part, _ in pieces])
+
+        with self._model.bans.guarding(self._work.fingerprint):
+            return await self._until_answered(take)
+
+    async def _until_answered(self, take: Take) -> Any:
+        while True:
+            member = await self._model.acquire(
+                self._text, self._lineage, is_accepted=self.count > 0
+            )
+            lineage = member.report.lineage
+            entries = len(self._journal)
+            try:
+                return await member.link.call(Job(self._work, self._journal, self.count), take)
+            except LostError:
+                self._count_loss(has_progressed=len(self._journal) > entries)
+                self._lineage = lineage if self._journal else None
+            except ApiError as refusal:
+                if refusal.status != 429 or not self.count:
+                    raise
+                await asyncio.sleep(RETRY_S)  # It was accepted once, so it waits for room.
+
+    def _count_loss(self, *, has_progressed: bool) -> None:
+        """The request itself may be the cause, and must not take one replica after another."""
+        self.count += 1
+        if self.count >= MOST_LOSSES or (self.count > 1 and not has_progressed):
+            raise EngineError(f"{self.count} replicas were lost while they ran this request")

@@ -1,0 +1,188 @@
+"""Requests that move between replicas, over real links to a real engine, without Ray."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from cluster.link.client import Link
+from cluster.link.jobs import Job, Prompt
+from cluster.link.server import LinkServer
+from cluster.link.wire import LostError
+from cluster.replica.answers import Answers
+from cluster.routing.bans import Bans
+from cluster.routing.mover import Move
+from cluster.routing.picker import Report
+from engine import SamplingParams
+from engine.api.call import Call
+from engine.api.errors import ApiError
+from engine.api.service import Service
+from engine.api.tenants import NO_KEYS
+from engine.errors import CrashError, EngineError
+from engine.frontend.pacing import Pacer
+from engine.protocol.commands import UpdateWeights
+from tests.cluster.mixed import assert_same, joined, mixed_bodies, route_of
+from tests.servers import EngineThread
+
+
+@pytest.fixture(scope="module")
+def thread(checkpoints):
+    with EngineThread(checkpoints[0]) as thread:
+        yield thread
+
+
+@asynccontextmanager
+async def linked(answer, **changes):
+    """A link to a server that runs `answer`. `changes` alter what the caller knows of it."""
+
+    async def locate():
+        return replace(server.endpoint, **changes)
+
+    server = LinkServer(answer)
+    await server.start("127.0.0.1")
+    pacer = Pacer()
+    pacing = asyncio.create_task(pacer.run())
+    link = Link(locate, pacer, on_up=lambda: None)
+    try:
+        yield link
+    finally:
+        link.retire()
+        pacing.cancel()
+        await server.close()
+
+
+async def until_up(link):
+    async with asyncio.timeout(60):
+        while not link.is_up:
+            await asyncio.sleep(0.01)
+
+
+class Replicas:
+    """A model whose replica is lost after each of `cuts` further pieces, and then replaced."""
+
+    def __init__(self, answer, cuts, on_loss=None):
+        self.bans = Bans()
+        self._answer = answer
+        self._cuts = list(cuts)
+        self._on_loss = on_loss
+
+    async def run(self, work):
+        """The move, its pieces and its result."""
+
+        async def keep(more):
+            pieces.extend(more)
+
+        pieces = []
+        async with linked(self._answer_until_cut) as self._link:
+            move = Move(self, work, b"")
+            return move, pieces, await move.run(keep)
+
+    async def acquire(self, text, lineage, is_accepted):
+        if is_accepted and self._on_loss:
+            await self._on_loss()
+        await until_up(self._link)
+        return SimpleNamespace(link=self._link, report=Report())
+
+    async def _answer_until_cut(self, job, emit):
+        left = self._cuts.pop(0) if self._cuts else -1
+
+        def emit_until_cut(piece):
+            nonlocal left
+            if left == 0:
+                raise asyncio.CancelledError
+            left -= 1
+            emit(piece)
+
+        try:
+            return await self._answer(job, emit_until_cut)
+        except asyncio.CancelledError:
+            emit.func.__self__.close()
+            raise
+
+
+def answerer(thread):
+    return Answers(Service(thread.engine), NO_KEYS).answer
+
+
+def call_of(body):
+    return Call(route_of(body), json.dumps(body).encode(), "id")
+
+
+def stream(thread, body, cuts=(), on_loss=None):
+    replicas = Replicas(answerer(thread), cuts, on_loss)
+    move, pieces, (last, _) = thread.run(replicas.run(call_of(body)))
+    assert move.count == len(cuts)
+    return b"".join([events for events, _ in pieces] + [last]).decode()
+
+
+@pytest.mark.parametrize("body", mixed_bodies(10, length=120), ids=lambda body: body["seed"])
+def test_a_moved_stream_says_what_an_undisturbed_one_says(thread, body):
+    wanted = joined(stream(thread, body))
+    assert wanted["completion_tokens"] >= 60
+    for cuts in ([1], [2], [4, 3]):  # The first piece only opens the stream.
+        assert_same(joined(stream(thread, body, cuts)), wanted)
+
+
+def test_an_unseeded_stream_keeps_its_length_and_its_grammar(thread):
+    body = mixed_bodies(6, length=120)[5] | {"seed": None, "guided_regex": "[a-f]{99}!"}
+    said = joined(stream(thread, body, [5]))
+    assert [said[choice, "text"][99:] for choice in (0, 1)] == ["!", "!"]
+
+
+def test_a_python_clients_stream_moves_too(thread):
+    def tokens(cuts):
+        params = SamplingParams(n=2, seed=1, max_tokens=200, ignore_eos=True)
+        replicas = Replicas(answerer(thread), cuts)
+        move, pieces, _ = thread.run(replicas.run(Prompt("Hello", params, stream=True)))
+        assert move.count == len(cuts)
+        assert [piece.finished for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+        assert len({piece.request_id for piece in pieces}) == 1
+        outputs = [output for piece in pieces for output in piece.outputs]
+        return [[t for o in outputs if o.index == index for t in o.token_ids] for index in (0, 1)]
+
+    assert tokens([2, 1]) == tokens([])
+
+
+@pytest.mark.parametrize("cuts", [[3, 1], [3, 3, 3]], ids=["no progress", "too many"])
+def test_a_request_that_loses_replica_after_replica_is_given_up(thread, cuts):
+    with pytest.raises(EngineError, match=f"{len(cuts)} replicas were lost"):
+        stream(thread, mixed_bodies(1, length=400)[0], cuts)
+
+
+def test_a_stream_does_not_go_on_with_other_weights(checkpoints):
+    async def update():
+        await thread.engine.control(UpdateWeights(checkpoints[1], 1))
+
+    with EngineThread(checkpoints[0]) as thread, pytest.raises(ApiError, match="weights"):
+        stream(thread, mixed_bodies(1, length=400)[0], [3], on_loss=update)
+
+
+def test_a_request_that_crashed_workers_reaches_no_other_replica():
+    async def crash(job, emit):
+        asked.append(job.work.content)
+        raise CrashError("it crashed the workers")
+
+    asked = []
+    replicas = Replicas(crash, cuts=[])
+    for prompt in ("poison", "poison", "other"):
+        with pytest.raises(CrashError):
+            asyncio.run(replicas.run(Prompt(prompt, None)))
+    assert asked == ["poison", "other"]
+
+
+@pytest.mark.parametrize("wrong", ["callers_password", "replicas_password"])
+def test_a_link_needs_both_passwords(wrong):
+    async def answer(job, emit):
+        return "answered"
+
+    async def ask(**changes):
+        async with linked(answer, **changes) as link:
+            await (asyncio.sleep(0.5) if changes else until_up(link))
+            return await link.call(Job(Prompt("", None), [], 0), take=None)
+
+    assert asyncio.run(ask()) == "answered"
+    with pytest.raises(LostError):
+        asyncio.run(ask(**{wrong: bytes(32)}))

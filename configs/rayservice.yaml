@@ -58,7 +58,7 @@ spec:
                 - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
                   value: |-
                     leastconn
-                    option httpclose
+                    no option splice-request
                     option srvtcpka
                     srvtcpka-idle 10s
                     srvtcpka-intvl 5s

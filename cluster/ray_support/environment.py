@@ -35,8 +35,8 @@ HAPROXY = {
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "\n".join(
         [
             "leastconn",
-            # An old process would refuse a reused connection's request for a new replica.
-            "option httpclose",
+            # After splicing a body, HAProxy 2.8 no longer sees that its client has left.
+            "no option splice-request",
             # Without probes, a stream from a node that has vanished would never end.
             "option srvtcpka",
             "srvtcpka-idle 10s",
@@ -44,7 +44,7 @@ HAPROXY = {
             "srvtcpka-cnt 3",
         ]
     ),
-    # The router must hear that a replica has left before HAProxy does.
+    # A router must hear that a gateway has left before HAProxy does.
     "RAY_SERVE_HAPROXY_BROADCAST_COALESCE_S": "0.5",
     "RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S": "60",
     "RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE": str(2**20),

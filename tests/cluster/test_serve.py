@@ -204,10 +204,15 @@ def test_a_request_wakes_a_model_which_then_sleeps_again(server, checkpoints):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("padding", [0, 2**21], ids=["small", "large"])
 def test_a_disconnect_frees_the_pages(server, stream, padding):
+    async def late(body):
+        await asyncio.sleep(0.1)  # A proxy treats a body that comes after its headers differently.
+        yield body
+
     async def ask_and_leave():
         async with httpx.AsyncClient(headers=server.http.headers, timeout=PATIENCE_S) as http:
-            body = " " * padding + json.dumps(ENDLESS | {"stream": stream})
-            asking = asyncio.create_task(http.post(f"{server.url}/v1/completions", content=body))
+            body = b" " * padding + json.dumps(ENDLESS | {"stream": stream}).encode()
+            sent = {"content": late(body), "headers": {"Content-Length": str(len(body))}}
+            asking = asyncio.create_task(http.post(f"{server.url}/v1/completions", **sent))
             await asyncio.to_thread(eventually, lambda: not is_idle(server))
             asking.cancel()
 

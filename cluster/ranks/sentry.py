@@ -30,8 +30,11 @@ def post_sentry(link: socket.socket) -> tuple[Pulse, subprocess.Popen[bytes]]:
         sentry = subprocess.Popen(
             [sys.executable, "-P", "-c", program, pulse.path, str(link.fileno())],
             stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             pass_fds=[link.fileno()],
         )
+    assert sentry.stdout is not None
+    sentry.stdout.readline()  # Or the time that it takes to start would count as silence.
     return pulse, sentry
 
 
@@ -47,5 +50,6 @@ def main() -> None:
     selector.register(link, selectors.EVENT_READ)
     selector.register(sys.stdin, selectors.EVENT_READ)  # It wakes only when the rank has ended.
     with suppress(OSError):
+        print("posted", flush=True)
         while all(key.fileobj is link for key, _ in selector.select()) and link.recv(len(QUESTION)):
             link.sendall(bytes([probe.look()]))

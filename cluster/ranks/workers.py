@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from socket import socket
 from typing import Any
 
@@ -88,9 +88,9 @@ class RayWorkers:
                 steps = [attempt.enter_context(_reach(each.steps)) for each in introductions]
                 sentries = [attempt.enter_context(_reach(each.sentry)) for each in introductions]
             self._channels = [Channel(link, spin=setup.device == "cuda") for link in steps]
+            _gather([rank.accept.remote() for rank in ranks], _deadline(FIRST_ANSWER_S))
             self._roll_call = RollCall(sentries, setup.config.hang_timeout_s, pulse)
 
-            self._await([rank.accept.remote() for rank in ranks])
             places = [each.place for each in introductions]
             self._await([rank.choose_gpu.remote(places) for rank in ranks])
             store = ranks[0].open_store.remote() if len(ranks) > 1 else None
@@ -168,7 +168,8 @@ class RayWorkers:
         try:
             return _gather(calls, lambda: self._roll_call.take(step_is_due=False))
         except LinkBroken:
-            _gather(calls, _deadline(EXPLANATION_S, BROKEN_LINK))
+            with suppress(WorkersLost):
+                _gather(calls, _deadline(EXPLANATION_S))
             raise WorkersLost(BROKEN_LINK) from None
 
 
@@ -202,14 +203,14 @@ def _place_ranks(
                 attempt.callback(ray.kill, rank)
             calls = [rank.introduce.remote(here, folder) for rank in ranks]
             try:
-                introductions = _gather(calls, _deadline(patience_s, f"silent for {patience_s} s"))
+                introductions = _gather(calls, _deadline(patience_s))
             except RayError as error:
                 if time.monotonic() > deadline:
                     raise
                 logger.warning("A worker did not start (%s); trying again", type(error).__name__)
             except WorkersLost as loss:
                 if patience_s > PLACEMENT_TIMEOUT_S:
-                    raise StartupError(f"a worker did not start: it was {loss}") from None
+                    raise StartupError(f"a worker did not start: {loss}") from None
                 logger.warning("A worker did not start (%s); trying again", loss)
                 patience_s *= 2
                 deadline = time.monotonic() + NODE_LOSS_S
@@ -253,12 +254,12 @@ def _gather(calls: list[ray.ObjectRef], watch: Watch) -> list[Any]:
     return ray.get(calls)
 
 
-def _deadline(seconds: float, reason: str) -> Watch:
+def _deadline(seconds: float) -> Watch:
     end = time.monotonic() + seconds
 
     def watch() -> None:
         if time.monotonic() > end:
-            raise WorkersLost(reason)
+            raise WorkersLost(f"no answer came in {seconds:g} s")
 
     return watch
 

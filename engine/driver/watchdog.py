@@ -131,8 +131,8 @@ class Watchdog:
         if silent_s >= self._overdue_s:
             return f"{names[self._silent_s.index(silent_s)]} has not answered for {silent_s:.0f} s"
         return (
-            f"a step has made no progress for {self._waited_s:.0f} s; "
-            "if one can take this long, raise hang_timeout_s"
+            f"the work has made no progress for {self._waited_s:.0f} s; "
+            "if a step can take this long, raise hang_timeout_s"
         )
 
     @property

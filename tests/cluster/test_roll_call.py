@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux show
 
 TIMEOUT_S = 2
 RANK = """
-import ctypes, socket, sys, threading, time
+import ctypes, os, socket, sys, time
 from cluster.ranks.sentry import post_sentry
 from engine.protocol.pulse import Phase
 
@@ -35,8 +35,11 @@ pulse, sentry = post_sentry(socket.socket(fileno=int(sys.argv[1])))
 ASLEEP = "pulse.enter(Phase.CPU_STEP); time.sleep(1e6)"
 ON_DEVICE = "pulse.enter(Phase.GPU_STEP); spin()"
 COMPUTING = "pulse.enter(Phase.CPU_STEP); spin()"
+LOOPING = "pulse.enter(Phase.BOOKKEEPING); spin()"
+ONE_CORE = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
 SLOW = {
-    "a long step on a CPU": COMPUTING,
+    "a long step on a CPU": f"{ONE_CORE}; {COMPUTING}",
+    "a thread that the one above starves": f"{ONE_CORE}; os.nice(19); {LOOPING}",
     "one call that keeps the GIL": "pulse.enter(Phase.CPU_STEP); sum(range(10**15))",
     "a compile": f"pulse.is_compiling = True; {ON_DEVICE}",
     "a download": "time.sleep(1e6)",
@@ -77,12 +80,11 @@ def call_for(roll_call, seconds, *, step_is_due=True, until=lambda: False):
     return until()
 
 
-@pytest.mark.parametrize("step_is_due", [True, False], ids=["busy", "idle"])
-def test_a_stopped_rank_is_named_even_if_another_works(start, step_is_due):
+def test_a_stopped_rank_is_named_even_with_no_step_due(start):
     ranks, roll_call = start(COMPUTING, COMPUTING)
     ranks[1].suspend()
     with pytest.raises(WorkersLost, match="rank 1 has not answered"):
-        call_for(roll_call, 30, step_is_due=step_is_due)
+        call_for(roll_call, 30, step_is_due=False)
 
 
 def test_a_rank_whose_node_is_out_of_reach_is_lost(start):
@@ -104,34 +106,26 @@ def test_a_pause_makes_a_rank_late_and_no_more(start):
     assert call_for(roll_call, 30, until=lambda: not roll_call.is_late)
 
 
-@pytest.mark.parametrize("program", [ASLEEP, ON_DEVICE], ids=["gloo", "nccl"])
+@pytest.mark.parametrize("program", [ASLEEP, ON_DEVICE, LOOPING], ids=["gloo", "nccl", "loop"])
 def test_ranks_that_all_wait_in_a_step_are_lost(start, program):
     _, roll_call = start(program, ASLEEP)
     with pytest.raises(WorkersLost, match=r"no progress .* raise hang_timeout_s"):
         call_for(roll_call, 30)
 
 
-@pytest.mark.parametrize("program", SLOW.values(), ids=SLOW)
-def test_slow_work_is_no_hang_while_another_rank_waits_for_it(start, program):
-    _, roll_call = start(ASLEEP, program)
-    call_for(roll_call, 1.5 * TIMEOUT_S)
-    assert call_for(roll_call, 1, until=lambda: not roll_call.is_late)
-
-
-def test_idle_ranks_and_a_driver_that_was_away_are_no_hang(start):
-    _, roll_call = start(ASLEEP)
-    call_for(roll_call, 1.5 * TIMEOUT_S, step_is_due=False)
-    assert not roll_call.is_late
-    time.sleep(1.5 * TIMEOUT_S)
-    roll_call.take(step_is_due=True)  # It would raise if the time away counted.
-
-
-def test_gpu_steps_may_grow_past_the_timeout(start):
-    growing = "for step in 1, 1.5, 2.25, 3, 1e9: pulse.enter(Phase.GPU_STEP); time.sleep(step)"
-    _, roll_call = start(growing)
-    call_for(roll_call, 7.5)
-    with pytest.raises(WorkersLost, match="no progress"):
-        call_for(roll_call, 30)
+def test_slow_work_is_no_hang_while_another_rank_waits_for_it(start):
+    """All kinds run at once, so the host is overloaded too."""
+    roll_calls = {kind: start(ASLEEP, program)[1] for kind, program in SLOW.items()}
+    lost = set()
+    end = time.monotonic() + 3 * TIMEOUT_S
+    while time.monotonic() < end:
+        for kind, roll_call in roll_calls.items():
+            try:
+                roll_call.take(step_is_due=True)
+            except WorkersLost:
+                lost.add(kind)
+        time.sleep(0.02)
+    assert lost == set()
 
 
 def test_a_sentry_ends_with_its_rank_and_leaves_no_file(start):

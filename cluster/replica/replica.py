@@ -19,7 +19,7 @@ from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
 from cluster.routing.picker import Report
 from cluster.settings import ModelConfig
-from cluster.weights import Version, read_version, write_version
+from cluster.weights import Version, agree_on_commits, read_version, write_version
 from engine.api.app import build_app
 from engine.api.drain import Drain
 from engine.api.service import Service
@@ -46,9 +46,10 @@ class Replica(OwnApp):
     ) -> None:
         show_logs()
         bind_to_node_address()
+        config = await asyncio.to_thread(agree_on_commits, origin, model.engine)
         self._model = model
         self._origin = origin
-        self._engine = await AsyncEngine.start(model.engine, ActorHost(), device=device)
+        self._engine = await AsyncEngine.start(config, ActorHost(), device=device)
         self._service = Service(
             self._engine,
             max_queued_requests=model.replicas.max_queued_requests,

@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--model", default=SMALL_MODEL, help=f"a local copy of {SMALL_MODEL}")
+    parser.addoption("--eight-of-each", action="store_true", help="at every limit; it is slow")
 
 
 def pytest_collection_modifyitems(items):

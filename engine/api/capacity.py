@@ -1,11 +1,18 @@
-"""How much work one engine's queue takes before it answers 429."""
+"""How much work one engine takes: what its queue holds, and which heavy requests may start."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from engine.api.errors import ApiError
-from engine.api.limits import MAX_HELD_BYTES, MAX_HELD_SEQUENCES
+from engine.api.limits import (
+    HEAVY_BYTES,
+    MAX_HELD_BYTES,
+    MAX_HELD_SEQUENCES,
+    MAX_ROOM_SECONDS,
+    ROOM_BYTES,
+)
 
 
 class Capacity:
@@ -30,3 +37,35 @@ class Capacity:
             yield
         finally:
             self._held.subtract(amounts)
+
+
+class Room:
+    """The memory that heavy requests share. They wait for it in order, and light ones never do."""
+
+    def __init__(self) -> None:
+        self._free = ROOM_BYTES
+        self._first_in_line = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def taking(self, footprint: int) -> AsyncIterator[None]:
+        """One that needs more than all of it runs alone."""
+        size = min(footprint, ROOM_BYTES) if footprint > HEAVY_BYTES else 0
+        if size:
+            await self._take(size)
+        try:
+            yield
+        finally:
+            self._free += size
+            self._freed.set()
+
+    async def _take(self, size: int) -> None:
+        try:
+            async with asyncio.timeout(MAX_ROOM_SECONDS), self._first_in_line:
+                while self._free < size:
+                    self._freed.clear()
+                    await self._freed.wait()
+                self._free -= size
+        except TimeoutError:  # A stream whose reader has stalled keeps its room.
+            message = "other large requests have the memory that this one needs; try again later"
+            raise ApiError(429, message, code="queue_full") from None

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine.api.call import Call, answer_line
-from engine.api.capacity import Capacity
+from engine.api.capacity import Capacity, Room
 from engine.api.errors import ApiError, as_api_error, internal_error, unknown_model
 from engine.api.metrics import Metrics
 from engine.api.openai.models import model_card
@@ -42,6 +42,9 @@ ROUTES: dict[str, type[Body]] = {
 # Work below these sizes takes under a millisecond, and stays on the event loop.
 _SMALL_BODY = 2048
 _SMALL_REPLY = 512
+# Work above these takes many times its size in memory, so it is done one at a time.
+_HUGE_BODY = 2**19
+_HUGE_REPLY = 2**18
 _BATCH_PRIORITY = 2**32  # Behind every priority that a body can ask for.
 _MOST_NAMES_LOGGED = 1000
 
@@ -65,12 +68,15 @@ class Service:
 
             self._traces = traces.Traces(traces_endpoint, engine.config.name)
         self._capacity = Capacity(engine.limits.max_num_seqs + max_queued_requests)
+        self._room = Room()
+        self._reading_huge_body = asyncio.Lock()
         self._translator = Translator(engine.config, engine.intake)
         self._card = model_card(engine.config.name, engine.intake.max_model_len)
         self._names_logged: set[str] = set()
         # Apart, so that slow grammars and huge bodies can't take every thread from plain requests.
         self._quick = ThreadPoolExecutor(8, "quire-quick")
         self._slow = ThreadPoolExecutor(8, "quire-slow")
+        self._huge_replies = ThreadPoolExecutor(1, "quire-huge")
 
     def card(self) -> dict[str, Any]:
         """The model's entry in /v1/models."""
@@ -117,8 +123,25 @@ class Service:
     async def _answer(self, call: Call) -> bytes:
         if call.url not in ROUTES:
             raise ApiError(404, f"there is no route {call.url!r:.100}")
-        is_huge = len(call.data) > 256 * _SMALL_BODY
-        pool = self._slow if is_huge else self._quick if len(call.data) > _SMALL_BODY else None
+        async with self._reading_huge_body if len(call.data) > _HUGE_BODY else nullcontext():
+            reply = await self._read(call)
+        if not isinstance(reply, Reply):
+            return reply
+        sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
+        reply.requests = [replace(request, **sender) for request in reply.requests]
+        call.tally.prompt_tokens = reply.prompt_tokens
+        with self._holding(call, sequences=reply.sequences):
+            async with self._room.taking(reply.footprint):
+                result = await (self._stream if reply.stream else self._collect)(call, reply)
+        if not call.moves:  # Its times are those of two machines.
+            call.first_token_time = reply.first_token_time
+            self.metrics.observe(call, tokens=reply.completion_tokens / reply.sequences)
+        return result
+
+    async def _read(self, call: Call) -> Reply | bytes:
+        """What the engine is to generate, or the whole answer if that needs no engine."""
+        size = len(call.data)
+        pool = self._slow if size > _HUGE_BODY else self._quick if size > _SMALL_BODY else None
         body = await _run(pool, parse, call.data, ROUTES[call.url])
         call.data = b""  # A queued request shouldn't hold its body twice.
         self._note_unknown_fields(call, body)
@@ -143,16 +166,7 @@ class Service:
         else:
             translate = self._translator.completion
         with blaming(body):
-            reply = await _run(pool, translate, body, body.request_id or call.id)
-        sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
-        reply.requests = [replace(request, **sender) for request in reply.requests]
-        call.tally.prompt_tokens = reply.prompt_tokens
-        with self._holding(call, sequences=reply.sequences):
-            result = await (self._stream if reply.stream else self._collect)(call, reply)
-        if not call.moves:  # Its times are those of two machines.
-            call.first_token_time = reply.first_token_time
-            self.metrics.observe(call, tokens=reply.completion_tokens / reply.sequences)
-        return result
+            return await _run(pool, translate, body, body.request_id or call.id)
 
     def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
         """Batch lines don't count: their runner bounds them, and they must not crowd users out."""
@@ -187,7 +201,10 @@ class Service:
         return journal.remaining()
 
     def _pool_for(self, reply: Reply, deltas: list[Delta]) -> ThreadPoolExecutor | None:
-        return self._quick if reply.weight(deltas) > _SMALL_REPLY else None
+        weight = reply.weight(deltas)
+        if weight > _HUGE_REPLY:
+            return self._huge_replies
+        return self._quick if weight > _SMALL_REPLY else None
 
     def _note_unknown_fields(self, call: Call, body: Body) -> None:
         call.tally.unknown_fields = [name[:64] for name in body.unknown_fields()[:16]]

@@ -1,7 +1,8 @@
 """The front end's tokenizer: text to ids and back, and conversations to text."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
-from engine.text import chat
+from engine.text import chat, windows
 from engine.text.spelling import spelling_of
 
 
@@ -88,12 +89,23 @@ class Tokenizer:
         return self._spelling[id]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
-        except (TypeError, UnicodeError) as error:
-            raise RequestError("the prompt is not valid Unicode text", "prompt") from error
+        with _refusing_bad_text():
+            (encoding,) = self._backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        return encoding.ids
+
+    def encode_in_parts(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """The ids of `encode`, with memory for one part of the text at a time."""
+        if len(text) <= windows.WINDOW:
+            yield self.encode(text, add_special_tokens)
+            return
+        sample = self._backend.encode("a", add_special_tokens=add_special_tokens)
+        own = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
+        yield sample.ids[: own[0]]
+        with _refusing_bad_text():
+            yield from windows.encode_in_windows(self._backend, text)
+        yield sample.ids[own[-1] + 1 :]
 
     def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode` begins in the text. A BOS or EOS takes no room."""
@@ -140,6 +152,14 @@ class Tokenizer:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+
+
+@contextmanager
+def _refusing_bad_text() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, UnicodeError) as error:
+        raise RequestError("the prompt is not valid Unicode text", "prompt") from error
 
 
 def read_template(setting: str | None) -> str | None:

@@ -63,6 +63,9 @@ def test_the_stated_limits_are_the_enforced_ones():
         "Fields of the body, or of one message": limits.MAX_FIELDS,
         "Prompts": limits.MAX_PROMPTS,
         "Prompts times `n`": limits.MAX_SEQUENCES,
+        "Tokens in all prompts": limits.MAX_PROMPT_TOKENS,
+        "Prompt scores among those": limits.MAX_PROMPT_SCORES,
+        "Choices times the characters of their grammar": limits.MAX_GRAMMAR_COPIES,
         "Messages": limits.MAX_MESSAGES,
         "Characters for `/tokenize`": limits.MAX_TOKENIZE_CHARACTERS,
         "`n`": params.MAX_CHOICES,
@@ -78,6 +81,7 @@ def test_the_stated_limits_are_the_enforced_ones():
     expected = {name: f"{count:,}" for name, count in counts.items()} | {
         "Body": f"{limits.MAX_BODY_BYTES >> 20} MiB",
         "Bytes in their bodies": f"{limits.MAX_HELD_BYTES >> 20} MiB",
+        "Echoed text in all choices, as JSON": f"{limits.MAX_ECHO_BYTES >> 20} MiB",
         "Uploaded file": f"{limits.MAX_UPLOAD_BYTES >> 30} GiB",
         "Time in the chat template": f"{MAX_TEMPLATE_SECONDS:g} s",
         "Processor time to compile a constraint": f"{grammar_limits.COMPILE_SECONDS:g} s",

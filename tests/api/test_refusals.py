@@ -15,6 +15,7 @@ from engine.errors import RequestError
 from tests.servers import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
+MANY_ARGUMENTS = {"function": {"name": "f", "arguments": "[]," * 2_000_001}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 BAD_PATTERN = {"name": "t", "strict": True, "schema": {"type": "string", "pattern": "^[a-z"}}
 
@@ -36,6 +37,17 @@ REFUSED = [
     ({"prompt": ["a"] * (limits.MAX_PROMPTS + 1)}, "prompt", "4,096"),
     ({"prompt": ["a"] * 5, "n": 4096}, "n", "16,384"),
     ({"prompt": [5] * 8000, "n": 4096, "echo": True}, "prompt", "16,000,000"),
+    ({"prompt": [5] * 8000, "n": 24, "prompt_logprobs": 20}, "prompt", "4,000,000"),
+    ({"prompt": [5] * 8000, "n": 12, "prompt_logprobs": 20, "echo": True, "logprobs": 20},
+     "prompt", "4,000,000"),
+    ({"prompt": [1] * 3000, "n": 4096, "echo": True}, "echo", "134,217,728"),
+    ({"messages": [{"role": "assistant", "content": "a" * 4_000_000}], "echo": True, "n": 800,
+      "truncate_prompt_tokens": 8}, "echo", "134,217,728"),
+    ({"messages": [{"role": "assistant", "content": "\0" * 40_000}], "echo": True, "n": 800,
+      "truncate_prompt_tokens": 8}, "echo", "134,217,728"),
+    ({"guided_choice": ["a" * 70_000], "n": 4096}, "n", "268,435,456"),
+    ({"messages": HI, "guided_choice": ["a" * 70_000], "n": 4096}, "n", "268,435,456"),
+    ({"messages": [{"role": "assistant", "tool_calls": [MANY_ARGUMENTS]}]}, "messages", "commas"),
     ({"max_tokens": 8192}, "max_tokens", "8192"),
     ({"max_tokens": -1}, "max_tokens", "at least 0"),
     ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
@@ -174,6 +186,13 @@ def test_a_refusal_renders_little_of_a_huge_conversation(request, monkeypatch, n
     assert (error["param"], str(context) in error["message"]) == ("messages", True)
     assert 0 < sum(counts) < 200
     assert server.ask(**body, truncate_prompt_tokens=50)["usage"]["prompt_tokens"] == 50
+
+
+def test_the_tokens_of_all_prompts_are_bounded(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROMPT_TOKENS", 20)
+    assert server.ask(prompt=["a" * 10] * 2, max_tokens=1)["usage"]["prompt_tokens"] == 20
+    error = error_of(server.post(prompt=["a" * 10] * 2 + ["a"]), 400)
+    assert (error["param"], "limit is 20" in error["message"]) == ("prompt", True)
 
 
 def test_a_huge_conversation_that_the_template_cuts_down_is_answered(server, monkeypatch):

@@ -15,6 +15,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from engine.api.openai import schemas
+from engine.api.openai.footprint import Repeats
 from engine.api.openai.replies import CompletionReply
 from engine.api.openai.scores import Echo
 from engine.params import SamplingParams
@@ -308,7 +309,7 @@ def test_choices_appear_in_order_and_with_their_echo_whichever_is_ready_first(se
     body = schemas.Completion(prompt=[[5, 6]] * 2, n=2, echo=True, logprobs=0, stream=True)
     params = SamplingParams(n=2, logprobs=0, prompt_logprobs=0)
     requests = [server.service.engine.intake.request(ids, params) for ids in body.prompt]
-    reply = CompletionReply(body, requests, None, "id", NAME, [Echo("A"), Echo("B")])
+    reply = CompletionReply(body, requests, None, "id", NAME, Repeats(), [Echo(b"A"), Echo(b"B")])
     events = b""
     for place, choice in [(1, 1), (1, 0), (0, 1), (0, 0)]:
         scores = None if choice else Scores(0, np.array([(6, -1 - place, 1)], SCORE).tobytes())

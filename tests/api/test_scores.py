@@ -1,5 +1,6 @@
 """Log-probabilities over HTTP, against transformers."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -150,5 +151,5 @@ def test_minus_infinity_is_written_as_a_number():
     assert writer.completion(scores, 1)["top_logprobs"] == [
         {"token_id:5": -0.5, "token_id:4": -9999}
     ]
-    assert writer.chat(scores, 1)["content"][0].logprob == -9999
+    assert json.loads(bytes(writer.chat(scores, 1)["content"][0]))["logprob"] == -9999
     assert b'"logprob":-9999' in bytes(writer.prompt(scores, 0)[1])

@@ -1,14 +1,16 @@
 """The tokenizer and its chat templates, against transformers."""
 
+import random
+
 import pytest
 import tokenizers
 import transformers
 
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
-from engine.text import chat
+from engine.text import chat, windows
 from engine.text.tokenizer import Tokenizer
-from tests.tiny import tiny_tokenizer
+from tests.tiny import BOS, EOS, tiny_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -121,3 +123,45 @@ def test_token_starts_point_into_a_text_that_the_tokenizer_changes(trims):
     pairs = zip(tokenizer.encode(text), tokenizer.token_starts(text, True), strict=True)
     named = [(tokenizer.token_texts[id], start) for id, start in pairs]
     assert named == [("<u>", 0), ("H", 4), ("é", 5), (" the", 7), ("<u>", 11), ("X", 16)]
+
+
+def grouping_digits_from_the_right():
+    pretrained = tiny_tokenizer()
+    backend = pretrained.backend_tokenizer
+    vocabulary = backend.get_vocab() | {"11": 285, "111": 286}
+    backend.model = tokenizers.models.BPE(vocabulary, [("1", "1"), ("11", "1")])
+    groups = tokenizers.Regex(r"\d{1,3}(?=(?:\d{3})*\b)")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [tokenizers.pre_tokenizers.Split(groups, "isolated"), backend.pre_tokenizer]
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{BOS} $A {EOS}", special_tokens=[(BOS, 0), (EOS, 2)]
+    )
+    return Tokenizer(pretrained)
+
+
+@pytest.mark.parametrize("kind", ["real", "digits"])
+def test_a_text_has_the_same_tokens_in_parts_as_whole(real_model, monkeypatch, kind):
+    monkeypatch.setattr(windows, "WINDOW", 1023)
+    monkeypatch.setattr(windows, "MARGIN", 96)
+    is_real = kind == "real"
+    tokenizer = (
+        Tokenizer.load(EngineConfig(model=real_model))
+        if is_real
+        else grouping_digits_from_the_right()
+    )
+    pieces = ["the ", "a", " ", "\n", " \n", "1", "世界", "🙂", "é", EOS, "-", "ab", "\u3000"]
+    draw = random.Random(0)
+    for _ in range(2):
+        text = "".join(draw.choice(pieces) * draw.choice([1, 2, 7, 40, 1501]) for _ in range(150))
+        for special in (False, True):
+            parts = list(tokenizer.encode_in_parts(text, special))
+            assert len(parts) > 10
+            assert [id for part in parts for id in part] == tokenizer.encode(text, special)
+
+
+def test_a_run_that_fits_no_window_is_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr(windows, "MAX_WINDOW_BYTES", 2**17)
+    assert sum(map(len, tokenizer.encode_in_parts("a" * 2**18, False))) == 2**18
+    with pytest.raises(RequestError, match="run of spaces"):
+        list(tokenizer.encode_in_parts(" " * 2**18, False))

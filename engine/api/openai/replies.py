@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from engine.api.openai.footprint import Repeats, footprint
 from engine.api.openai.schemas import Chat, Completion, Generation
 from engine.api.openai.scores import Echo, Offsets, ScoreWriter
 from engine.chat.reply import ReplyPlan
@@ -21,6 +22,7 @@ from engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
+_ENTRY_BYTES = 64
 
 
 class Reply(ABC):
@@ -37,8 +39,11 @@ class Reply(ABC):
         tokenizer: Tokenizer | None,
         id: str,
         model: str,
+        repeats: Repeats,
     ) -> None:
         self.stream = body.stream
+        self.footprint = footprint(requests, repeats)
+        self._repeated_bytes = repeats.size
         self.completion_tokens = 0
         self.sequences = len(requests) * body.n
         self.first_token_time = math.inf
@@ -80,11 +85,8 @@ class Reply(ABC):
         entries = len(deltas)
         if self._k is not None:
             entries += (1 + self._k) * sum(len(delta.token_ids) for delta in deltas)
-        prompt_k = self.requests[0].params.prompt_logprobs
-        if prompt_k is not None and self._opened < self.sequences:
-            entries += (1 + prompt_k) * self.prompt_tokens
-        elif prompt_k is not None:
-            entries += sum(len(d.prompt_scores.data) for d in deltas if d.prompt_scores)
+        if self._opened < self.sequences or any(delta.prompt_scores for delta in deltas):
+            entries += self._repeated_bytes // _ENTRY_BYTES
         return entries
 
     def whole(self, deltas: Sequence[Delta]) -> bytes:
@@ -187,9 +189,10 @@ class CompletionReply(Reply):
         tokenizer: Tokenizer | None,
         id: str,
         model: str,
-        echoes: Sequence[Echo] | None,
+        repeats: Repeats,
+        echoes: Sequence[Echo],
     ) -> None:
-        super().__init__(body, requests, tokenizer, id, model)
+        super().__init__(body, requests, tokenizer, id, model, repeats)
         self._tokenizer = tokenizer
         self._skip_special_tokens = body.skip_special_tokens
         self._echoes = echoes  # Each prompt's text, if it is to be repeated.
@@ -252,10 +255,11 @@ class ChatReply(Reply):
         tokenizer: Tokenizer,
         id: str,
         model: str,
+        repeats: Repeats,
         plan: ReplyPlan,
-        echo: str,
+        echo: Echo,
     ) -> None:
-        super().__init__(body, [request], tokenizer, id, model)
+        super().__init__(body, [request], tokenizer, id, model, repeats)
         self._prompt_k = request.params.prompt_logprobs
         self._parsers = [plan.parser() for _ in range(body.n)]
         self._echo = echo
@@ -264,7 +268,7 @@ class ChatReply(Reply):
         return self._about_prompt(0)
 
     def _opening(self, index: int, is_next: bool) -> Json:
-        delta = {"role": "assistant", "content": self._echo}
+        delta = {"role": "assistant", "content": self._echo.text}
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _choice(self, index: int, delta: Delta) -> Json:
@@ -279,6 +283,6 @@ class ChatReply(Reply):
         if not self.stream:
             del choice["delta"]
             message = choice["message"] = {"role": "assistant", "refusal": None} | parser.message()
-            if self._echo:
-                message["content"] = self._echo + (message["content"] or "")
+            if self._echo.data:
+                message["content"] = self._echo.text + (message["content"] or "")
         return self._with_ending(choice, delta)

@@ -1,7 +1,7 @@
 """Writes the engine's flat scores in the three shapes that clients read."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,6 +12,7 @@ from engine.protocol.messages import Scores
 from engine.text.tokenizer import Tokenizer
 
 LOWEST = -9999.0  # JSON has no minus infinity.
+_ROWS_AT_ONCE = 1024
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -27,8 +28,17 @@ class _Position(_Candidate, gc=False):
 class Echo(NamedTuple):
     """A prompt's text. A tokenizer may change what a user wrote, so that comes with its offsets."""
 
-    text: str
-    starts: list[int] | None = None
+    data: bytes  # In UTF-8. As a string, one emoji would give each character four bytes.
+    starts: Sequence[int] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.data.decode()
+
+    @property
+    def size(self) -> int:
+        """In JSON."""
+        return len(msgspec.json.encode(self.text)) if self.data else 0
 
 
 class Offsets:
@@ -45,14 +55,15 @@ class Offsets:
 
     def of_prompt(self, tokens: Sequence[int], echo: Echo) -> list[int]:
         starts = echo.starts
+        length = len(echo.text)
         if starts is None:
             spelt = [self._advance(self._spell(id)) for id in tokens]
             # Decoding may have dropped a space before the text.
-            dropped = max(0, self._length + bool(self._partial) - len(echo.text))
+            dropped = max(0, self._length + bool(self._partial) - length)
             starts = [max(0, start - dropped) for start in spelt]
-        self._length = len(echo.text)
+        self._length = length
         self._partial = b""
-        return starts
+        return list(starts)
 
     def _advance(self, data: bytes) -> int:
         # Bytes left waiting are a broken character of their own, unless `data` continues them.
@@ -75,37 +86,39 @@ class ScoreWriter:
 
     def completion(self, scores: Scores | None, k: int) -> dict[str, list[Any]]:
         """Each position's k best and its actual token. The better value keeps a shared name."""
-        tokens, values = _columns(scores, k)
-        names = [self.name(row[0]) for row in tokens]
+        names = []
+        own = []
         tops = []
-        for name, row, row_values in zip(names, tokens, values, strict=True):
+        for ids, values in _rows(scores, k, "token", "logprob"):
+            name = self.name(ids[0])
             top: dict[str, float] = {}
-            for place in range(1, len(row)):
-                top.setdefault(self.name(row[place]), row_values[place])
-            top.setdefault(name, row_values[0])
+            for place in range(1, len(ids)):
+                top.setdefault(self.name(ids[place]), values[place])
+            top.setdefault(name, values[0])
+            names.append(name)
+            own.append(values[0])
             tops.append(top)
-        return {"tokens": names, "token_logprobs": [row[0] for row in values], "top_logprobs": tops}
+        return {"tokens": names, "token_logprobs": own, "top_logprobs": tops}
 
     def chat(self, scores: Scores | None, k: int) -> dict[str, Any]:
         content = []
-        for row, row_values in zip(*_columns(scores, k), strict=True):
+        for ids, values in _rows(scores, k, "token", "logprob"):
             own, *best = [
                 _Candidate(self.name(id), value, list(self._spell(id)))
-                for id, value in zip(row, row_values, strict=True)
+                for id, value in zip(ids, values, strict=True)
             ]
-            content.append(_Position(own.token, own.logprob, own.bytes, best))
+            content.append(_encoded(_Position(own.token, own.logprob, own.bytes, best)))
         return {"content": content, "refusal": None}
 
     def prompt(self, scores: Scores | None, k: int) -> list[msgspec.Raw | None]:
-        """vLLM's `prompt_logprobs`. Each position is encoded at once, which keeps it small."""
+        """vLLM's `prompt_logprobs`."""
         entries: list[msgspec.Raw | None] = [None]
-        ranks = scores.table["rank"][:, : 1 + k].tolist() if scores else []
-        for row in zip(*_columns(scores, k), ranks, strict=True):
+        for row in _rows(scores, k, "token", "logprob", "rank"):
             entry = {
                 id: Logprob(value, rank, self.name(id))
                 for id, value, rank in zip(*row, strict=True)
             }
-            entries.append(msgspec.Raw(msgspec.json.encode(entry)))
+            entries.append(_encoded(entry))
         return entries
 
     def _text(self, id: int) -> str:
@@ -115,9 +128,18 @@ class ScoreWriter:
         return f"token_id:{id}"
 
 
-def _columns(scores: Scores | None, k: int) -> tuple[list[list[int]], list[list[float]]]:
-    """Tokens and values, each [positions, 1 + k]."""
+def _rows(scores: Scores | None, k: int, *fields: str) -> Iterator[tuple[list[Any], ...]]:
+    """For each position, the 1 + k values of each field. Few are objects at a time."""
     if scores is None:
-        return [], []
+        return
     table = scores.table[:, : 1 + k]
-    return table["token"].tolist(), np.maximum(table["logprob"], LOWEST).tolist()
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        rows = table[start : start + _ROWS_AT_ONCE]
+        part = {field: rows[field] for field in fields}
+        part["logprob"] = np.maximum(part["logprob"], LOWEST)
+        yield from zip(*[column.tolist() for column in part.values()], strict=True)
+
+
+def _encoded(position: Any) -> msgspec.Raw:
+    """Its JSON is far smaller than its objects."""
+    return msgspec.Raw(msgspec.json.encode(position))

@@ -1,5 +1,6 @@
 """Translates checked bodies into engine requests. It blocks: it tokenizes and compiles grammars."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -10,6 +11,7 @@ import msgspec
 
 from engine.api import limits
 from engine.api.limits import check_limit
+from engine.api.openai.footprint import Repeats, check_cursors
 from engine.api.openai.replies import ChatReply, CompletionReply
 from engine.api.openai.schemas import (
     Chat,
@@ -44,6 +46,7 @@ class Translator:
     def __init__(self, config: EngineConfig, intake: Intake) -> None:
         self._config = config
         self._intake = intake
+        self._ids = list(range(intake.info.setup.spec.vocab_size))
         if intake.tokenizer:  # Built now, so that no request waits for them.
             _ = intake.replies, intake.tokenizer.token_texts
 
@@ -60,16 +63,27 @@ class Translator:
         if constraint := body.constraint():
             self._tokenizer()
             grammar = self._intake.grammars.translate(constraint)
+        check_cursors(grammar, len(prompts) * body.n)
         # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
         order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
-        made = {i: self._request(body, prompts[i], params, grammar) for i in order}
-        requests = [made[i] for i in range(len(prompts))]
+        made = {}
+        tokens = 0
+        for index in order:
+            made[index] = self._request(body, prompts[index], params, grammar)
+            tokens += len(made[index].prompt)
+            check_limit("prompt", "prompt tokens or more", tokens, limits.MAX_PROMPT_TOKENS)
+        requests = [made[index] for index in range(len(prompts))]
+        repeats = Repeats()
         if body.echo or body.return_token_ids or prompt_k is not None:
-            entries = sum(len(r.prompt) for r in requests) * body.n * (1 + (prompt_k or 0))
-            check_limit("prompt", "prompt entries to return", entries, limits.MAX_PROMPT_ENTRIES)
-        echoes = list(map(partial(self._echo, body), prompts, requests)) if body.echo else None
+            entries = tokens * body.n * (1 + (prompt_k or 0))
+            scores = tokens * body.n * sum(1 + k for k in wanted if k is not None)
+            repeats = Repeats(entries, scores)
+            repeats.check()  # Before the echoes are made.
+        echoes = list(map(partial(self._echo, body), prompts, requests)) if body.echo else []
+        repeats = repeats._replace(echo_bytes=body.n * sum(echo.size for echo in echoes))
+        repeats.check()
         return CompletionReply(
-            body, requests, self._intake.tokenizer, id, self._config.name, echoes
+            body, requests, self._intake.tokenizer, id, self._config.name, repeats, echoes
         )
 
     def chat(self, body: Chat, id: str) -> ChatReply:
@@ -99,9 +113,15 @@ class Translator:
             else body.prompt_logprobs,
             skip_special_tokens=body.skip_special_tokens and not plan.keep_special_tokens,
         )
+        check_cursors(plan.grammar, body.n)
         request = self._request(body, prompt, params, plan.grammar)
-        echo = begun if body.echo else ""
-        return ChatReply(body, request, self._tokenizer(), id, self._config.name, plan, echo)
+        echo = Echo(begun.encode() if body.echo else b"")
+        prompt_k = params.prompt_logprobs
+        scores = 0 if prompt_k is None else len(request.prompt) * (1 + prompt_k)
+        repeats = Repeats(entries=scores, scores=scores, echo_bytes=body.n * echo.size)
+        repeats.check()
+        name = self._config.name
+        return ChatReply(body, request, self._tokenizer(), id, name, repeats, plan, echo)
 
     def tokenize(self, body: Tokenize) -> bytes:
         if (body.prompt is None) == (not body.messages):
@@ -109,11 +129,20 @@ class Translator:
         text = self._render(body) if body.prompt is None else body.prompt
         check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
         tokenizer = self._tokenizer()
-        special = body.add_special_tokens
-        tokens = tokenizer.encode(text, not body.messages if special is None else special)
-        names = [tokenizer.token_texts[id] for id in tokens] if body.return_token_strs else None
-        reply = {"count": len(tokens), "max_model_len": self._intake.max_model_len}
-        return msgspec.json.encode(reply | {"tokens": tokens, "token_strs": names})
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        count = 0
+        tokens = []
+        names = []
+        # Each part becomes JSON at once, which is far smaller than its objects.
+        for ids in tokenizer.encode_in_parts(text, special):
+            count += len(ids)
+            tokens += _items(ids)
+            if body.return_token_strs:
+                names += _items([tokenizer.token_texts[id] for id in ids])
+        reply = {"count": count, "max_model_len": self._intake.max_model_len, "tokens": tokens}
+        return msgspec.json.encode(
+            reply | {"token_strs": names if body.return_token_strs else None}
+        )
 
     def detokenize(self, body: Detokenize) -> bytes:
         tokenizer = self._tokenizer()
@@ -125,15 +154,18 @@ class Translator:
 
     def _echo(self, body: Completion, prompt: Any, request: Request) -> Echo:
         if (tokenizer := self._intake.tokenizer) is None:
-            return Echo("")
+            return Echo(b"")
         if not isinstance(prompt, str) or body.truncate_prompt_tokens is not None:
-            return Echo(tokenizer.decode(request.prompt))
+            return Echo(tokenizer.decode(request.prompt).encode())
         if body.logprobs is None:
-            return Echo(prompt)
-        return Echo(prompt, tokenizer.token_starts(prompt, body.add_special_tokens))
+            return Echo(prompt.encode())
+        return Echo(
+            prompt.encode(), array("i", tokenizer.token_starts(prompt, body.add_special_tokens))
+        )
 
     def _render(self, body: Conversation) -> str:
         tokenizer = self._tokenizer()
+        _check_arguments(body)
         messages = [
             message.model_dump(exclude_none=True) | {"content": content_text(message.content)}
             for message in body.messages
@@ -174,7 +206,7 @@ class Translator:
     def _request(
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, grammar: str | None
     ) -> Request:
-        return self._intake.request(
+        request = self._intake.request(
             self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
             params,
             stream=body.stream,
@@ -184,6 +216,9 @@ class Translator:
             grammar=grammar,
             clip=body.max_tokens is None and body.max_completion_tokens is None,
         )
+        # With shared number objects, a waiting prompt takes 8 bytes a token in place of 40.
+        request.prompt[:] = map(self._ids.__getitem__, request.prompt)
+        return request
 
     def _shortened(self, text: str, body: Generation) -> str:
         """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
@@ -191,7 +226,9 @@ class Translator:
         Tokenizing takes about a second and 100 MB for each million characters.
         """
         context = self._intake.max_model_len
-        if len(text) < _LONG_TOKEN * context:
+        usual = _LONG_TOKEN * context
+        # A rare character takes a token for each of its bytes.
+        if len(text) < usual and len(text.encode(errors="replace")) < usual:
             return text
         tokens = 0
         for start in range(len(text) - _PIECE, 0, -_PIECE):
@@ -215,6 +252,23 @@ class Translator:
         if self._intake.tokenizer is None:
             raise RequestError("this needs a tokenizer, and skip_tokenizer_init is set")
         return self._intake.tokenizer
+
+
+def _items(values: list[Any]) -> list[msgspec.Raw]:
+    """Stands for all of the values inside a JSON array."""
+    return [msgspec.Raw(msgspec.json.encode(values)[1:-1])] if values else []
+
+
+def _check_arguments(body: Conversation) -> None:
+    """A past call's arguments are JSON inside a string, where the body's limits don't see it."""
+    values = 0
+    for message in body.messages:
+        for call in message.tool_calls or ():
+            function = call.get("function")
+            if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+                values += sum(map(text.count, "[{,"))
+    what = "brackets and commas in the arguments of its tool calls"
+    check_limit("messages", what, values, limits.MAX_JSON_VALUES)
 
 
 def _template_variables(body: Conversation, template: str) -> dict[str, Any]:

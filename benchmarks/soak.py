@@ -1,6 +1,7 @@
-"""A server with a small pool, under a seeded mix of every feature, disconnects and bad requests.
+"""A server under a seeded mix of every feature, disconnects and bad requests.
 
-    python -m benchmarks.soak MODEL --minutes 20
+    python -m benchmarks.soak MODEL --minutes 20                 # with a pool that is too small
+    python -m benchmarks.soak MODEL --faults --pool-pages 8192   # with two replicas, and faults
 
 It fails on a 5xx, a wrong status, a hang, a page that stays taken, or memory that grows after the
 first third. Flags that aren't listed here go to `quire serve`.
@@ -19,10 +20,12 @@ from typing import Any
 
 import httpx
 
+from benchmarks.faults import Faults
 from benchmarks.serving import server_bytes, serving
 
 HANG_S = 300
 MOST_GROWTH = 1.05
+CALM_S = 45  # From the end of one recovery to the next fault.
 BUSY_S, LULL_S = 25, 5  # Batches run only when interactive requests leave room.
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 TOOL = {"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}
@@ -79,7 +82,16 @@ def draw_request(draw: random.Random) -> tuple[str, dict[str, Any], int]:
         body["prompt"] = text
     if draw.random() < 0.1:
         return route, body | draw.choice(MISTAKES), 400
+    if draw.random() < 0.1:
+        return "/v1/completions", draw_scoring(draw), 200
     return route, body | draw.choice(features), 200
+
+
+def draw_scoring(draw: random.Random) -> dict[str, Any]:
+    """Endings of one new context. Its pages stay in the cache, each with its scores."""
+    context = draw.choices(range(3, 256), k=draw.randint(100, 900))
+    prompts = [context + draw.choices(range(3, 256), k=20) for _ in range(2)]
+    return {"prompt": prompts, "max_tokens": 1, "prompt_logprobs": 20, "stream": False}
 
 
 async def ask(http: httpx.AsyncClient, draw: random.Random) -> str:
@@ -120,14 +132,31 @@ async def run_batch(http: httpx.AsyncClient, draw: random.Random) -> str:
     return "batches" if batch["request_counts"] == expected else f"FAULT: {batch}"
 
 
-async def total(http: httpx.AsyncClient, name: str) -> float:
+async def by_replica(http: httpx.AsyncClient, name: str) -> list[float]:
     lines = re.findall(rf"^quire_{name}{{.*}} (\S+)$", (await http.get("/metrics")).text, re.M)
-    return sum(map(float, lines))
+    return list(map(float, lines))
 
 
-async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, Any]:
+async def total(http: httpx.AsyncClient, name: str) -> float:
+    return sum(await by_replica(http, name))
+
+
+async def strike_and_recover(http: httpx.AsyncClient, faults: Faults) -> str:
+    """It has recovered when the victim is gone and every replica has work again."""
+    name, victim = faults.strike()
+    deadline = time.monotonic() + HANG_S
+    while victim.is_running() or sum(map(bool, await by_replica(http, "running_sequences"))) < 2:
+        if time.monotonic() > deadline:
+            return f"FAULT: no recovery from a {name}"
+        await asyncio.sleep(0.5)
+    return name
+
+
+async def soak(
+    url: str, seconds: float, clients: int, seed: int, faults: Faults | None
+) -> dict[str, Any]:
     outcomes = Counter[str]()
-    memory = []
+    memory: dict[float, int] = {}  # By the share of the run that is over.
     end = time.monotonic() + seconds
 
     async def keep_asking(client: int) -> None:
@@ -141,8 +170,10 @@ async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, A
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:
         asking = asyncio.gather(*map(keep_asking, range(1 + clients)))
         while not asking.done():
-            await asyncio.wait([asking], timeout=seconds / 60)
-            memory.append(server_bytes())
+            await asyncio.wait([asking], timeout=CALM_S if faults else seconds / 60)
+            memory[1 - (end - time.monotonic()) / seconds] = server_bytes()
+            if faults and end - time.monotonic() > 3 * CALM_S:
+                outcomes[await strike_and_recover(http, faults)] += 1
         await asking
         pages = await total(http, "kv_pages")
         for _ in range(30):
@@ -150,13 +181,15 @@ async def soak(url: str, seconds: float, clients: int, seed: int) -> dict[str, A
                 break
             await asyncio.sleep(1)
         preemptions = await total(http, "preemptions_total")
-    warm = statistics.median(memory[15:25])
-    last = statistics.median(memory[-10:])
-    faults = any(outcome.startswith("FAULT") for outcome in outcomes)
+        moves = await total(http, "moved_requests_total")
+    warm = statistics.median(size for done, size in memory.items() if 1 / 4 < done < 5 / 12)
+    last = statistics.median(size for done, size in memory.items() if done > 5 / 6)
+    has_failed = any(outcome.startswith("FAULT") for outcome in outcomes)
     return {
-        "passed": bool(pages) and not (faults or taken or last > MOST_GROWTH * warm),
+        "passed": bool(pages) and not (has_failed or taken or last > MOST_GROWTH * warm),
         "outcomes": outcomes,
         "preemptions": preemptions,
+        "moves": moves,
         "pages_taken": taken,
         "warm_mib": warm // 2**20,
         "last_mib": last // 2**20,
@@ -169,9 +202,15 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--mix-seed", type=int, default=0)
+    parser.add_argument("--pool-pages", default="128")
+    parser.add_argument("--faults", action="store_true", help="kill and stop a replica's processes")
     options, flags = parser.parse_known_args()
-    with serving(options.model, ["--num-gpu-blocks-override", "128", *flags]) as url:
-        result = asyncio.run(soak(url, 60 * options.minutes, options.clients, options.mix_seed))
+    replicas = "2" if options.faults else "1"
+    flags = ["--num-gpu-blocks-override", options.pool_pages, "--min-replicas", replicas, *flags]
+    faults = Faults() if options.faults else None
+    with serving(options.model, flags) as url:
+        seconds = 60 * options.minutes
+        result = asyncio.run(soak(url, seconds, options.clients, options.mix_seed, faults))
     print(json.dumps(result, indent=1))
     sys.exit(not result["passed"])
 

@@ -42,7 +42,9 @@ class _Window:
         return [(self.ids[index], self._start_of(index)) for index in indexes]
 
     def _start_of(self, index: int) -> int:
-        return self.start + self._encoding.token_to_chars(index)[0]
+        span = self._encoding.token_to_chars(index)
+        assert span is not None  # Only an added special token has none.
+        return self.start + span[0]
 
 
 def encode_in_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -35,6 +35,23 @@ def bind_to_node_address() -> None:
     bind = replica.add_port_to_grpc_server
     address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
     replica.add_port_to_grpc_server = lambda server, _: bind(server, address)
+
+
+def answer_directly(app: ASGIApp, paths: Container[str]) -> None:
+    """Call from a constructor: requests for these paths skip Serve's wrapper, and its counts.
+
+    The wrapper would be a quarter of a gateway's work for a request. A replica that leaves still
+    finishes these requests, since Serve waits for its HTTP server to empty.
+    """
+    through_serve = replica.Replica._direct_ingress_asgi
+
+    def ingress(self: Any, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        root = scope["root_path"] + self._route_prefix.rstrip("/")
+        if scope["path"].removeprefix(root) in paths:
+            return app({**scope, "root_path": root}, receive, send)
+        return through_serve(self, scope, receive, send)
+
+    replica.Replica._direct_ingress_asgi = ingress  # type: ignore[assignment, method-assign]
 
 
 def confine_proxies(*, close_exporter: bool) -> None:

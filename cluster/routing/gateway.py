@@ -11,7 +11,12 @@ from pathlib import Path
 from fastapi import Response
 
 from cluster.logs import show_logs
-from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
+from cluster.ray_support.serve_internals import (
+    OneRequestId,
+    OwnApp,
+    answer_directly,
+    bind_to_node_address,
+)
 from cluster.routing.directory import Directory
 from engine.api.app import add_model_routes, bare_app, line_answerer
 from engine.api.batches.routes import batches_router
@@ -21,6 +26,7 @@ from engine.api.drain import Drain
 from engine.api.errors import ApiError
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import model_card, models_router
+from engine.api.service import ROUTES
 from engine.api.tenants import Keys
 
 GATEWAY = "QuireGateway"
@@ -43,6 +49,7 @@ class Gateway(OwnApp):
         app.include_router(models_router(self._cards))
         answer = line_answerer(directory.run, keys, self._drain)
         app.include_router(batches_router(batch_dir, answer, directory.checkpoints))
+        answer_directly(app, ROUTES)
         await directory.loaded()  # A gateway that replaces another must know the models at once.
         gc.freeze()  # A full collection would walk all of Ray while streams wait.
 

@@ -132,6 +132,7 @@ def _quantized(figures: Figures) -> str:
         + [figures.seconds(subject, name.lower(), workload) for workload in QUANTIZED_WORKLOADS]
         for subject in QUANTIZED
         for name in ("Quire", "vLLM")
+        if figures.get(subject, name.lower(), "single")
     ]
     return _table(["seconds", "engine", *(f"`{name}`" for name in QUANTIZED_WORKLOADS)], rows)
 

@@ -16,11 +16,12 @@ import ray
 from ray import serve
 
 import serve_app
+from cluster.link.server import LinkServer
 from cluster.ray_support.core import serve_controller
 from cluster.ray_support.embedded import embedded_ray
 from cluster.ray_support.endpoint import Endpoint, open_endpoint
 from cluster.ray_support.environment import CONTROLLER_HOOK, HAPROXY, private_places
-from cluster.routing.directory import DEPLOYMENT
+from cluster.routing.model import DEPLOYMENT
 from cluster.weights import (
     SWEEP_S,
     StoredTensors,
@@ -74,6 +75,11 @@ def deploy_model():
 
         def record_routing_stats(self):
             return {"ready": True, "room": 1}
+
+        async def endpoint(self):
+            self.link = LinkServer(answer=None)
+            await self.link.start("127.0.0.1")
+            return self.link.endpoint
 
         def catch_up(self):
             return read_version(self.origin)

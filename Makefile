@@ -1,6 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share their servers, so each file stays in one process.
+PARALLEL ?= -n 2 --dist loadfile
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
 EXTRAS := dev
@@ -17,13 +19,13 @@ serve: .venv/installed
 	$(BIN)/quire serve $(MODEL) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" $(PARALLEL) $(ARGS)
 
 test-faults: .venv/installed
-	$(BIN)/pytest -m fault $(ARGS)
+	$(BIN)/pytest -m fault $(PARALLEL) $(ARGS)
 
 test-all: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -27,7 +27,10 @@ COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False},
 }
-ON_HEAD = {"num_cpus": 0, "resources": HEAD}
+ON_HEAD: dict[str, Any] = {
+    "ray_actor_options": {"num_cpus": 0, "resources": HEAD},
+    "max_surge_percent": 100,  # It holds no GPU, so its successor can start before it stops.
+}
 
 
 def choose_device(config: EngineConfig) -> str:
@@ -66,9 +69,9 @@ def gateway_application(server: ServerConfig) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Gateway),
         name=GATEWAY,
-        ray_actor_options=ON_HEAD,
         num_replicas=server.gateways,
         graceful_shutdown_timeout_s=ReplicaConfig().drain_timeout_s,
+        **ON_HEAD,
         **COMMON,
     )
     return deployment.bind(server.keys, server.batch_folder)
@@ -76,5 +79,5 @@ def gateway_application(server: ServerConfig) -> serve.Application:
 
 def router_application(server: ServerConfig) -> serve.Application:
     check_tls(server)
-    deployment = serve.deployment(Router, name="QuireRouter", ray_actor_options=ON_HEAD, **COMMON)
+    deployment = serve.deployment(Router, name="QuireRouter", **ON_HEAD, **COMMON)
     return deployment.bind(server.keys)

@@ -85,6 +85,7 @@ class Running:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                process_group=0,
             )
 
     def __enter__(self):
@@ -120,6 +121,10 @@ class Running:
                 if is_ours and title in " ".join(process.cmdline()):
                     found.append(process)
         return found
+
+    def press_ctrl_c(self):
+        """A terminal signals the command's children too."""
+        os.killpg(self.process.pid, signal.SIGINT)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

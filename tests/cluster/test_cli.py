@@ -206,3 +206,19 @@ def test_a_blank_key_in_a_file_leaves_the_environments_key_on(tmp_path, monkeypa
     monkeypatch.setenv("QUIRE_API_KEY", "secret")
     (path := tmp_path / "c.yaml").write_text("model: a\napi_key:")
     assert load_settings({"config": str(path)}).server.api_key == "secret"
+
+
+@pytest.mark.parametrize("line", ["api_key:", "api_key: #Xy7q", "api_key: ' '"])
+def test_a_blank_key_in_a_file_stops_the_start(tmp_path, line):
+    (path := tmp_path / "c.yaml").write_text(f"model: a\n{line}")
+    with pytest.raises(StartupError, match="api_key is empty"):
+        load_settings({"config": str(path)})
+
+
+@pytest.mark.parametrize("variable", ["QUIRE_API_KEY", "VLLM_API_KEY"])
+def test_a_key_in_the_environment_counts_and_may_not_be_blank(monkeypatch, variable):
+    monkeypatch.setenv(variable, "secret")
+    assert load_settings({"model": "a"}).server.api_key == "secret"
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(StartupError, match=f"{variable} is empty"):
+        load_settings({"model": "a"})

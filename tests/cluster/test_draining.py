@@ -1,7 +1,6 @@
 """SIGTERM to a real `quire serve`, with and without Ray."""
 
 import json
-import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from engine import SamplingParams
 from engine.errors import EngineError
 from tests.certificates import make_certificate
 from tests.cluster.mixed import assert_same, joined, mixed_bodies, read_events
-from tests.cluster.running import eventually, quire_serve, streams_through, through
+from tests.cluster.running import eventually, metric, quire_serve, streams_through, through
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 SMALL = ["--device", "cpu", "--num-gpu-blocks-override", 4096]
@@ -24,13 +23,12 @@ ON_RAY = pytest.param(["--min-replicas", 2], marks=[pytest.mark.slow, pytest.mar
 WAYS = [pytest.param(["--standalone"], id="standalone"), ON_RAY]
 
 
-def begin_drain(server):
-    server.running.process.send_signal(signal.SIGTERM)
+def await_drain(server):
     eventually(lambda: server.http.get("/health").status_code == 503)
 
 
 def start_batch(server, lines):
-    body = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True}
+    body = {"prompt": "Hi", "max_tokens": 40, "ignore_eos": True}
     rows = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n in range(lines)]
     text = "\n".join(map(json.dumps, rows))
     file = server.openai.files.create(file=("in.jsonl", text.encode()), purpose="batch")
@@ -44,7 +42,7 @@ def python_stream(server):
     if not hasattr(server, "address"):
         yield lambda: None
         return
-    params = SamplingParams(max_tokens=600, ignore_eos=True)
+    params = SamplingParams(max_tokens=300, ignore_eos=True)
 
     def refused():
         with pytest.raises(EngineError, match="shutting down"):
@@ -56,7 +54,7 @@ def python_stream(server):
             pieces = client.stream("Hi", params)
             first, rest = next(pieces), pool.submit(list, pieces)
             yield refused
-            assert sum(len(piece.outputs[0].token_ids) for piece in [first, *rest.result()]) == 600
+            assert sum(len(piece.outputs[0].token_ids) for piece in [first, *rest.result()]) == 300
     finally:
         ray.shutdown()
 
@@ -64,14 +62,15 @@ def python_stream(server):
 @pytest.mark.parametrize("flags", WAYS)
 def test_sigterm_finishes_what_runs_and_refuses_the_rest(checkpoints, flags):
     def drain():
-        begin_drain(server)
+        server.running.process.terminate()
+        await_drain(server)
         refusal = server.post(prompt="Hi")
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         assert refusal.json()["error"]["code"] == "shutting_down"
         assert server.http.get("/metrics").is_success
         check_python_refusal()
 
-    bodies = mixed_bodies(32, length=300)
+    bodies = mixed_bodies(32, length=150)
     with quire_serve(checkpoints[0], *SMALL, *flags) as server:
         wanted = through(server, read_events, bodies, fault=None)
         with python_stream(server) as check_python_refusal:
@@ -84,10 +83,17 @@ def test_sigterm_finishes_what_runs_and_refuses_the_rest(checkpoints, flags):
 
 
 @pytest.mark.parametrize("flags", WAYS)
-def test_a_second_signal_stops_at_once_and_a_batch_keeps_its_place(checkpoints, tmp_path, flags):
+def test_a_second_ctrl_c_stops_at_once_and_a_batch_keeps_its_place(checkpoints, tmp_path, flags):
     def stop():
-        begin_drain(server)
-        assert server.running.stop() == 0
+        server.running.press_ctrl_c()
+        await_drain(server)
+        before = generated()
+        eventually(lambda: generated() > before + 100, 60)
+        server.running.press_ctrl_c()
+        assert server.running.process.wait(60) == 0
+
+    def generated():
+        return sum(metric(server, "quire_generated_tokens_total").values())
 
     def batch():
         return server.openai.batches.retrieve(batch_id)

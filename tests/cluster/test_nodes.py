@@ -224,13 +224,15 @@ def test_every_stream_finishes_with_the_tokens_of_an_undisturbed_run(cluster, un
         eventually(is_whole, 600)
 
 
-def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):
+def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster, tmp_path):
     cluster.serve(2, "--min-replicas", 2)
     old, endings = set(metric(cluster, "quire_kv_pages")), []
+    (gateway,) = cluster.running.processes("QuireGateway")
+    changes = ["--max-num-seqs", 64, "--batch-dir", tmp_path]  # For the replicas, and the gateway.
 
     def update():
         with ThreadPoolExecutor() as pool:
-            updating = pool.submit(cluster.serve, 2, "--min-replicas", 2, "--max-num-seqs", 64)
+            updating = pool.submit(cluster.serve, 2, "--min-replicas", 2, *changes)
             for index in itertools.takewhile(lambda _: not updating.done(), itertools.count()):
                 endings.append(read_stream(cluster, {"prompt": [index % 200], "max_tokens": 50})[0])
             updating.result()
@@ -242,6 +244,7 @@ def test_a_rolling_update_cuts_no_stream_and_refuses_no_request(cluster):
     print("rolling update:", Counter(endings))
     assert set(endings) == {"finished"}
     assert not old & set(metric(cluster, "quire_kv_pages"))
+    eventually(lambda: gateway not in cluster.running.processes("QuireGateway"))
 
 
 @pytest.mark.fault

@@ -13,7 +13,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 EXAMPLE = "as in `team: {key: SECRET}`"
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+class _Entry(msgspec.Struct):
     key: str | list[str]  # Several, while one replaces another.
     highest_priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
     requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -46,8 +46,11 @@ def _read_entries(path: str) -> dict[str, _Entry]:
 
 
 def _checked(path: str, name: str, entry: dict[str, Any]) -> _Entry:
+    fields = {field.replace("-", "_"): value for field, value in entry.items()}
+    if not fields.keys() <= set(_Entry.__struct_fields__):  # The stranger may be `key:SECRET`.
+        known = ", ".join(_Entry.__struct_fields__)
+        raise StartupError(f"{path}: the entry of {name} has a field other than {known}")
     try:
-        fields = {field.replace("-", "_"): value for field, value in entry.items()}
         return msgspec.convert(fields, _Entry, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path}: the entry of {name} is wrong: {error}") from None

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from cluster.logs import logger
-from cluster.yaml_files import read_yaml
+from cluster.yaml_files import GUARDS, read_yaml
 from engine.config import EngineConfig, option
 from engine.errors import StartupError
 from engine.frontend.vllm_names import NEEDLESS, advice
@@ -100,7 +100,7 @@ class ServerConfig:
             raise StartupError(f"port must be at most 65535; got {self.port}")
         if not self.host.strip():
             raise StartupError("host is empty; give an address, or 0.0.0.0 for every interface")
-        for name in ("api_key", "api_keys_file", "ssl_certfile", "ssl_keyfile"):
+        for name in GUARDS:
             if (value := getattr(self, name)) is not None and not value.strip():
                 raise StartupError(f"{name} is empty; give one, or leave it out to serve without")
         if self.otlp_traces_endpoint is not None:
@@ -161,7 +161,9 @@ def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfi
     if not values.get("api_key"):
         values["api_key"] = _key_from_environment(blank=values.get("api_key"))
     server = _build(ServerConfig, values)
-    _ = server.keys  # A wrong file stops the start here, before any model is loaded.
+    is_open = server.keys.tenants is None  # A wrong file stops the start here, before any model.
+    if is_open and {"api_key", "api_keys_file"} & given.keys():  # Serve reads a blank as null.
+        logger.warning("The setting for the API key is null, so the server asks for no key")
     if server.ssl_certfile or server.ssl_keyfile:
         _check_certificate(server.ssl_certfile, server.ssl_keyfile)
     return server
@@ -236,6 +238,8 @@ def _convert(setting: Field, value: Any) -> Any:
             raise StartupError(
                 f"{setting.name} must be one of {', '.join(choices)}; got {value!r}"
             ) from None
+        if setting.name == "api_key":
+            raise StartupError("api_key must be text; put it in quotes") from None
         raise StartupError(f"{setting.name} can't be {value!r:.60}: {error}") from None
     least = setting.metadata["at_least"]
     if least is not None and value is not None and not value >= least:

@@ -7,6 +7,9 @@ import yaml
 
 from engine.errors import StartupError
 
+# Left blank by a slip, these would leave a server open.
+GUARDS = ("api_key", "api_keys_file", "ssl_certfile", "ssl_keyfile")
+
 
 def read_yaml(path: str, *, is_secret: bool = False) -> Any:
     """A secret file's values all stay text, as `0123` and `no` must, and no error quotes it."""
@@ -19,7 +22,7 @@ def read_yaml(path: str, *, is_secret: bool = False) -> Any:
                 raise StartupError(f"{path} sets {repeated[0]} twice in one place; keep one")
             mapping = super().construct_mapping(node, deep)
             for name, (key, value) in zip(names, node.value, strict=True):
-                if name == "api_key" and value.value == "":  # Which is not to say null.
+                if name in GUARDS and value.value == "":  # Which is not to say null.
                     mapping[key.value] = ""
             return mapping
 

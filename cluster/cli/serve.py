@@ -13,12 +13,11 @@ from typing import Any
 from cluster.logs import logger, show_logs
 from cluster.ray_support.environment import EMBEDDED, private_places, serve_environment
 from cluster.settings import ModelConfig, ReplicaConfig, Settings, load_settings
+from engine.api.drain import DRAINING, stop_signals
 from engine.errors import StartupError
 
 PATH_SETTINGS = ("model", "tokenizer", "chat_template", "generation_config")
-STOPS = [signal.SIGINT, signal.SIGTERM]
-if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As `nohup` leaves it.
-    STOPS.append(signal.SIGHUP)
+STOPS = stop_signals()  # Read before any of them is set.
 
 
 def run(options: dict[str, Any]) -> None:
@@ -59,7 +58,6 @@ def _standalone(settings: Settings) -> None:
 
 
 def _embedded(settings: Settings) -> None:
-    from engine.api.drain import DRAINING
     from engine.api.standalone import bind
     from engine.models.checkpoint.source import find_model
     from engine.models.families import read_spec

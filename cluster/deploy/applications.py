@@ -17,7 +17,7 @@ from cluster.routing.model import DEPLOYMENT
 from cluster.routing.router import Router
 from cluster.settings import ModelConfig, ReplicaConfig, ServerConfig
 from engine.config import FULL_BATCH, EngineConfig
-from engine.models.checkpoint.source import checkpoint_name
+from engine.models.checkpoint.source import pinned_name
 
 REPORTS: dict[str, Any] = {"request_routing_stats_period_s": 0.25}
 COMMON: dict[str, Any] = {
@@ -50,7 +50,7 @@ def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application
         name=DEPLOYMENT,
         user_config={
             "name": config.name,
-            "checkpoint": checkpoint_name(config),
+            "checkpoint": pinned_name(config),
             "max_held": (config.max_num_seqs or FULL_BATCH) + replicas.max_queued_requests,
         },
         ray_actor_options={"num_cpus": 0},

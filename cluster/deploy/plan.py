@@ -24,6 +24,8 @@ Plan = dict[str, tuple[str, Any, Callable[[], serve.Application]]]  # route, set
 def lone_application(arguments: dict[str, Any]) -> serve.Application:
     if misplaced := sorted({"host", "port", "address"} & set(arguments)):
         raise StartupError(f"{misplaced[0]} is Ray Serve's to set here; or use `quire serve`")
+    if "gateways" in arguments:
+        raise StartupError("gateways is a setting of serve_app:gateway")
     settings = load_settings(arguments)
     check_tls(settings.server)
     if len(settings.models) > 1:

@@ -14,6 +14,7 @@ from cluster.link.wire import (
     Endpoint,
     Kind,
     LostError,
+    NotTakenError,
     Wire,
 )
 from engine.errors import EngineError
@@ -28,6 +29,7 @@ Take = Callable[[list[Any]], Awaitable[None]]  # Gets all pieces that are waitin
 @dataclass(eq=False)
 class _Inbox:
     pieces: list[Any] = field(default_factory=list)
+    is_taken: bool = False
     received: int = 0
     ending: tuple[int, Any] | None = None
     filled: asyncio.Event = field(default_factory=asyncio.Event)
@@ -59,7 +61,7 @@ class Link:
     async def call(self, job: Any, take: Take) -> Any:
         """Returns the result. Every piece that arrived before a failure is taken first."""
         if (wire := self._wire) is None:
-            raise LostError("the replica is out of reach")
+            raise NotTakenError("the replica is out of reach")
         number = next(self._numbers)
         wire.send(Kind.ASK, number, job)
         inbox = self._inboxes[number] = _Inbox()
@@ -105,10 +107,14 @@ class Link:
             wire.abort()
             for number, inbox in self._inboxes.items():
                 if inbox.ending is None:
-                    self._receive(Kind.ERROR, number, LostError("the replica was lost"))
+                    kind = LostError if inbox.is_taken else NotTakenError
+                    self._receive(Kind.ERROR, number, kind("the replica was lost"))
 
     def _receive(self, kind: int, number: int, value: Any) -> None:
         if (inbox := self._inboxes.get(number)) is None:
+            return
+        if kind == Kind.TAKEN:
+            inbox.is_taken = True
             return
         if kind != Kind.PIECE:
             inbox.ending = kind, value

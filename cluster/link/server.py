@@ -33,6 +33,9 @@ class LinkServer:
     def hang_up(self) -> None:
         """The callers find their running calls lost, and can't connect again."""
         self._server.close()
+        self.give_up_calls()
+
+    def give_up_calls(self) -> None:
         for wire in self._wires:
             wire.close()
 
@@ -49,6 +52,7 @@ class LinkServer:
 
         def receive(kind: int, number: int, job: Any) -> None:
             if kind == Kind.ASK:
+                wire.send(Kind.TAKEN, number)
                 calls[number] = asyncio.create_task(self._run(wire, number, job))
                 calls[number].add_done_callback(lambda _: calls.pop(number))
             elif number in calls:

@@ -24,10 +24,15 @@ class Kind(IntEnum):
     PIECE = 3
     RESULT = 4
     ERROR = 5
+    TAKEN = 6  # Sent before the call begins.
 
 
 class LostError(EngineError):
     """The replica, its driver or the way to it failed while it had the call."""
+
+
+class NotTakenError(LostError):
+    """The replica had failed already, and never began the call."""
 
 
 @dataclass(frozen=True)

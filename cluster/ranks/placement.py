@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import psutil
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from cluster.logs import logger
 from cluster.ray_support.core import HEAD
@@ -49,3 +50,8 @@ def _has_autoscaler(gcs_address: str) -> bool:
         if "/monitor.py " in words and f"--gcs-address={gcs_address} " in words:
             return "--autoscaling-config" in words
     return True  # Under KubeRay, the autoscaler is another container.
+
+
+def is_short_of_a_node(group: PlacementGroup | None) -> bool:
+    """Whether one of its nodes has died, and no other has taken that one's bundles yet."""
+    return group is not None and ray.util.placement_group_table(group)["state"] == "RESCHEDULING"

@@ -43,8 +43,8 @@ class Answers:
         async def write(events: bytes) -> None:
             emit(((events, call.tally), journal.take_entry()))
 
-        # An application that was given keys of its own doesn't take the gateway's word.
-        if self._keys.tenants and not call.is_line:
+        # An application's own keys hold behind a gateway that has none.
+        if self._keys.tenants and call.authorization is not None:
             call.tenant = self._keys.admit(call.authorization)
         call.write = write
         call.journal = journal

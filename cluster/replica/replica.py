@@ -13,6 +13,7 @@ from cluster.link.jobs import Job
 from cluster.link.server import Emit, LinkServer
 from cluster.link.wire import Endpoint
 from cluster.logs import logger, show_logs
+from cluster.ranks.placement import is_short_of_a_node
 from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
 from cluster.replica.answers import Answers
 from cluster.replica.autoscaling import engine_load
@@ -27,7 +28,7 @@ from engine.api.tenants import Keys
 from engine.errors import EngineError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.model_info import ModelInfo
-from engine.models.checkpoint.source import checkpoint_name
+from engine.models.checkpoint.source import pinned_name
 from engine.protocol.commands import Command, UpdateWeights
 
 
@@ -62,6 +63,7 @@ class Replica(OwnApp):
         self._app.add_middleware(OneRequestId)
         self._answers = Answers(self._service, ingress.keys)
         self._first_lineage = _lineage(self._engine.intake.info)
+        self._place = ray.util.get_current_placement_group()
         self._steps_seen = 0
         self._version = Version()
         self._updating = asyncio.Lock()
@@ -89,6 +91,8 @@ class Replica(OwnApp):
     async def check_health(self) -> None:
         if self._stale or not self._engine.healthy:
             raise EngineError("its weights are out of date" if self._stale else "its driver died")
+        if not self._engine.ready and await asyncio.to_thread(is_short_of_a_node, self._place):
+            self._link.give_up_calls()  # A new node can take minutes, and no request is to blame.
         # It may have missed an update while it was starting.
         newest = await asyncio.to_thread(read_version, self._origin)
         if newest.number > self._version.number and not self._updating.locked():
@@ -172,5 +176,5 @@ def _lineage(info: ModelInfo) -> str:
     """Equal for engines that can go on with each other's tokens, whatever their other settings."""
     config = info.config
     tokenizer = info.tokenizer and info.tokenizer.json
-    traits = checkpoint_name(config), config.load_format, config.quantization, tokenizer
+    traits = pinned_name(config), config.load_format, config.quantization, tokenizer
     return hashlib.sha256(repr(traits).encode()).hexdigest()[:16]

@@ -38,6 +38,7 @@ class Gateway(OwnApp):
         show_logs()
         bind_to_node_address()
         self._directory = directory = Directory()
+        self._has_keys = keys.tenants is not None
         self._drain = Drain()
         self._capacity = Capacity(requests=0)  # The replicas count those.
         self._app = app = bare_app(keys, self._drain)
@@ -58,7 +59,9 @@ class Gateway(OwnApp):
 
     async def _run(self, call: Call) -> bytes:
         """The body is kept for as long as the call may have to move."""
-        with self._capacity.holding(bytes=len(call.data)):
+        if self._has_keys:
+            call.authorization = None
+        with self._capacity.holding(call.tenant.name, bytes=len(call.data)):
             return await self._directory.run(call)
 
     def _cards(self) -> list[dict]:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.link.client import Take
 from cluster.link.jobs import Job, Piece, Work
-from cluster.link.wire import LostError
+from cluster.link.wire import LostError, NotTakenError
+from cluster.routing.bans import GivenUpError
 from engine.api.errors import ApiError
-from engine.errors import EngineError
 
 if TYPE_CHECKING:
     from cluster.routing.model import Model
@@ -48,6 +48,8 @@ class Move:
             entries = len(self._journal)
             try:
                 return await member.link.call(Job(self._work, self._journal, self.count), take)
+            except NotTakenError:  # As when it shared a node with the one that was lost.
+                continue
             except LostError:
                 self._count_loss(has_progressed=len(self._journal) > entries)
                 self._lineage = lineage if self._journal else None
@@ -60,4 +62,4 @@ class Move:
         """The request itself may be the cause, and must not take one replica after another."""
         self.count += 1
         if self.count >= MOST_LOSSES or (self.count > 1 and not has_progressed):
-            raise EngineError(f"{self.count} replicas were lost while they ran this request")
+            raise GivenUpError(f"{self.count} replicas were lost while they ran this request")

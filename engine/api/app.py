@@ -22,7 +22,7 @@ from engine.api.openai.models import models_router
 from engine.api.service import ROUTES, Service
 from engine.api.tenants import NO_KEYS, Keys
 from engine.errors import RequestError
-from engine.models.checkpoint.source import checkpoint_name
+from engine.models.checkpoint.source import pinned_name
 from engine.protocol.messages import DEFAULT_TENANT
 
 _SCHEMAS = "#/components/schemas/"
@@ -63,8 +63,7 @@ def build_app(
     add_model_routes(app, service.run)
     app.include_router(models_router(lambda: [service.card()]))
     if batch_dir is not None:
-        config = service.engine.config
-        served = {config.name: checkpoint_name(config)}
+        served = {service.engine.config.name: pinned_name(service.engine.intake.info.config)}
         concurrency = 2 * service.engine.limits.max_num_seqs
         answer = line_answerer(service.run, keys, drain)
         app.include_router(batches_router(batch_dir, answer, served.copy, concurrency))

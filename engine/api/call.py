@@ -28,7 +28,7 @@ class Call:
     id: str
     tenant: Tenant = field(default_factory=Tenant)
     is_line: bool = False  # Of a batch file.
-    authorization: bytes = b""
+    authorization: bytes | None = None  # The header, while no key has admitted the call.
     traceparent: str = ""  # W3C's header: the caller's span.
     write: Callable[[bytes], Awaitable[None]] | None = None  # Takes a stream's events.
     journal: Journal | None = None  # Kept where its stream may go on elsewhere.

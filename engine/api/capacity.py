@@ -16,7 +16,10 @@ from engine.api.limits import (
 
 
 class Capacity:
-    """Counts requests, and also their sizes: a queue of the largest would exhaust memory."""
+    """Counts requests, and also their sizes: a queue of the largest would exhaust memory.
+
+    A full queue still takes a tenant up to an even share, or another could lock it out.
+    """
 
     def __init__(self, requests: int) -> None:
         self._most = {
@@ -24,19 +27,28 @@ class Capacity:
             "bytes": MAX_HELD_BYTES,
             "sequences": MAX_HELD_SEQUENCES,
         }
-        self._held: Counter[str] = Counter()
+        self._held = {what: Counter[str]() for what in self._most}  # By tenant.
 
     @contextmanager
-    def holding(self, **amounts: int) -> Iterator[None]:
+    def holding(self, tenant: str, **amounts: int) -> Iterator[None]:
         for what, amount in amounts.items():
-            if self._held[what] + amount > self._most[what]:
+            if not self._fits(tenant, what, amount):
                 message = f"the queue is full, at {self._most[what]:,} {what}; try again shortly"
                 raise ApiError(429, message, code="queue_full")
-        self._held.update(amounts)
+        for what, amount in amounts.items():
+            self._held[what][tenant] += amount
         try:
             yield
         finally:
-            self._held.subtract(amounts)
+            for what, amount in amounts.items():
+                self._held[what][tenant] -= amount
+
+    def _fits(self, tenant: str, what: str, amount: int) -> bool:
+        held, most = self._held[what], self._most[what]
+        if held.total() + amount <= most:
+            return True
+        sharers = {tenant, *+held}
+        return held[tenant] + amount <= most // len(sharers)
 
 
 class Room:

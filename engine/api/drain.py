@@ -1,12 +1,18 @@
 """Draining: a server that is about to stop refuses new work and finishes what it has."""
 
 import asyncio
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.api.errors import ApiError
 
 DRAINING = "Draining: finishing the running requests. A second signal stops at once"
+
+
+def stop_signals() -> list[signal.Signals]:
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # As `nohup` leaves it.
+    return [signal.SIGINT, signal.SIGTERM, *([] if ignores_hangup else [signal.SIGHUP])]
 
 
 def shutting_down() -> ApiError:

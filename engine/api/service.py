@@ -170,7 +170,9 @@ class Service:
 
     def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
         """Batch lines don't count: their runner bounds them, and they must not crowd users out."""
-        return nullcontext() if call.is_line else self._capacity.holding(**amounts)
+        if call.is_line:
+            return nullcontext()
+        return self._capacity.holding(call.tenant.name, **amounts)
 
     async def _collect(self, call: Call, reply: Reply) -> bytes:
         async with aclosing(self.engine.generate(reply.requests)) as batches:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -15,7 +14,7 @@ import uvicorn
 import uvloop
 
 from engine.api.app import build_app
-from engine.api.drain import DRAINING, Drain
+from engine.api.drain import DRAINING, Drain, stop_signals
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys
 from engine.config import EngineConfig
@@ -56,7 +55,7 @@ def serve_standalone(
     max_queued_requests: int = 4096,
     batch_dir: Path | None = None,
 ) -> None:
-    """Drains and returns after SIGINT or SIGTERM, and at once after a second.
+    """Drains and returns after a signal to stop, and at once after a second.
 
     Raises StartupError, or EngineError if the engine dies.
     """
@@ -64,7 +63,7 @@ def serve_standalone(
     async def main(listener: socket.socket) -> None:
         task = asyncio.current_task()
         assert task
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         engine = await AsyncEngine.start(config)
         async with AsyncExitStack() as stack:

@@ -7,7 +7,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
@@ -66,6 +66,7 @@ class AsyncEngine:
         self._orders.sndhwm = 0
         self._reports = zmq.asyncio.Socket(self._context, zmq.PULL)
         self._inboxes: dict[str, _Inbox] = {}
+        self._submissions = itertools.count()
         self._pacer = Pacer()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._control_numbers = itertools.count(STARTED + 1)
@@ -93,12 +94,14 @@ class AsyncEngine:
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields all deltas that are waiting. Closing it early aborts the requests."""
-        inbox = _Inbox()
-        ids = {request.id for request in requests}
-        if len(ids) < len(requests) or not ids.isdisjoint(self._inboxes):
+        # A request that is aborted and sent again must not get the deltas that were on their way.
+        number = next(self._submissions)
+        ids = {f"{request.id}/{number}": request.id for request in requests}
+        if len(ids) < len(requests):
             raise RequestError("a request can be submitted only once")
+        inbox = _Inbox()
         unfinished = sum(len(request.choices) for request in requests)
-        self._send(Submit(list(requests)))
+        self._send(Submit([replace(each, id=id) for each, id in zip(requests, ids, strict=True)]))
         self._inboxes.update(dict.fromkeys(ids, inbox))
         try:
             while unfinished:
@@ -107,6 +110,7 @@ class AsyncEngine:
                 deltas, inbox.deltas = inbox.deltas, []
                 for delta in deltas:
                     delta.raise_error()
+                    delta.request_id = ids[delta.request_id]
                     unfinished -= delta.finish_reason is not None
                 if deltas:
                     yield deltas
@@ -114,7 +118,7 @@ class AsyncEngine:
             for request_id in ids:
                 del self._inboxes[request_id]
             if unfinished and self.healthy:
-                self._send(Abort(ids))
+                self._send(Abort(set(ids)))
 
     async def control(self, command: Command) -> int | None:
         """Requests that are submitted after a command are started after it."""

@@ -12,7 +12,9 @@ from openai.types import Batch, FileObject
 
 from engine.api.app import bare_app
 from engine.api.batches.routes import batches_router
+from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.models.checkpoint.source import pinned_name
 from tests.api.test_batch_file import line, rows_of
 from tests.servers import Server, wait_until
 
@@ -142,6 +144,28 @@ def test_a_batch_waits_for_its_own_model_and_holds_up_no_other(serving, others):
     with serving(mirror, {"small": "A", "added": "C"}) as client:
         batch = reaching(client, batch, "completed")
         assert (custom_ids(client, batch.output_file_id), batch.errors) == (["one", "two"], None)
+
+
+def test_a_batch_waits_for_the_commit_that_it_began_with(serving):
+    def served(revision):
+        return {"small": pinned_name(EngineConfig(model="org/small", revision=revision))}
+
+    old, new = "a" * 40, "b" * 40
+    with serving(hanging, served(f"@{old}")) as client:
+        batch = submit(client, [line("one"), line("two", "hang")])
+        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed == 1)
+    with serving(mirror, served(f"@{new}")) as client:
+        wait_until(lambda: client.batches.retrieve(batch.id).errors)
+        assert old in client.batches.retrieve(batch.id).errors.data[0].message
+    with serving(mirror, served(f"{old}@{old}")) as client:
+        reaching(client, batch, "completed")
+
+
+def test_a_batch_that_was_stored_with_no_commit_takes_any(serving):
+    with serving(hanging, {"small": "org/small"}) as client:
+        batch = submit(client, [line("two", "hang")])
+    with serving(mirror, {"small": "org/small@" + "a" * 40}) as client:
+        reaching(client, batch, "completed")
 
 
 def test_a_batch_needs_only_the_models_that_its_lines_name(serving):

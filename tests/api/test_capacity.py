@@ -1,13 +1,27 @@
-"""The memory that heavy requests share."""
+"""The queue that tenants share, and the memory that heavy requests do."""
 
 import asyncio
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from engine.api import capacity
-from engine.api.capacity import Room
+from engine.api.capacity import Capacity, Room
 from engine.api.errors import ApiError
 from engine.api.limits import HEAVY_BYTES, ROOM_BYTES
+
+
+def test_a_tenant_that_fills_the_queue_leaves_another_its_share():
+    def fill(tenant):
+        with suppress(ApiError):
+            for count in range(99):  # noqa: B007
+                stack.enter_context(queue.holding(tenant, requests=1))
+        return count
+
+    queue = Capacity(requests=12)
+    for _ in range(2):
+        with ExitStack() as stack:
+            assert [*map(fill, "abca")] == [12, 6, 4, 0]
 
 
 def test_heavy_requests_start_in_order_and_light_ones_never_wait():

@@ -122,7 +122,8 @@ def test_a_file_from_windows_gives_the_same_keys(path, encoding):
         ("a: hunter2", "entry 1"),
         ("- hunter2", "each tenant's name"),
         ("a: {key: hunter2, requests_per_minute: 0}", "requests_per_minute"),
-        ("a: {key: hunter2, rate: 3}", "rate"),
+        ("a: {key: hunter2, rate: 3}", "other than key, highest_priority, requests_per_minute"),
+        ("a: {key:hunter2}", "other than key"),
         ("a: {key: hunter2", "line"),
     ],
 )

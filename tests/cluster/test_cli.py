@@ -12,6 +12,7 @@ import pytest
 from cluster.cli import main, parse
 from cluster.cli.run_batch import _identity
 from cluster.settings import ReplicaConfig, ServerConfig, load_settings
+from cluster.yaml_files import GUARDS
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from tests.cluster.running import (
@@ -208,10 +209,10 @@ def test_a_blank_key_in_a_file_leaves_the_environments_key_on(tmp_path, monkeypa
     assert load_settings({"config": str(path)}).server.api_key == "secret"
 
 
-@pytest.mark.parametrize("line", ["api_key:", "api_key: #Xy7q", "api_key: ' '"])
+@pytest.mark.parametrize("line", ["api_key: #Xy7q", "api_key: ' '", *(f"{n}:" for n in GUARDS)])
 def test_a_blank_key_in_a_file_stops_the_start(tmp_path, line):
     (path := tmp_path / "c.yaml").write_text(f"model: a\n{line}")
-    with pytest.raises(StartupError, match="api_key is empty"):
+    with pytest.raises(StartupError, match=f"{line.split(':')[0]} is empty"):
         load_settings({"config": str(path)})
 
 

@@ -2,18 +2,19 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from cluster.link import wire
 from cluster.link.client import Link
 from cluster.link.jobs import Job, Prompt
 from cluster.link.server import LinkServer
-from cluster.link.wire import LostError
+from cluster.link.wire import Endpoint, LostError
 from cluster.replica.answers import Answers
-from cluster.routing.bans import Bans
+from cluster.routing.bans import Bans, GivenUpError
 from cluster.routing.mover import Move
 from cluster.routing.picker import Report
 from engine import SamplingParams
@@ -65,6 +66,7 @@ class Replicas:
 
     def __init__(self, answer, cuts, on_loss=None):
         self.bans = Bans()
+        self.dead = []  # Links to offer after a loss, before the live one.
         self._answer = answer
         self._cuts = list(cuts)
         self._on_loss = on_loss
@@ -81,6 +83,8 @@ class Replicas:
             return move, pieces, await move.run(keep)
 
     async def acquire(self, text, lineage, is_accepted):
+        if is_accepted and self.dead:
+            return SimpleNamespace(link=self.dead.pop(), report=Report())
         if is_accepted and self._on_loss:
             await self._on_loss()
         await until_up(self._link)
@@ -150,6 +154,60 @@ def test_a_python_clients_stream_moves_too(thread):
 def test_a_request_that_loses_replica_after_replica_is_given_up(thread, cuts):
     with pytest.raises(EngineError, match=f"{len(cuts)} replicas were lost"):
         stream(thread, mixed_bodies(1, length=400)[0], cuts)
+
+
+def test_a_request_that_is_given_up_twice_reaches_no_third_pair_of_replicas(thread):
+    replicas = Replicas(answerer(thread), cuts=[0] * 6)
+    for error in (GivenUpError, GivenUpError, CrashError):
+        with pytest.raises(error):
+            thread.run(replicas.run(call_of(mixed_bodies(1, length=10)[0])))
+
+
+def test_replicas_that_fell_silent_with_the_lost_one_are_not_held_against_a_request(
+    thread, monkeypatch
+):
+    async def silent(reader, writer):
+        writer.write(b"replica")
+        await reader.read()
+
+    async def main():
+        async def locate():
+            return Endpoint("127.0.0.1", server.sockets[0].getsockname()[1], b"caller", b"replica")
+
+        async def on_loss():
+            assert not replicas.dead
+
+        replicas = Replicas(answerer(thread), [3], on_loss)
+        async with await asyncio.start_server(silent, "127.0.0.1", 0) as server:
+            replicas.dead = [link] = [Link(locate, Pacer(), on_up=lambda: None)]
+            await until_up(link)
+            try:
+                return await replicas.run(call_of(mixed_bodies(1, length=40)[0]))
+            finally:
+                link.retire()
+
+    monkeypatch.setattr(wire, "BEAT_S", 0.3)
+    move, _, (last, _) = thread.run(main())
+    assert (move.count, last.endswith(b"[DONE]\n\n")) == (1, True)
+
+
+def test_a_request_that_comes_back_at_once_gets_no_delta_of_its_last_attempt(thread):
+    """The driver is a step ahead of an abort."""
+
+    async def tokens(deltas_an_attempt):
+        deltas = []
+        while rest := request.after(deltas) if deltas else request:
+            async with aclosing(thread.engine.generate([rest])) as bunches:
+                goal = len(deltas) + deltas_an_attempt
+                async for bunch in bunches:
+                    deltas += bunch
+                    if len(deltas) >= goal:
+                        break
+        return [token for delta in deltas for token in delta.token_ids]
+
+    params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True)
+    request = thread.engine.intake.request([5, 6, 7], params, stream=True)
+    assert thread.run(tokens(3)) == thread.run(tokens(60))
 
 
 def test_a_stream_does_not_go_on_with_other_weights(checkpoints):

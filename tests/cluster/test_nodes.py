@@ -309,10 +309,14 @@ assert "torch" not in sys.modules
             PROMPT, SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
         )
         tokens = next(stream).outputs[0].token_ids
-        for process in [far.parent(), far]:
-            process.kill()
+        body = {"prompt": PROMPT, "max_tokens": 400}
+        victims = [far.parent(), far]
+        (over_http,) = streams_through(cluster, [body], lambda: [each.kill() for each in victims])
         tokens += [token for piece in stream for token in piece.outputs[0].token_ids]
     assert (len(tokens), tokens[:40]) == (400, wanted)
+    assert over_http == ("finished", tokens)
+    # No node had room, so the replica gave it up. With no other there, it came back.
+    assert set(metric(cluster, MOVES).values()) == {1}
     assert set(metric(cluster, "quire_worker_restarts_total").values()) == {1}
 
 

@@ -10,6 +10,8 @@ import msgspec
 from engine.api.batches.disk import is_disk_full, write_whole
 from engine.api.batches.file import Answer, BatchError, DiskFullError
 from engine.api.errors import ApiError, unknown_model
+from engine.models.checkpoint.hub import split_pin
+from engine.models.checkpoint.source import is_same_checkpoint
 
 Served = Callable[[], dict[str, str]]  # The checkpoint that each served name stands for now.
 
@@ -18,7 +20,9 @@ class ModelChangedError(BatchError):
     """A line needs a model that is gone, or has other weights."""
 
     def __init__(self, name: str, checkpoint: str) -> None:
-        super().__init__(f"waiting until {name} is served from the same checkpoint again")
+        _, commit = split_pin(checkpoint)  # A folder's path is not for clients to see.
+        which = f", with revision {commit}" if commit else ""
+        super().__init__(f"waiting until {name} is served from the same checkpoint again{which}")
         self.name = name
         self.checkpoint = checkpoint
 
@@ -79,8 +83,13 @@ class Pins:
         return self._added.get(name)
 
     def _check(self, name: str, checkpoint: str) -> None:
-        if self._served().get(name) != checkpoint:
+        if not is_served(self._served, name, checkpoint):
             raise ModelChangedError(name, checkpoint)
+
+
+def is_served(served: Served, name: str, checkpoint: str) -> bool:
+    current = served().get(name)
+    return current is not None and is_same_checkpoint(current, checkpoint)
 
 
 def _with_model(body: bytes, name: str) -> bytes:

@@ -18,7 +18,7 @@ import msgspec
 from engine.api.batches.attempt import Attempt, errors
 from engine.api.batches.disk import is_disk_full, write_whole
 from engine.api.batches.file import DiskFullError
-from engine.api.batches.pins import ModelChangedError, Served
+from engine.api.batches.pins import ModelChangedError, Served, is_served
 from engine.api.batches.store import ENDED, BatchFolder, BatchStore, Record, Unfinished
 from engine.api.errors import ApiError
 from engine.api.limits import MAX_UNFINISHED_BATCHES
@@ -174,7 +174,7 @@ class BatchQueue:
         if (setback := self._setbacks.get(batch.id)) is None:
             return True
         if setback.model:
-            return batch.is_cancelled or setback.model in self._served().items()
+            return batch.is_cancelled or is_served(self._served, *setback.model)
         return time.monotonic() >= setback.until
 
     async def _start(self, batch: Unfinished) -> None:

@@ -14,12 +14,25 @@ WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
 def checkpoint_name(config: EngineConfig) -> str:
-    """Which weights these settings load, however a folder's path is spelled. Batches store it."""
+    """Which weights these settings load, however a folder's path is spelled."""
     path = os.path.expanduser(config.model)
     place = os.path.realpath(path) if os.path.isdir(path) else config.model
     asked, _ = split_pin(config.revision or "")
     revision = f" at {asked}" if asked else ""
     return place + revision + (" with dummy weights" if config.load_format == "dummy" else "")
+
+
+def pinned_name(config: EngineConfig) -> str:
+    """`checkpoint_name`, with the commit that it is pinned to, if any. Stored batches hold it."""
+    _, commit = split_pin(config.revision or "")
+    has_commit = commit and config.load_format != "dummy"
+    return checkpoint_name(config) + (f"@{commit}" if has_commit else "")
+
+
+def is_same_checkpoint(one: str, other: str) -> bool:
+    """Of two `pinned_name`s. The commit decides, if both have one."""
+    (name, commit), (other_name, other_commit) = split_pin(one), split_pin(other)
+    return commit == other_commit if commit and other_commit else name == other_name
 
 
 def pin_commits(config: EngineConfig) -> EngineConfig:

@@ -53,7 +53,7 @@ with embedded_ray(2):
 """
     command = [sys.executable, "-c", program, "run", *words]
     with Running(command, folder, **variables | private_places()) as running:
-        server = Server(f"https://127.0.0.1:{port}", api_key="key")
+        server = Server(f"{'https' if tls else 'http'}://127.0.0.1:{port}", api_key="key")
         server.running = running
         eventually(is_healthy)
         yield server
@@ -73,9 +73,11 @@ def test_serve_run_serves_one_model(checkpoints, tmp_path, tls):
 
 
 @pytest.mark.slow
-def test_the_ray_services_applications_serve(checkpoints, tmp_path, tls):
+@pytest.mark.parametrize("folder", ["configs", "tests/released/7f16b24"])
+def test_the_ray_services_applications_serve(checkpoints, tmp_path, tls, folder):
     """Its Serve configuration and its pods' environment, on one local node."""
-    spec = yaml.safe_load((ROOT / "configs/rayservice.yaml").read_text())["spec"]
+    tls = tls if folder == "configs" else {}
+    spec = yaml.safe_load((ROOT / folder / "rayservice.yaml").read_text())["spec"]
     pod = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"][0]
     variables = {entry["name"]: entry.get("value", "key") for entry in pod["env"]}
     config, port = yaml.safe_load(spec["serveConfigV2"]), free_port()

@@ -33,8 +33,15 @@ class Attempt:
     """
 
     def __init__(
-        self, store: BatchStore, id: str, answer: Answer, served: Served, concurrency: int
+        self,
+        store: BatchStore,
+        id: str,
+        answer: Answer,
+        served: Served,
+        concurrency: int,
+        reading: asyncio.Lock,
     ) -> None:
+        self._reading = reading
         self._store = store
         self._id = id
         self._path = partial(store.batches.path, id)
@@ -120,7 +127,8 @@ class Attempt:
     async def _run(self) -> None:
         paths = self._path("models"), self._path("added-models")
         pins = await self._on_disk(Pins, *paths, self._answer, self._served)
-        job = self._job = await self._on_disk(self._open)
+        async with self._reading:
+            job = self._job = await self._on_disk(self._open)
         self._record["status"] = "in_progress"
         self._record.setdefault("in_progress_at", int(time.time()))
         self._record["request_counts"] = _counts(job)

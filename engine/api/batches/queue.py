@@ -61,6 +61,7 @@ class BatchQueue:
         self._setbacks: dict[str, _Setback] = {}
         self._changed = asyncio.Event()
         self._creating = threading.Lock()
+        self._reading = asyncio.Lock()  # One input at a time: a line can take ten times its size.
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -182,7 +183,7 @@ class BatchQueue:
             return self._answer(url, body, batch.tenant)
 
         store = self._folder.store(batch.tenant)
-        attempt = Attempt(store, batch.id, answer, self._served, self._concurrency)
+        attempt = Attempt(store, batch.id, answer, self._served, self._concurrency, self._reading)
         try:
             if await attempt.claim():
                 task = asyncio.create_task(self._finish(batch.id, attempt))

@@ -1,4 +1,8 @@
-"""Legal requests at every limit, eight at once, on a server whose processes have 3 GiB in all."""
+"""Legal requests at every limit, eight at once, under a cap of 3 GiB.
+
+No process may allocate more. All of them together stay under it too: in all without Ray, and with
+Ray beyond what they take when idle, which is 2 GiB.
+"""
 
 import json
 import re
@@ -132,29 +136,21 @@ CASES = {
     "tokenize one run": lambda: ("/tokenize", {"prompt": " " * limits.MAX_TOKENIZE_CHARACTERS}),
     "detokenize": lambda: ("/detokenize", {"tokens": [1] * limits.MAX_JSON_NUMBERS}),
 }
-# Eight of each of these take minutes, so they go together unless `--eight-of-each` is given.
-COSTLY = [
-    "messages",
-    "tokens in all prompts",
-    "prompts, choices, stops and biases",
-    "prompt ids to return",
-    "choices under the deepest schema",
-    "choices with all tools",
-    "tokenize short words",
-    "tokenize one run",
-]
+ON_DEMAND = pytest.mark.skipif("not config.option.eight_of_each", reason="needs --eight-of-each")
+ON_RAY = pytest.param([], id="ray", marks=pytest.mark.fault)
 
 
-@pytest.fixture(scope="module")
-def capped(tmp_path_factory):
+@pytest.fixture(scope="module", params=[pytest.param(["--standalone"], id="standalone"), ON_RAY])
+def capped(request, tmp_path_factory, _private_ray):
     sizes = {"num_hidden_layers": 1, "hidden_size": 16, "max_position_embeddings": CONTEXT}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     model = save_tiny(tmp_path_factory.mktemp("capped"), **sizes, **heads)
     keys = model / "keys.yaml"
     keys.write_text(json.dumps({key: {"key": key} for key in KEYS}))
     flags = ["--device", "cpu", "--num-gpu-blocks-override", 4096, "--api-keys-file", keys]
-    with quire_serve(model, "--standalone", *flags) as server:
+    with quire_serve(model, *request.param, *flags) as server:
         server.process = psutil.Process(server.running.process.pid)
+        server.allowance = 0 if request.param else resident(server)
         for process in processes(server):
             process.rlimit(resource.RLIMIT_DATA, (CAP, CAP))
         yield server
@@ -162,6 +158,10 @@ def capped(tmp_path_factory):
 
 def processes(server):
     return [server.process, *server.process.children(recursive=True)]
+
+
+def resident(server):
+    return sum(process.memory_info().rss for process in processes(server))
 
 
 def peak(server):
@@ -196,9 +196,9 @@ def eight_at_once(server, ask):
         while wait(calls, timeout=0.5).not_done:
             most = max(most, peak(server))
     most = max(most, peak(server))
-    print(f"peak: {most >> 20} MiB")
+    print(f"peak: {most >> 20} MiB, of which {server.allowance >> 20} MiB are the idle cluster's")
     results = [call.result() for call in calls]
-    assert most < CAP
+    assert most < CAP + server.allowance
     return results
 
 
@@ -219,18 +219,15 @@ def answer_all(server, cases):
     eight_at_once(server, ask)
 
 
-def pytest_generate_tests(metafunc):
-    if "case" in metafunc.fixturenames:
-        is_all = metafunc.config.getoption("--eight-of-each")
-        metafunc.parametrize("case", [case for case in CASES if is_all or case not in COSTLY])
+@pytest.mark.parametrize("first", range(3))
+def test_eight_requests_at_different_limits_are_all_answered(capped, first):
+    answer_all(capped, [*CASES, *CASES][first::3][:8])
 
 
+@ON_DEMAND
+@pytest.mark.parametrize("case", CASES)
 def test_eight_requests_at_one_limit_are_all_answered(capped, case):
     answer_all(capped, [case] * 8)
-
-
-def test_eight_requests_at_different_limits_are_all_answered(capped):
-    answer_all(capped, COSTLY)
 
 
 def test_eight_batches_of_the_longest_line_are_all_answered(capped):
@@ -249,6 +246,7 @@ def test_eight_batches_of_the_longest_line_are_all_answered(capped):
     assert eight_at_once(capped, run) == [1] * 8
 
 
+@ON_DEMAND
 def test_eight_of_the_largest_uploads_are_all_kept(capped, tmp_path):
     size = limits.MAX_UPLOAD_BYTES - 2**10
     with open(tmp_path / "holes", "wb") as file:

@@ -66,7 +66,8 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_BROADCAST_COALESCE_S, value: "0.5"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_TIMEOUT_S, value: "60"}
                 - {name: RAY_SERVE_HAPROXY_INGRESS_REQUEST_ROUTER_BUFSIZE, value: "1048576"}
-                - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "16384"}
+                # HAProxy won't start unless it may open two and a half files for each.
+                - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "6000"}
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_HAPROXY_LOG_TARGET, value: "/dev/null"}
                 - {name: RAY_worker_niceness, value: "0"}

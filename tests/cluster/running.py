@@ -122,6 +122,9 @@ class Running:
                     found.append(process)
         return found
 
+    def haproxies(self):
+        return [process for process in self.processes("haproxy.cfg") if process.name() == "haproxy"]
+
     def press_ctrl_c(self):
         """A terminal signals the command's children too."""
         os.killpg(self.process.pid, signal.SIGINT)

@@ -97,11 +97,8 @@ class Site:
             response = http.post("/v1/completions", json=body)
         return response.is_success and response.json()["choices"][0]["token_ids"]
 
-    def haproxies(self):
-        return [p for p in self.running.processes("haproxy.cfg") if p.name() == "haproxy"]
-
     def kill(self, title):
-        victims = self.haproxies() if title == "haproxy" else self.running.processes(title)
+        victims = self.running.haproxies() if title == "haproxy" else self.running.processes(title)
         assert victims
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
@@ -145,7 +142,7 @@ def assert_https_only_and_confined(site):
     with pytest.raises(httpx.TransportError):
         httpx.get(f"http://127.0.0.1:{site.port}/-/healthz")
     addresses = set()
-    for process in site.haproxies() + site.running.processes("HAProxyManager"):
+    for process in site.running.haproxies() + site.running.processes("HAProxyManager"):
         with suppress(psutil.NoSuchProcess):
             addresses |= {c.laddr for c in process.net_connections() if c.status == "LISTEN"}
     assert ("127.0.0.1", site.port) in addresses
@@ -195,7 +192,7 @@ def test_a_killed_manager_is_replaced_by_its_like(site, wanted, with_controller)
     if with_controller:
         site.kill("ray::ServeController")
         ray.get(serve_controller().get_routing_config_version.remote())
-    orphans = site.haproxies()
+    orphans = site.running.haproxies()
     site.kill("ray::HAProxyManager")
     eventually(lambda: not any(map(is_alive, orphans)))
     assert statuses_until_healthy(site) <= {None, 200}
@@ -251,7 +248,7 @@ print(list(llm.generate([{PROMPT}], SamplingParams(**{GREEDY}))[0].outputs[0].to
 
 @pytest.mark.fault
 def test_no_log_or_file_of_the_proxy_holds_the_key_or_the_token(site):
-    (haproxy, *_) = site.haproxies()
+    (haproxy, *_) = site.running.haproxies()
     words = haproxy.cmdline()
     folders = [site.folder / "ray/session_latest/logs", Path(words[words.index("-f") + 1]).parent]
     files = [file for folder in folders for file in folder.rglob("*")]

@@ -90,7 +90,7 @@ def test_the_ray_services_applications_serve(checkpoints, tmp_path, tls, folder)
     with serve_run(tmp_path, port, tls, "serve.yaml", **variables) as server:
         assert tokens_of(server) == greedy_tokens(checkpoints[0], [5, 6], 5)
         assert httpx.get(f"{server.url}/v1/models").status_code == 401
-        assert server.running.processes("haproxy")
+        assert server.running.haproxies()
 
 
 @pytest.mark.slow
@@ -99,7 +99,7 @@ def test_without_haproxy_the_gateway_serves_several_models(checkpoints, tmp_path
     models = [{"model": model, "served_model_name": model[-1]} for model in checkpoints]
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(SMALL | {"models": models}))
     with quire_serve("--config", tmp_path / "c.yaml") as server:
-        assert not server.running.processes("haproxy")
+        assert not server.running.haproxies()
         for model in checkpoints:
             assert tokens_of(server, model=model[-1]) == greedy_tokens(model, [5, 6], 5)
         (replica,) = server.running.processes("ServeReplica:quire-0")
@@ -112,6 +112,6 @@ def test_without_haproxy_the_gateway_serves_several_models(checkpoints, tmp_path
 @pytest.mark.fault
 def test_nothing_outlives_a_server_that_is_killed(checkpoints):
     with quire_serve(checkpoints[0], "--device", "cpu") as server:
-        assert server.running.processes("haproxy")
+        assert server.running.haproxies()
         server.running.stop(signal.SIGKILL)
         eventually(lambda: not server.running.processes())

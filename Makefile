@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A file's tests share their servers, so each file stays in one process.
 PARALLEL ?= -n 2 --dist loadfile
+# With several threads each, the processes would spin while they wait for each other's cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
 EXTRAS := dev
@@ -19,13 +21,13 @@ serve: .venv/installed
 	$(BIN)/quire serve $(MODEL) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" $(PARALLEL) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-faults: .venv/installed
-	$(BIN)/pytest -m fault $(PARALLEL) $(ARGS)
+	$(PYTEST) -m fault $(ARGS)
 
 test-all: .venv/installed
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

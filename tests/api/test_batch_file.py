@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -214,8 +215,12 @@ def test_a_patient_run_pauses_between_tries_and_never_gives_up(tmp_path, monkeyp
     sleep = asyncio.sleep
 
     async def hurried(seconds):
+        if threading.current_thread() is not ours:  # The servers of other tests sleep too.
+            return await sleep(seconds)
         pauses.append(seconds)
         await sleep(0)
+
+    ours = threading.current_thread()
 
     async def draining(url, body):
         return (503, b"") if len(pauses) < 1000 else (200, body)

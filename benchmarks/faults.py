@@ -15,7 +15,8 @@ FAULTS = {
 
 
 class Faults:
-    def __init__(self) -> None:
+    def __init__(self, calm_s: float) -> None:
+        self.calm_s = calm_s  # From the end of one recovery to the next fault.
         self._turns = itertools.cycle(FAULTS)
 
     def strike(self) -> tuple[str, psutil.Process]:

@@ -25,7 +25,6 @@ from benchmarks.serving import server_bytes, serving
 
 HANG_S = 300
 MOST_GROWTH = 1.05
-CALM_S = 45  # From the end of one recovery to the next fault.
 BUSY_S, LULL_S = 25, 5  # Batches run only when interactive requests leave room.
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 TOOL = {"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}
@@ -156,7 +155,7 @@ async def soak(
     url: str, seconds: float, clients: int, seed: int, faults: Faults | None
 ) -> dict[str, Any]:
     outcomes = Counter[str]()
-    memory: dict[float, int] = {}  # By the share of the run that is over.
+    memory: list[int] = []
     end = time.monotonic() + seconds
 
     async def keep_asking(client: int) -> None:
@@ -170,9 +169,9 @@ async def soak(
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:
         asking = asyncio.gather(*map(keep_asking, range(1 + clients)))
         while not asking.done():
-            await asyncio.wait([asking], timeout=CALM_S if faults else seconds / 60)
-            memory[1 - (end - time.monotonic()) / seconds] = server_bytes()
-            if faults and end - time.monotonic() > 3 * CALM_S:
+            await asyncio.wait([asking], timeout=faults.calm_s if faults else seconds / 60)
+            memory.append(server_bytes())
+            if faults and end - time.monotonic() > 3 * faults.calm_s:
                 outcomes[await strike_and_recover(http, faults)] += 1
         await asking
         pages = await total(http, "kv_pages")
@@ -182,8 +181,8 @@ async def soak(
             await asyncio.sleep(1)
         preemptions = await total(http, "preemptions_total")
         moves = await total(http, "moved_requests_total")
-    warm = statistics.median(size for done, size in memory.items() if 1 / 4 < done < 5 / 12)
-    last = statistics.median(size for done, size in memory.items() if done > 5 / 6)
+    warm = statistics.median(memory[len(memory) // 4 : len(memory) * 5 // 12 + 1])
+    last = statistics.median(memory[len(memory) * 5 // 6 :])
     has_failed = any(outcome.startswith("FAULT") for outcome in outcomes)
     return {
         "passed": bool(pages) and not (has_failed or taken or last > MOST_GROWTH * warm),
@@ -204,10 +203,11 @@ def main() -> None:
     parser.add_argument("--mix-seed", type=int, default=0)
     parser.add_argument("--pool-pages", default="128")
     parser.add_argument("--faults", action="store_true", help="kill and stop a replica's processes")
+    parser.add_argument("--calm-seconds", type=float, default=45, help="between those faults")
     options, flags = parser.parse_known_args()
     replicas = "2" if options.faults else "1"
     flags = ["--num-gpu-blocks-override", options.pool_pages, "--min-replicas", replicas, *flags]
-    faults = Faults() if options.faults else None
+    faults = Faults(options.calm_seconds) if options.faults else None
     with serving(options.model, flags) as url:
         seconds = 60 * options.minutes
         result = asyncio.run(soak(url, seconds, options.clients, options.mix_seed, faults))

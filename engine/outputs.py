@@ -1,6 +1,7 @@
 """The results of `LLM` and the Ray client, under vLLM's names."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -11,6 +12,21 @@ class Logprob(msgspec.Struct, gc=False):
     logprob: float
     rank: int
     decoded_token: str | None = None
+
+
+@dataclass
+class ToolCall:
+    """A call that a chat reply makes."""
+
+    id: str
+    name: str
+    arguments: str  # JSON text, or a custom tool's input.
+    custom: bool = False
+
+    def as_openai(self) -> dict[str, Any]:
+        """An entry of a message's `tool_calls`."""
+        kind, key = ("custom", "input") if self.custom else ("function", "arguments")
+        return {"id": self.id, "type": kind, kind: {"name": self.name, key: self.arguments}}
 
 
 @dataclass

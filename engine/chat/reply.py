@@ -2,6 +2,8 @@
 
 import functools
 import json
+import random
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from engine.chat.events import Arguments, CallStart, Event, Text, Thought
 from engine.chat.frame import Frame
 from engine.chat.tools import read_tools
 from engine.errors import RequestError, StartupError
@@ -28,40 +31,30 @@ from engine.text.tool_calls import (
 
 
 class ReplyParser:
-    """Turns one choice's text into OpenAI deltas. However the text is cut, they join the same."""
+    """Turns one choice's text into events. However the text is cut, they join the same."""
 
-    def __init__(self, thinking: Thinking, calls: CallReader | None) -> None:
+    def __init__(self, thinking: Thinking, calls: CallReader | None, key: str) -> None:
         self._reasoning = ReasoningReader(thinking)
         self._calls = calls
-        self._deltas: list[dict[str, Any]] = []
+        self._ids = random.Random(key)
 
-    def push(self, text: str, last: bool = False) -> dict[str, Any]:
-        """A delta with the keys that have news, maybe none. `last` releases what is held back."""
+    def push(self, text: str, last: bool = False) -> list[Event]:
+        """The events that `text` completes, maybe none. `last` releases what is held back."""
         thought, content = self._reasoning.push(text, last)
         calls: list[dict[str, Any]] = []
         if self._calls:
             content, calls = self._calls.push(content, last)
-        news = {"reasoning_content": thought, "content": content, "tool_calls": calls}
-        self._deltas.append({key: value for key, value in news.items() if value})
-        return dict(self._deltas[-1])
-
-    def message(self) -> dict[str, Any]:
-        """The deltas so far, joined into a message without its role."""
-        calls: list[dict[str, Any]] = []
-        for delta in self._deltas:
-            for call in delta.get("tool_calls", ()):
-                if "id" in call:
-                    function = dict(call["function"])
-                    calls.append({"id": call["id"], "type": "function", "function": function})
-                else:
-                    function["arguments"] += call["function"]["arguments"]
-        content, thought = (
-            "".join(delta.get(key, "") for delta in self._deltas)
-            for key in ("content", "reasoning_content")
-        )
-        extras = {"reasoning_content": thought, "tool_calls": calls}
-        message = {"content": content or (None if calls or thought else "")}
-        return message | {key: value for key, value in extras.items() if value}
+        events: list[Event] = [Thought(thought)] if thought else []
+        if content:
+            events.append(Text(content))
+        for call in calls:
+            if "id" in call:
+                prefix, length = ("call_", 24) if "_" in call["id"] else ("", 9)
+                letters = self._ids.choices(string.ascii_letters + string.digits, k=length)
+                events.append(CallStart(prefix + "".join(letters), call["function"]["name"]))
+            if arguments := call["function"]["arguments"]:
+                events.append(Arguments(arguments))
+        return events
 
     def finish_reason(self, reason: str) -> str:
         """The engine's reason, or "tool_calls" for a clean stop after whole calls."""
@@ -80,12 +73,12 @@ class ReplyPlan:
     names: tuple[str, ...] = ()  # The tools that may be called.
     free_text: bool = True  # Any text may come before the calls.
 
-    def parser(self) -> ReplyParser:
-        """A parser for one choice."""
+    def parser(self, key: str = "") -> ReplyParser:
+        """A parser for one choice. `key` decides the calls' ids, so a replay has the same."""
         if self.form is None or not self.names:
-            return ReplyParser(self.thinking, None)
+            return ReplyParser(self.thinking, None, key)
         calls = CallReader(self.form, self.names, after_text=self.free_text)
-        return ReplyParser(self.thinking, calls)
+        return ReplyParser(self.thinking, calls, key)
 
 
 class ReplyPlanner:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from engine.chat.reply import ReplyPlanner
+from engine.chat.reply import ReplyPlan, ReplyPlanner
 from engine.errors import RequestError
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
@@ -50,13 +50,18 @@ class Intake:
         cache_salt: str | None = None,
         add_special_tokens: bool = True,
         grammar: str | None = None,
+        plan: ReplyPlan | None = None,
         clip: bool = True,
     ) -> Request:
-        """`grammar` replaces `params.structured_outputs`.
+        """`grammar` replaces `params.structured_outputs`, and so does a chat reply's `plan`.
 
         With `clip`, an output that would pass the model's context ends there with "length".
         """
         self._check_params(params)
+        if plan is not None:
+            grammar = plan.grammar
+            if plan.keep_special_tokens:
+                params = replace(params, skip_special_tokens=False)
         tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
             room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)

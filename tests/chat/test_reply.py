@@ -5,6 +5,8 @@ import jsonschema
 import pytest
 import tokenizers
 
+from engine.api.openai.chat_messages import DeltaWriter, whole_message
+from engine.chat.events import Text, Thought, gather
 from engine.chat.reply import ReplyPlanner
 from engine.errors import RequestError, StartupError
 from engine.grammar.limits import MAX_TOOLS
@@ -84,9 +86,10 @@ class Reply:
         results = []
         for size in (1, 2, 7, len(text) + 1):
             parser = self.plan.parser()
-            deltas = [parser.push(text[at : at + size]) for at in range(0, len(text), size)]
-            deltas.append(parser.push("", last=True))
-            message, calls = parser.message(), []
+            pushes = [parser.push(text[at : at + size]) for at in range(0, len(text), size)]
+            pushes.append(parser.push("", last=True))
+            deltas = list(map(DeltaWriter().delta, pushes))
+            message, calls = whole_message(event for events in pushes for event in events), []
             for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
                 if call["index"] == len(calls):
                     assert (call["type"], bool(call["id"])) == ("function", True)
@@ -296,9 +299,9 @@ def test_bad_tools_are_refused_by_field(options, param, cause):
 
 def test_tool_call_parser_overrides_the_template():
     parser = planner_for(parser="mistral").plan("Hi", TOOLS).parser()
-    first, second = parser.push(WRITTEN["mistral"], last=True)["tool_calls"]
-    assert first["id"] != second["id"]
-    assert (len(first["id"]), first["id"].isalnum()) == (9, True)
+    first, second = gather(parser.push(WRITTEN["mistral"], last=True)).calls
+    assert first.id != second.id
+    assert (len(first.id), first.id.isalnum()) == (9, True)
     with pytest.raises(StartupError, match="hermes"):
         planner_for(parser="pythonic")
 
@@ -346,7 +349,11 @@ def test_a_stop_id_that_the_format_needs_is_refused_up_front():
 def test_a_continued_reply_goes_on_thinking():
     begun = "<think>\nLet me"
     parser = planner_for().plan("Hi" + begun, continued=begun).parser()
-    assert parser.push(" see</think>\n\nYes", True) == {
-        "reasoning_content": " see",
-        "content": "Yes",
-    }
+    assert parser.push(" see</think>\n\nYes", True) == [Thought(" see"), Text("Yes")]
+
+
+def test_a_parser_with_the_same_key_gives_its_calls_the_same_ids():
+    plan = planner_for().plan("Hi", TOOLS)
+    first, again, other = (gather(plan.parser(key).push(WRITTEN["hermes"])) for key in "aab")
+    assert first == again
+    assert first.calls[0].id != other.calls[0].id

@@ -12,10 +12,11 @@ from typing import Any
 
 import msgspec
 
+from engine.api.openai.chat_messages import DeltaWriter, whole_message
 from engine.api.openai.footprint import Repeats, footprint
 from engine.api.openai.schemas import Chat, Completion, Generation
 from engine.api.openai.scores import Echo, Offsets, ScoreWriter
-from engine.chat.reply import ReplyPlan
+from engine.chat.reply import ReplyParser, ReplyPlan
 from engine.frontend.journal import Opening
 from engine.protocol.messages import Delta, Request, Scores
 from engine.text.tokenizer import Tokenizer
@@ -261,7 +262,9 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(body, [request], tokenizer, id, model, repeats)
         self._prompt_k = request.params.prompt_logprobs
-        self._parsers = [plan.parser() for _ in range(body.n)]
+        self._plan = plan
+        self._parsers: dict[int, ReplyParser] = {}
+        self._writers: dict[int, DeltaWriter] = defaultdict(DeltaWriter)
         self._echo = echo
 
     def _about(self) -> Json:
@@ -272,17 +275,20 @@ class ChatReply(Reply):
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _choice(self, index: int, delta: Delta) -> Json:
+        if index not in self._parsers:
+            self._parsers[index] = self._plan.parser(f"{delta.request_id}-{index}")
         parser = self._parsers[index]
         reason = delta.finish_reason
+        events = parser.push(delta.text, last=reason is not None)
         choice: Json = {
             "index": index,
-            "delta": parser.push(delta.text, reason is not None),
             "logprobs": None if self._k is None else self._writer.chat(delta.scores, self._k),
             "finish_reason": reason and parser.finish_reason(reason),
         }
-        if not self.stream:
-            del choice["delta"]
-            message = choice["message"] = {"role": "assistant", "refusal": None} | parser.message()
+        if self.stream:
+            choice["delta"] = self._writers[index].delta(events)
+        else:
+            message = choice["message"] = whole_message(events)
             if self._echo.data:
                 message["content"] = self._echo.text + (message["content"] or "")
         return self._with_ending(choice, delta)

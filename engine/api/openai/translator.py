@@ -69,7 +69,7 @@ class Translator:
         made = {}
         tokens = 0
         for index in order:
-            made[index] = self._request(body, prompts[index], params, grammar)
+            made[index] = self._request(body, prompts[index], params, grammar=grammar)
             tokens += len(made[index].prompt)
             check_limit("prompt", "prompt tokens or more", tokens, limits.MAX_PROMPT_TOKENS)
         requests = [made[index] for index in range(len(prompts))]
@@ -111,10 +111,9 @@ class Translator:
             prompt_logprobs=k
             if body.echo and body.prompt_logprobs is None
             else body.prompt_logprobs,
-            skip_special_tokens=body.skip_special_tokens and not plan.keep_special_tokens,
         )
         check_cursors(plan.grammar, body.n)
-        request = self._request(body, prompt, params, plan.grammar)
+        request = self._request(body, prompt, params, plan=plan)
         echo = Echo(begun.encode() if body.echo else b"")
         prompt_k = params.prompt_logprobs
         scores = 0 if prompt_k is None else len(request.prompt) * (1 + prompt_k)
@@ -204,7 +203,7 @@ class Translator:
         return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
 
     def _request(
-        self, body: Completion | Chat, prompt: Any, params: SamplingParams, grammar: str | None
+        self, body: Completion | Chat, prompt: Any, params: SamplingParams, **options: Any
     ) -> Request:
         request = self._intake.request(
             self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
@@ -213,8 +212,8 @@ class Translator:
             priority=body.priority,
             cache_salt=body.cache_salt,
             add_special_tokens=bool(body.add_special_tokens),
-            grammar=grammar,
             clip=body.max_tokens is None and body.max_completion_tokens is None,
+            **options,
         )
         # With shared number objects, a waiting prompt takes 8 bytes a token in place of 40.
         request.prompt[:] = map(self._ids.__getitem__, request.prompt)

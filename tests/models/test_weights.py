@@ -53,6 +53,28 @@ def test_shards_load_and_a_lost_one_is_named(folder, tmp_path):
         load_decoder(sharded)
 
 
+@pytest.mark.parametrize(("home", "other"), ["ab", "ba"])
+def test_the_index_says_which_copy_of_a_tensor_is_current(folder, caplog, home, other):
+    def save(places):
+        places = {name: f"{shard}.safetensors" for name, shard in places.items()}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+    expected, tensors = logits_of(folder), load_file(folder / "model.safetensors")
+    norm = "model.norm.weight"
+    save_file({DOWN: -tensors[DOWN], norm: tensors.pop(norm)}, folder / f"{other}.safetensors")
+    save_file(tensors, folder / f"{home}.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = dict.fromkeys(tensors, home) | {norm: other}
+    save(places)
+    assert torch.equal(logits_of(folder), expected)
+    save(places | {"lm_head.weight": other})
+    assert torch.equal(logits_of(folder), expected)
+    assert "lm_head.weight, are not in the shard that the index names" in caplog.text
+    save({name: shard for name, shard in places.items() if name != DOWN})
+    with pytest.raises(StartupError, match=f"each hold {DOWN}"):
+        load_decoder(folder)
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_bin_shards_load(folder, zipped):
     expected, tensors = logits_of(folder), load_file(folder / "model.safetensors")

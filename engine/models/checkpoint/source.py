@@ -72,27 +72,35 @@ def find_model(model: str, revision: str | None = None) -> Path:
     return folder
 
 
-def find_weights(model: str, revision: str | None = None, load_format: str = "auto") -> list[Path]:
-    """The checkpoint's weight files. Repositories may hold several copies; one is fetched."""
+def find_weights(
+    model: str, revision: str | None = None, load_format: str = "auto"
+) -> dict[Path, set[str]]:
+    """The checkpoint's weight files, each with the tensors that an index gives it, if there is one.
+
+    Repositories may hold several copies; one is fetched.
+    """
     names = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
     for name in names:
         index_name = f"{name}.index.json"
         folder = _fetch(model, revision, [name, index_name])
         if (folder / name).is_file():
-            return [folder / name]
+            return {folder / name: set()}
         if (folder / index_name).is_file():
             shards = _list_shards(folder / index_name)
-            folder = _fetch(model, revision, shards)
-            return [folder / shard for shard in shards]
+            folder = _fetch(model, revision, list(shards))
+            return {folder / shard: tensors for shard, tensors in shards.items()}
     raise StartupError(
         f"{model} has no {' or '.join(names)}, whole or sharded; "
         "load_format 'dummy' runs without weights"
     )
 
 
-def _list_shards(index: Path) -> list[str]:
+def _list_shards(index: Path) -> dict[str, set[str]]:
+    shards: dict[str, set[str]] = {}
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        for tensor, shard in json.loads(index.read_bytes())["weight_map"].items():
+            shards.setdefault(shard, set()).add(tensor)
+        return dict(sorted(shards.items()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{index} is not a readable index of shards: {error!r}") from error
 

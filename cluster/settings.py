@@ -1,5 +1,6 @@
 """What to serve and where: one schema for flags, YAML files and `serve run` arguments."""
 
+import json
 import os
 import re
 import ssl
@@ -15,9 +16,9 @@ import msgspec
 
 from cluster.logs import logger
 from cluster.yaml_files import GUARDS, read_yaml
-from engine.config import EngineConfig, option
+from engine.config import EngineConfig, Words, is_object, listed, option
 from engine.errors import StartupError
-from engine.frontend.vllm_names import NEEDLESS, advice
+from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
 
 if TYPE_CHECKING:
     from engine.api.tenants import Keys
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 KEY_VARIABLES = ("QUIRE_API_KEY", "VLLM_API_KEY")  # A server that came from vLLM must not open up.
 NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
+ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As vLLM reads them.
 
 
@@ -80,6 +82,9 @@ class ServerConfig:
     api_keys_file: str | None = option(
         None, "A YAML file of further keys, each with a tenant's name and limits."
     )
+    allowed_origins: Words = option(
+        None, "Origins whose web pages may call the server (CORS), or * for all (default: none)."
+    )
     ssl_certfile: str | None = option(None, "A PEM certificate chain, to serve HTTPS.")
     ssl_keyfile: str | None = option(None, "Its private key, unless the first file holds it too.")
     otlp_traces_endpoint: str | None = option(
@@ -105,6 +110,16 @@ class ServerConfig:
                 raise StartupError(f"{name} is empty; give one, or leave it out to serve without")
         if self.otlp_traces_endpoint is not None:
             _check_collector(self.otlp_traces_endpoint)
+        for origin in self.origins:
+            if not ORIGIN.fullmatch(origin):
+                raise StartupError(
+                    "each of allowed_origins must be * or as a browser sends it, such as "
+                    f"https://example.com:8443, in lower case and with no path; got {origin!r:.80}"
+                )
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return listed(self.allowed_origins)
 
     @cached_property
     def keys(self) -> "Keys":
@@ -150,7 +165,7 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
         if not values.get("model"):
             raise StartupError("name a model: a folder, or a name on the Hugging Face Hub")
         models.append(ModelConfig(_build(EngineConfig, values), _build(ReplicaConfig, values)))
-    names = [model.engine.name for model in models]
+    names = [name for model in models for name in model.engine.names]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"two models are named {repeated[0]!r}; set served_model_name")
     return Settings(load_server(shared | overrides, strict=False), models)
@@ -214,8 +229,8 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
             result[name] = _convert(known[name], value)
         elif name in also:
             result[name] = value
-        elif name in NEEDLESS:
-            logger.warning("%s is not needed: %s", name, NEEDLESS[name][1])
+        elif name in VLLM_ONLY:
+            logger.warning("%s is not needed: %s", name, why_needless(name, value))
         elif name in {setting.name for setting in fields(ServerConfig)}:
             raise StartupError(f"{name} is the same for all models; move it to the top level")
         else:
@@ -228,6 +243,11 @@ def _convert(setting: Field, value: Any) -> Any:
         return None if setting.default is MISSING else setting.default
     if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d*\.?\d+)([kKmM])", str(value))):
         value = round(float(short[1]) * UNITS[short[2]])
+    elif isinstance(value, str) and (is_object(setting) or _is_json_list(setting, value)):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise StartupError(f"{setting.name} is not valid JSON: {error}") from None
     elif isinstance(value, str) and setting.type in NUMBERS:
         with suppress(ValueError):  # As Python reads numbers, which is more than JSON does.
             value = NUMBERS[setting.type](value)
@@ -245,6 +265,11 @@ def _convert(setting: Field, value: Any) -> Any:
     if least is not None and value is not None and not value >= least:
         raise StartupError(f"{setting.name} must be at least {least}; got {value}")
     return value
+
+
+def _is_json_list(setting: Field, text: str) -> bool:
+    """vLLM takes its origins in this form."""
+    return setting.type == Words and re.match(r'\s*\[\s*["\]]', text) is not None
 
 
 def choices_of(setting: Field) -> list[str]:

@@ -1,6 +1,8 @@
 """The engine's settings. `LLM` arguments, command-line flags and YAML keys all come from here."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
@@ -11,10 +13,13 @@ MAX_LOGPROBS = 255
 # From about this many sequences on, a GPU's step waits on arithmetic, so each one more slows all.
 FULL_BATCH = 256
 
+Words = str | tuple[str, ...] | None  # A setting that takes one text or several.
+
 
 def option(default: Any, text: str, *, at_least: int | None = None) -> Any:
     """A dataclass field that carries its help text and lower bound."""
-    return field(default=default, metadata={"help": text, "at_least": at_least})
+    is_hashed = default is not None  # A JSON object has no hash, and is None by default.
+    return field(default=default, hash=is_hashed, metadata={"help": text, "at_least": at_least})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +27,13 @@ class EngineConfig:
     """How to load and run one model. Names follow vLLM's where it has the same setting."""
 
     model: str = option(MISSING, "A folder, or a model's name on the Hugging Face Hub.")
-    served_model_name: str | None = option(None, "The name that clients use (default: the model).")
+    served_model_name: Words = option(
+        None, "The name that clients use, or several; replies have the first (default: the model)."
+    )
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    hf_overrides: dict[str, Any] | None = option(
+        None, "A JSON object whose values replace those in the model's config.json."
+    )
     tokenizer: str | None = option(None, "A folder or Hub name for the tokenizer.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
@@ -103,7 +113,20 @@ class EngineConfig:
     @property
     def name(self) -> str:
         """What clients call the model."""
-        return self.served_model_name or self.model
+        return self.names[0]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return listed(self.served_model_name) or (self.model,)
+
+
+def listed(words: Words) -> tuple[str, ...]:
+    return (words,) if words and isinstance(words, str) else tuple(dict.fromkeys(words or ()))
+
+
+def is_object(setting: Field) -> bool:
+    """Whether it takes a JSON object."""
+    return any(get_origin(kind) is dict for kind in get_args(setting.type))
 
 
 def _checked(setting: Field, value: Any) -> Any:
@@ -116,6 +139,16 @@ def _checked(setting: Field, value: Any) -> Any:
         if (name := str(value).removeprefix("torch.")) in kinds:
             return name
         wanted = f"one of {', '.join(kinds)}"
+    elif is_object(setting):
+        with suppress(TypeError, ValueError):
+            copy = json.loads(value if isinstance(value, str) else json.dumps(value))
+            if isinstance(copy, dict):
+                return copy
+        wanted = "a JSON object"
+    elif setting.type == Words and isinstance(value, list | tuple):
+        if value and all(isinstance(word, str) and word for word in value):
+            return value[0] if len(value) == 1 else tuple(value)
+        wanted = "one name or more"
     elif bool in kinds:
         if isinstance(value, Integral) and value in (0, 1):
             return bool(value)

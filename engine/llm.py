@@ -18,7 +18,7 @@ from engine.frontend.intake import Intake
 from engine.frontend.launch import find_launcher
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.new_weights import read_new_weights
-from engine.frontend.vllm_names import NEEDLESS, advice
+from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
 from engine.outputs import RequestOutput
 from engine.params import Params
 from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
@@ -150,9 +150,9 @@ class LLM:
 
 def _known(settings: dict[str, Any]) -> dict[str, Any]:
     names = {setting.name for setting in fields(EngineConfig)}
-    for name in settings:
-        if name in NEEDLESS:
-            log.warning("%s is not needed: %s", name, NEEDLESS[name][1])
+    for name, value in settings.items():
+        if name in VLLM_ONLY:
+            log.warning("%s is not needed: %s", name, why_needless(name, value))
         elif name not in names:
             raise StartupError(f"unknown setting {name!r}{advice(name, names)}")
     return {name: value for name, value in settings.items() if name in names}

@@ -87,10 +87,12 @@ class EngineThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     @contextmanager
-    def serve(self, *, api_key=None, keys=None, batch_dir=None, drain=None, **options):
+    def serve(self, *, api_key=None, keys=None, batch_dir=None, drain=None, origins=(), **options):
         service = Service(self.engine, **options)
         keys = keys or load_keys(api_key, path=None)
-        app = build_app(service, keys=keys, batch_dir=batch_dir, drain=drain)
+        app = build_app(
+            service, keys=keys, batch_dir=batch_dir, drain=drain, allowed_origins=origins
+        )
         with self.serve_app(app) as url:
             yield Server(url, service, api_key)
 

@@ -6,14 +6,20 @@ import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from importlib import import_module
-from typing import NoReturn
+from importlib.metadata import version
+from typing import Any, NoReturn
 
 from cluster.settings import NUMBERS, ReplicaConfig, ServerConfig, choices_of
-from engine.config import EngineConfig
+from engine.config import EngineConfig, Words, is_object
 from engine.errors import EngineError, RequestError, StartupError
-from engine.frontend.vllm_names import NEEDLESS, advice
+from engine.frontend.vllm_names import VLLM_ONLY, advice, takes_value, why_needless
 
-SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,14 +52,32 @@ def parse(argv: Sequence[str]) -> dict:
         if not word.startswith("-"):
             command.error(f"unexpected argument {word!r}")
         known = {_name(flag) for flag in command._option_string_actions if flag[:2] == "--"}
-        ending = advice(_name(word), known - NEEDLESS.keys(), as_flags=True)
+        ending = advice(_name(word), known - VLLM_ONLY, as_flags=True)
         command.error(f"{word} is not supported{ending}")
+    _gather_words(options)
     if (model := options.pop("MODEL", None)) and options.setdefault("model", model) != model:
         command.error("the model is named twice")
-    for name, (_, reason) in NEEDLESS.items():
-        if options.pop(name, None) is not None:
-            print(f"quire: {_flag(name)} is not needed: {reason}", file=sys.stderr)
+    for name in sorted(VLLM_ONLY & options.keys()):
+        try:
+            reason = why_needless(name, options.pop(name), as_flags=True)
+        except StartupError as error:
+            command.error(str(error))
+        print(f"quire: {_flag(name)} is not needed: {reason}", file=sys.stderr)
     return options
+
+
+def _gather_words(options: dict) -> None:
+    """A flag that takes several words also swallows a MODEL that follows it."""
+    for name, groups in list(options.items()):
+        if not isinstance(groups, list):
+            continue
+        # After its served name, a MODEL overrides a file's, as it did when there was one name.
+        sources = ["MODEL", "model"] + ([] if name == "served_model_name" else ["config"])
+        for group in groups:
+            if len(group) > 1 and not any(map(options.get, sources)):
+                options["MODEL"] = group.pop()
+        words = [word for group in groups for word in group]
+        options[name] = words[0] if len(words) == 1 else words
 
 
 def _flag(name: str) -> str:
@@ -71,6 +95,7 @@ def _dashed(word: str) -> str:
 
 def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     parser = Parser(prog="quire", description="A fast, exact and small LLM serving cluster.")
+    parser.add_argument("-v", "--version", action="version", version=version("quire"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, usage: str | None = None) -> Parser:
@@ -109,9 +134,10 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
     for with_engine in (serve, batch, doctor, warmup):
         _add_settings(with_engine, "engine", EngineConfig)
         with_engine.add_argument("MODEL", nargs="?", default=None, help="The same as --model.")
-        for name, (has_value, _) in NEEDLESS.items():
-            action = "store" if has_value else "store_true"
-            with_engine.add_argument(_flag(name), action=action, help=argparse.SUPPRESS)
+        for name in sorted(VLLM_ONLY):
+            action: Any = "store" if takes_value(name) else argparse.BooleanOptionalAction
+            flags = [_flag(name), *SHORT_FLAGS.get(name, [])]
+            with_engine.add_argument(*flags, action=action, help=argparse.SUPPRESS)
 
     status = command("status", "Show a cluster's models, replicas and load.")
     status.add_argument("--address", default="auto", help="'auto', HOST:PORT or ray://HOST:PORT.")
@@ -135,6 +161,10 @@ def _add_settings(parser: Parser, title: str, kind: type) -> None:
             text += f" Default: {setting.default}."
         if setting.type in (bool, bool | None):
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+        elif setting.type == Words:
+            group.add_argument(*flags, action="append", nargs="+", metavar="TEXT", help=text)
+        elif is_object(setting):
+            group.add_argument(*flags, metavar="JSON", help=text)
         else:
             metavar = "|".join(choices_of(setting)) or ("N" if setting.type in NUMBERS else "TEXT")
             group.add_argument(*flags, metavar=metavar, help=text)

@@ -1,6 +1,7 @@
 """`quire run-batch`: a file of requests, on an engine of its own or on a cluster's replicas."""
 
 import asyncio
+import json
 import signal
 import sys
 from collections.abc import Iterator
@@ -40,7 +41,11 @@ def run(options: dict[str, Any]) -> None:
 
 def _identity(config: EngineConfig) -> str:
     """Checkpoints that are compared often share one served name."""
-    return f"{config.served_model_name or ''}\n{checkpoint_name(config)}"
+    name = config.name if config.served_model_name else ""
+    overrides = (
+        f"\n{json.dumps(config.hf_overrides, sort_keys=True)}" if config.hf_overrides else ""
+    )
+    return f"{name}\n{checkpoint_name(config)}{overrides}"
 
 
 async def _run_here(batch: BatchFile, config: EngineConfig, host: Any) -> None:

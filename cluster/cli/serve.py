@@ -48,6 +48,7 @@ def _standalone(settings: Settings) -> None:
         host=server.host,
         port=server.port,
         keys=server.keys,
+        allowed_origins=server.origins,
         ssl_certfile=server.ssl_certfile,
         ssl_keyfile=server.ssl_keyfile,
         traces_endpoint=server.otlp_traces_endpoint,
@@ -66,7 +67,8 @@ def _embedded(settings: Settings) -> None:
     with bind(settings.server.host, settings.server.port) as listener:
         server = replace(settings.server, port=listener.getsockname()[1])
         for model in settings.models:  # What can be refused before Ray starts.
-            spec = read_spec(find_model(model.engine.model, model.engine.revision))
+            folder = find_model(model.engine.model, model.engine.revision)
+            spec = read_spec(folder, overrides=model.engine.hf_overrides)
             spec.check_split(model.engine.tensor_parallel_size)
         os.environ.update(EMBEDDED | serve_environment() | private_places() | dict(os.environ))
     logger.info("Starting Ray")
@@ -126,7 +128,7 @@ def _with_whole_paths(config: Any) -> Any:
     """The cluster's processes have another working folder."""
     given = {name: getattr(config, name) for name in PATH_SETTINGS}
     paths = {k: str(Path(v).absolute()) for k, v in given.items() if v and os.path.exists(v)}
-    return replace(config, served_model_name=config.name, **paths)
+    return replace(config, served_model_name=config.served_model_name or config.model, **paths)
 
 
 def _announce(settings: Settings, url: str) -> None:

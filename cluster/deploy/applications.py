@@ -50,6 +50,7 @@ def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application
         name=DEPLOYMENT,
         user_config={
             "name": config.name,
+            "aliases": list(config.names[1:]),
             "checkpoint": pinned_name(config),
             "max_held": (config.max_num_seqs or FULL_BATCH) + replicas.max_queued_requests,
         },
@@ -74,7 +75,7 @@ def gateway_application(server: ServerConfig) -> serve.Application:
         **ON_HEAD,
         **COMMON,
     )
-    return deployment.bind(server.keys, server.batch_folder)
+    return deployment.bind(server.keys, server.batch_folder, server.origins)
 
 
 def router_application(server: ServerConfig) -> serve.Application:

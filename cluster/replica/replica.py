@@ -38,7 +38,8 @@ class Ingress:
 
     keys: Keys
     traces_endpoint: str | None
-    batch_dir: Path | None = None  # Where it stands alone.
+    batch_dir: Path | None = None  # Where it stands alone, as is the next.
+    allowed_origins: tuple[str, ...] = ()
 
 
 class Replica(OwnApp):
@@ -58,7 +59,11 @@ class Replica(OwnApp):
         )
         self._drain = Drain()
         self._app = build_app(
-            self._service, keys=ingress.keys, batch_dir=ingress.batch_dir, drain=self._drain
+            self._service,
+            keys=ingress.keys,
+            batch_dir=ingress.batch_dir,
+            drain=self._drain,
+            allowed_origins=ingress.allowed_origins,
         )
         self._app.add_middleware(OneRequestId)
         self._answers = Answers(self._service, ingress.keys)
@@ -176,5 +181,6 @@ def _lineage(info: ModelInfo) -> str:
     """Equal for engines that can go on with each other's tokens, whatever their other settings."""
     config = info.config
     tokenizer = info.tokenizer and info.tokenizer.json
-    traits = pinned_name(config), config.load_format, config.quantization, tokenizer
+    traits: tuple = pinned_name(config), config.load_format, config.quantization, tokenizer
+    traits += (config.hf_overrides,) if config.hf_overrides else ()
     return hashlib.sha256(repr(traits).encode()).hexdigest()[:16]

@@ -30,8 +30,16 @@ class Directory:
         named = [model for model in self._deployed or () if model.name]
         return {model.name: model for model in sorted(named, key=lambda model: model.name)}
 
+    @property
+    def by_any_name(self) -> dict[str, Model]:
+        models = self.models.values()
+        return {name: model for model in models for name in (model.name, *model.aliases)}
+
+    def aliases(self) -> set[str]:
+        return self.by_any_name.keys() - self.models.keys()
+
     def checkpoints(self) -> dict[str, str]:
-        return {name: model.checkpoint for name, model in self.models.items()}
+        return {name: model.checkpoint for name, model in self.by_any_name.items()}
 
     async def loaded(self) -> None:
         """Wait a moment for the first broadcasts."""
@@ -48,9 +56,11 @@ class Directory:
             raise ApiError(503, "no model is deployed")
         if not name and len(models) > 1:
             raise ApiError(400, f"name a model: one of {', '.join(models)}", param="model")
-        if name and name not in models:
-            raise unknown_model(name, list(models))
-        return models[name or next(iter(models))]
+        if not name:
+            return next(iter(models.values()))
+        if (model := models.get(name) or self.by_any_name.get(name)) is None:
+            raise unknown_model(name, list(self.by_any_name))
+        return model
 
     async def run(self, call: Call) -> bytes:
         """A `Run`, on whichever replicas it takes."""

@@ -6,6 +6,7 @@ parses no request and no token: the replicas do, and it passes their bytes on.
 
 import asyncio
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 
 from fastapi import Response
@@ -34,14 +35,16 @@ METRICS_TIMEOUT_S = 5
 
 
 class Gateway(OwnApp):
-    async def __init__(self, keys: Keys, batch_dir: Path) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, keys: Keys, batch_dir: Path, allowed_origins: Sequence[str]
+    ) -> None:
         show_logs()
         bind_to_node_address()
         self._directory = directory = Directory()
         self._has_keys = keys.tenants is not None
         self._drain = Drain()
         self._capacity = Capacity(requests=0)  # The replicas count those.
-        self._app = app = bare_app(keys, self._drain)
+        self._app = app = bare_app(keys, self._drain, allowed_origins)
         app.add_middleware(OneRequestId)
         add_model_routes(app, self._run)
         app.head("/health", include_in_schema=False)(self._health)
@@ -49,7 +52,9 @@ class Gateway(OwnApp):
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
         answer = line_answerer(directory.run, keys, self._drain)
-        app.include_router(batches_router(batch_dir, answer, directory.checkpoints))
+        app.include_router(
+            batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases)
+        )
         answer_directly(app, ROUTES)
         await directory.loaded()  # A gateway that replaces another must know the models at once.
         gc.freeze()  # A full collection would walk all of Ray while streams wait.
@@ -65,7 +70,8 @@ class Gateway(OwnApp):
             return await self._directory.run(call)
 
     def _cards(self) -> list[dict]:
-        return [model_card(m.name, m.max_model_len) for m in self._directory.models.values()]
+        named = self._directory.by_any_name
+        return [model_card(name, model.max_model_len) for name, model in named.items()]
 
     async def _health(self) -> dict[str, str]:
         models = self._directory.models.values()

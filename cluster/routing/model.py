@@ -45,6 +45,7 @@ class Model:
         self._pacer = pacer
         self._application = deployment.app_name
         self.name = self.checkpoint = ""  # Until its configuration has arrived.
+        self.aliases: list[str] = []
         self.members: dict[str, Member] = {}
         self.max_model_len: int | None = None
         self.failed = self.may_sleep = self.heard_from = False
@@ -116,6 +117,7 @@ class Model:
 
     def _on_config(self, config: Any) -> None:
         self.name = config.user_config["name"]
+        self.aliases = config.user_config.get("aliases", [])
         self._max_held = config.user_config["max_held"]
         self.checkpoint = config.user_config["checkpoint"]
         scaling = config.autoscaling_config

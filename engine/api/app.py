@@ -1,7 +1,8 @@
 """The FastAPI application: its routes, its error handlers and its OpenAPI document."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPMethod
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 
 from engine.api.batches.routes import batches_router
@@ -32,8 +34,10 @@ _ERROR = {
 }
 
 
-def bare_app(keys: Keys = NO_KEYS, drain: Drain | None = None) -> FastAPI:
-    """An application with the gate and OpenAI's errors, and no routes yet."""
+def bare_app(
+    keys: Keys = NO_KEYS, drain: Drain | None = None, allowed_origins: Sequence[str] = ()
+) -> FastAPI:
+    """An application with the gate, the errors and /version, and no other route yet."""
     # The documentation pages would load scripts from another host.
     app = FastAPI(
         title="Quire",
@@ -45,8 +49,21 @@ def bare_app(keys: Keys = NO_KEYS, drain: Drain | None = None) -> FastAPI:
         redirect_slashes=False,
     )
     app.add_middleware(Gate, keys=keys, drain=drain or Drain())
+    if allowed_origins:  # Outside the gate: a browser asks without the key, and reads refusals.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
     for kind in (ApiError, RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
+
+    @app.get("/version")
+    async def quire_version() -> dict[str, str]:
+        return {"version": version("quire")}
+
     return app
 
 
@@ -56,17 +73,22 @@ def build_app(
     keys: Keys = NO_KEYS,
     batch_dir: Path | None = None,
     drain: Drain | None = None,
+    allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
     """Every route of one engine. With `batch_dir`, also /v1/files and /v1/batches."""
     drain = drain or Drain()
-    app = bare_app(keys, drain)
+    app = bare_app(keys, drain, allowed_origins)
     add_model_routes(app, service.run)
-    app.include_router(models_router(lambda: [service.card()]))
+    app.include_router(models_router(service.cards))
     if batch_dir is not None:
-        served = {service.engine.config.name: pinned_name(service.engine.intake.info.config)}
+        config = service.engine.intake.info.config
+        served = dict.fromkeys(config.names, pinned_name(config))
         concurrency = 2 * service.engine.limits.max_num_seqs
         answer = line_answerer(service.run, keys, drain)
-        app.include_router(batches_router(batch_dir, answer, served.copy, concurrency))
+        batches = batches_router(
+            batch_dir, answer, served.copy, concurrency, lambda: config.names[1:]
+        )
+        app.include_router(batches)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")

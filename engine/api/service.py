@@ -71,16 +71,18 @@ class Service:
         self._room = Room()
         self._reading_huge_body = asyncio.Lock()
         self._translator = Translator(engine.config, engine.intake)
-        self._card = model_card(engine.config.name, engine.intake.max_model_len)
+        self._cards = [
+            model_card(name, engine.intake.max_model_len) for name in engine.config.names
+        ]
         self._names_logged: set[str] = set()
         # Apart, so that slow grammars and huge bodies can't take every thread from plain requests.
         self._quick = ThreadPoolExecutor(8, "quire-quick")
         self._slow = ThreadPoolExecutor(8, "quire-slow")
         self._huge_replies = ThreadPoolExecutor(1, "quire-huge")
 
-    def card(self) -> dict[str, Any]:
-        """The model's entry in /v1/models."""
-        return self._card
+    def cards(self) -> list[dict[str, Any]]:
+        """The model's entries in /v1/models, one for each name."""
+        return self._cards
 
     def check_ready(self) -> None:
         self._check_health()
@@ -145,8 +147,8 @@ class Service:
         body = await _run(pool, parse, call.data, ROUTES[call.url])
         call.data = b""  # A queued request shouldn't hold its body twice.
         self._note_unknown_fields(call, body)
-        if body.model and body.model != self.engine.config.name:
-            raise unknown_model(body.model, [self.engine.config.name])
+        if body.model and body.model not in self.engine.config.names:
+            raise unknown_model(body.model, self.engine.config.names)
         if isinstance(body, Tokenize):
             return await _run(pool or self._quick, self._translator.tokenize, body)
         if isinstance(body, Detokenize):

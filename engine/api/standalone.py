@@ -5,7 +5,7 @@ import gc
 import logging
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ def serve_standalone(
     host: str = "127.0.0.1",
     port: int = 8000,
     keys: Keys = NO_KEYS,
+    allowed_origins: Sequence[str] = (),
     ssl_certfile: str | None = None,
     ssl_keyfile: str | None = None,
     traces_endpoint: str | None = None,
@@ -73,7 +74,13 @@ def serve_standalone(
             )
             stack.push_async_callback(service.close)
             drain = Drain()
-            app = build_app(service, keys=keys, batch_dir=batch_dir, drain=drain)
+            app = build_app(
+                service,
+                keys=keys,
+                batch_dir=batch_dir,
+                drain=drain,
+                allowed_origins=allowed_origins,
+            )
             server = _Server(app, ssl_certfile, ssl_keyfile)
             gc.freeze()  # A full collection would walk all of transformers while streams wait.
             sys.setswitchinterval(0.001)  # How long a busy thread can keep the loop waiting.

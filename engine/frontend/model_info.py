@@ -1,6 +1,8 @@
 """Reads everything about a model but its weights, and settles the settings left on 'auto'."""
 
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,11 @@ from engine.models.checkpoint.hub import patiently
 from engine.models.checkpoint.source import find_model, locate, pin_commits
 from engine.models.families import read_spec
 from engine.params import SamplingParams
+from engine.protocol.spec import ModelSpec
 from engine.protocol.steps import WorkerSetup
 from engine.text.tokenizer import Tokenizer
+
+log = logging.getLogger("quire")
 
 TOKEN_BUDGETS = {"cuda": 8192, "cpu": 512}
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -47,7 +52,9 @@ class ModelInfo:
         """`device` is the workers', where that differs from what this process can see."""
         config = pin_commits(config)  # Ranks that replace others must load the same weights.
         folder = find_model(config.model, config.revision)
-        spec = read_spec(folder, config.quantization)
+        overrides = config.hf_overrides or {}
+        spec = read_spec(folder, config.quantization, overrides)
+        _warn_of_idle_overrides(config, folder, spec)
         spec.check_split(config.tensor_parallel_size)
         if (config.max_model_len or 0) > spec.max_positions:
             raise StartupError(
@@ -66,11 +73,22 @@ class ModelInfo:
             sampled_vocab=min(spec.vocab_size, tokenizer.size if tokenizer else spec.vocab_size),
         )
         eos_ids = {tokenizer.eos_id} if tokenizer else set()
-        for name in ("config.json", "generation_config.json"):
-            ids = _read_json(folder / name).get("eos_token_id")
+        described = _read_json(folder / "config.json") | overrides
+        for values in (described, _read_json(folder / "generation_config.json")):
+            ids = values.get("eos_token_id")
             eos_ids.update(ids if isinstance(ids, list) else [ids])
         known = frozenset(i for i in eos_ids if isinstance(i, int) and 0 <= i < setup.sampled_vocab)
         return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder))
+
+
+def _warn_of_idle_overrides(config: EngineConfig, folder: Path, spec: ModelSpec) -> None:
+    """A key that is misspelt, or belongs inside `text_config`, would go unnoticed."""
+    overrides = config.hf_overrides or {}
+    for key in sorted(overrides.keys() - {"eos_token_id"}):
+        others = {name: value for name, value in overrides.items() if name != key}
+        with suppress(StartupError):
+            if read_spec(folder, config.quantization, others) == spec:
+                log.warning("hf_overrides: %a changes nothing in this model", key)
 
 
 def _load_tokenizer(config: EngineConfig) -> Tokenizer:

@@ -1,7 +1,12 @@
 """vLLM's settings that Quire has no field for, and what to tell someone who brings one."""
 
 import difflib
+import json
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from engine.errors import StartupError
 
 # Those that change nothing here: whether each flag takes a value, and why it isn't needed.
 NEEDLESS = {
@@ -11,14 +16,51 @@ NEEDLESS = {
     "enable_prompt_tokens_details": (False, "usage always reports cached tokens"),
     "async_scheduling": (False, "scheduling always overlaps the model"),
     "disable_log_requests": (False, "a request's text is never logged"),
+    "disable_fastapi_docs": (False, "there are no documentation pages"),
+    "enable_request_id_headers": (False, "every reply has X-Request-Id"),
+    "language_model_only": (False, "only a model's text part is loaded"),
+    "limit_mm_per_prompt": (True, "requests are text only"),
+    "uvicorn_log_level": (True, "uvicorn logs no request; Quire logs one line for each"),
     "disable_log_stats": (False, "figures go to /metrics only"),
     "disable_custom_all_reduce": (False, "ranks always use NCCL's"),
     "disable_uvicorn_access_log": (False, "uvicorn logs no request; Quire logs one line for each"),
     "distributed_executor_backend": (True, "ranks are always Ray actors"),
     "guided_decoding_backend": (True, "there is one grammar engine"),
-    "reasoning_parser": (True, "text in <think> tags is always returned as reasoning"),
+    "reasoning_parser": (True, "thinking is recognised from the chat template"),
     "swap_space": (True, "a preempted sequence is recomputed"),
 }
+# Those that are taken only at the values that ask for what Quire does anyway.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "allow_credentials": (False,),
+    "allowed_headers": (["*"],),
+    "allowed_methods": (["*"],),
+    "api_server_count": (1,),
+    "calculate_kv_scales": (False,),
+    "chat_template_content_format": ("auto", "string"),
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "decode_context_parallel_size": (1,),
+    "disable_sliding_window": (False,),
+    "enable_expert_parallel": (False,),
+    "enable_log_requests": (False,),
+    "enable_lora": (False,),
+    "enable_prompt_embeds": (False,),
+    "enable_sleep_mode": (False,),
+    "logprobs_mode": ("raw_logprobs",),
+    "model_impl": ("auto", "vllm"),
+    "num_scheduler_steps": (1,),
+    "pipeline_parallel_size": (1,),
+    "response_role": ("assistant",),
+    "return_tokens_as_token_ids": (False,),
+    "runner": ("auto", "generate"),
+    "scheduling_policy": ("fcfs", "priority"),
+    "stream_interval": (1,),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf"),
+}
+VLLM_ONLY = frozenset(NEEDLESS | NEUTRAL)
 INSTEAD = {
     "data_parallel_size": "min_replicas",
     "pipeline_parallel_size": "tensor_parallel_size, which can span nodes",
@@ -27,14 +69,34 @@ INSTEAD = {
 }
 
 
+def takes_value(name: str) -> bool:
+    """Whether one of `VLLM_ONLY` has a value after its flag, or is a switch."""
+    return NEEDLESS[name][0] if name in NEEDLESS else not isinstance(NEUTRAL[name][0], bool)
+
+
+def why_needless(name: str, value: Any, *, as_flags: bool = False) -> str:
+    """For one of `VLLM_ONLY`. Raises StartupError for a value that Quire can't honour."""
+    if name in NEEDLESS:
+        return NEEDLESS[name][1]
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if value is None or value in NEUTRAL[name]:
+        return "Quire always works that way"
+    allowed = " or ".join(map(json.dumps, NEUTRAL[name]))
+    exception = f", other than as {allowed}" if takes_value(name) else ""
+    ending = advice(name, (), as_flags=as_flags)
+    raise StartupError(f"{_spelled(name, as_flags)} is not supported{exception}{ending}")
+
+
 def advice(name: str, known: Iterable[str], *, as_flags: bool = False) -> str:
     """How an error about the unknown setting `name` ends: what to use, or the nearest name."""
-
-    def spelled(word: str) -> str:
-        return "--" + word.replace("_", "-") if as_flags else word
-
     if name in INSTEAD:
         first, space, rest = INSTEAD[name].partition(" ")
-        return f"; use {spelled(first) if '_' in first else first}{space}{rest}"
+        return f"; use {_spelled(first, as_flags) if '_' in first else first}{space}{rest}"
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
-    return f"; did you mean {spelled(close[0])}?" if close else ""
+    return f"; did you mean {_spelled(close[0], as_flags)}?" if close else ""
+
+
+def _spelled(name: str, as_flag: bool) -> str:
+    return "--" + name.replace("_", "-") if as_flag else name

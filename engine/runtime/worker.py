@@ -72,7 +72,7 @@ class Worker:
     def control(self, command: Command) -> None:
         match command:
             case UpdateWeights(weights):
-                update_weights(self._decoder, weights)
+                update_weights(self._decoder, weights, self._hf_overrides)
             case _:
                 raise RequestError(f"a worker can't obey {type(command).__name__}")
 
@@ -85,6 +85,7 @@ class Worker:
     @torch.inference_mode()
     def _start(self, setup: WorkerSetup, group: Group) -> None:
         config = setup.config
+        self._hf_overrides = config.hf_overrides
         ops = checked_ops(setup)
         memory = Memory(setup, uses_nccl=group.backend == "nccl")
         dtype = getattr(torch, setup.dtype)

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import tomllib
 from dataclasses import fields
 
 import pytest
@@ -16,6 +17,7 @@ from cluster.yaml_files import GUARDS
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from tests.cluster.running import (
+    ROOT,
     environment,
     free_port,
     greedy_tokens,
@@ -62,6 +64,43 @@ def test_vllms_flags_work_under_their_own_names(capsys):
     assert "--swap-space is not needed" in notes
 
 
+def test_vllms_switches_are_taken_at_values_that_change_nothing(capsys, tmp_path):
+    (path := tmp_path / "c.yaml").write_text("pipeline-parallel-size: 1\nenable_lora: false")
+    settings = settings_of(
+        "m -pp 1 --data-parallel-size=1 --no-enable-lora --cpu-offload-gb 0.0 "
+        f'--tokenizer-mode auto --no-trust-remote-code --allowed-methods ["*"] --config {path}'
+    )
+    assert settings.models[0].engine == EngineConfig(model="m")
+    assert "--pipeline-parallel-size is not needed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("m --served-model-name a b", ("a", "b")),
+        ("--served-model-name a m", ("a",)),
+        ("--served-model-name a b m --port 1", ("a", "b")),
+        ("--served-model-name a b --model m", ("a", "b")),
+        ("m --served-model-name a --served-model-name b", ("a", "b")),
+    ],
+)
+def test_a_model_may_have_several_names_and_may_follow_them(line, names):
+    config = settings_of(line).models[0].engine
+    assert (config.model, config.names, config.name) == ("m", names, "a")
+
+
+@pytest.mark.parametrize("words", ['["http://a:1","https://b"]', "http://a:1 https://b"])
+def test_origins_are_words_or_a_json_list(words):
+    assert settings_of(f"m --allowed-origins {words}").server.origins == ("http://a:1", "https://b")
+
+
+def test_the_version_is_the_projects(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == project["version"] + "\n"
+
+
 @pytest.mark.parametrize(("text", "length"), [("25.6k", 25600), ("auto", None), ("-1", None)])
 def test_a_length_is_read_as_vllm_reads_it(text, length):
     assert settings_of(f"m --max-model-len {text}").models[0].engine.max_model_len == length
@@ -73,6 +112,10 @@ def test_a_length_is_read_as_vllm_reads_it(text, length):
         ("serve m --enable-lora", "--enable-lora is not supported"),
         ("serve --max-model-length 5 m", "did you mean --max-model-len?"),
         ("serve m --data-parallel-size=2", "use --min-replicas"),
+        ("serve m --tokenizer-mode slow", 'other than as "auto" or "hf"'),
+        ("serve m --hf-overrides {{a}}", "hf_overrides is not valid JSON"),
+        ("serve m --hf-overrides [1]", "hf_overrides can't be [1]"),
+        ("serve m --allowed-origins http://a/", "with no path"),
         ("serve m --download-dir x", "use the Hub's own variable, HF_HUB_CACHE"),
         ("serve m n", "unexpected argument 'n'"),
         ("serve m --model n", "named twice"),
@@ -123,6 +166,8 @@ def test_flags_override_a_models_entry_which_overrides_the_top_level(tmp_path):
         ("model: a\nmax_replica: 2", "unknown setting 'max_replica'; did you mean max_replicas"),
         ("models: [{model: a, port: 1}]", "move it to the top level"),
         ("models: [{model: a}, {model: a}]", "two models are named 'a'"),
+        ("models: [{model: a}, {model: b, served_model_name: [c, a]}]", "are named 'a'"),
+        ("model: a\npipeline_parallel_size: 2", "other than as 1; use tensor_parallel_size"),
         ("models: [a]", "name: value"),
         ("models: []", "must be a list"),
         ("model: a\nenforce_eager: 2", "enforce_eager can't be 2"),

@@ -1,7 +1,7 @@
 """Holds each model that a batch's lines name to one checkpoint, from the first row to the last."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from engine.models.checkpoint.hub import split_pin
 from engine.models.checkpoint.source import is_same_checkpoint
 
 Served = Callable[[], dict[str, str]]  # The checkpoint that each served name stands for now.
+Aliases = Callable[[], Collection[str]]  # Those names that are not the first of their model.
 
 
 class ModelChangedError(BatchError):

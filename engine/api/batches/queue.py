@@ -18,7 +18,7 @@ import msgspec
 from engine.api.batches.attempt import Attempt, errors
 from engine.api.batches.disk import is_disk_full, write_whole
 from engine.api.batches.file import DiskFullError
-from engine.api.batches.pins import ModelChangedError, Served, is_served
+from engine.api.batches.pins import Aliases, ModelChangedError, Served, is_served
 from engine.api.batches.store import ENDED, BatchFolder, BatchStore, Record, Unfinished
 from engine.api.errors import ApiError
 from engine.api.limits import MAX_UNFINISHED_BATCHES
@@ -51,11 +51,17 @@ class BatchQueue:
     """Only the process that runs a batch writes its record, so a cancel is a file beside it."""
 
     def __init__(
-        self, folder: BatchFolder, answer: TenantAnswer, served: Served, concurrency: int
+        self,
+        folder: BatchFolder,
+        answer: TenantAnswer,
+        served: Served,
+        concurrency: int,
+        aliases: Aliases,
     ) -> None:
         self._folder = folder
         self._answer = answer
         self._served = served
+        self._aliases = aliases
         self._concurrency = concurrency
         self._running: dict[str, _Running] = {}
         self._setbacks: dict[str, _Setback] = {}
@@ -80,7 +86,8 @@ class BatchQueue:
     async def create(self, tenant: str, fields: Record) -> Record:
         """`fields` are those of the client's request."""
         store = self._folder.store(tenant)
-        record = await asyncio.to_thread(self._create, store, fields, self._served())
+        models = {name: at for name, at in self._served().items() if name not in self._aliases()}
+        record = await asyncio.to_thread(self._create, store, fields, models)
         self._changed.set()
         return record
 

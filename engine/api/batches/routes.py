@@ -13,7 +13,7 @@ from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
 from engine.api.batches.disk import is_disk_full
-from engine.api.batches.pins import Served
+from engine.api.batches.pins import Aliases, Served
 from engine.api.batches.queue import BatchQueue, TenantAnswer
 from engine.api.batches.store import BatchFolder, BatchStore, Record
 from engine.api.errors import ApiError
@@ -42,11 +42,15 @@ class NewBatch(Fields):
 
 
 def batches_router(
-    folder: Path, answer: TenantAnswer, served: Served, concurrency: int = 512
+    folder: Path,
+    answer: TenantAnswer,
+    served: Served,
+    concurrency: int = 512,
+    aliases: Aliases = tuple,
 ) -> APIRouter:
     """The routes, kept in `folder`. Unfinished batches run for as long as the application does."""
     stores = BatchFolder(folder)
-    queue = BatchQueue(stores, answer, served, concurrency)
+    queue = BatchQueue(stores, answer, served, concurrency, aliases)
 
     def store_of(request: Request) -> BatchStore:
         return stores.store(_tenant(request))

@@ -48,12 +48,16 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     _copy(shard, matched)
 
 
-def update_weights(decoder: Decoder, weights: str | os.PathLike | Mapping[str, Tensor]) -> None:
+def update_weights(
+    decoder: Decoder,
+    weights: str | os.PathLike | Mapping[str, Tensor],
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> None:
     """Copy in a whole checkpoint, or some named tensors. After `RequestError` nothing changed."""
     shard = decoder.shard
     try:
         if isinstance(weights, str | os.PathLike):
-            theirs = read_spec(find_model(str(weights)))
+            theirs = read_spec(find_model(str(weights)), overrides=hf_overrides)
             _check_same_model(shard.spec, theirs)
             tensors = open_tensors(find_weights(str(weights)))
             described = (theirs if theirs.quantization.origin else shard.spec).quantization

@@ -1,9 +1,10 @@
 """Each family is a function from `config.json` to a `ModelSpec`, with transformers' defaults."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
@@ -33,14 +34,16 @@ FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def read_spec(folder: Path, quantization: str = "auto") -> ModelSpec:
+def read_spec(
+    folder: Path, quantization: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> ModelSpec:
     """Describe the model in a folder, or name what keeps it from running.
 
     A `quantization` of "fp8" converts the layers that the checkpoint leaves plain.
     """
     path = folder / "config.json"
     try:
-        config = ConfigJson(json.loads(path.read_bytes()))
+        config = ConfigJson(json.loads(path.read_bytes())).overridden(overrides or {})
         spec = _family_of(config, folder)(config)
         stored = read_quantization(config, folder)
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:

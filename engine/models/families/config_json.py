@@ -1,11 +1,14 @@
 """Checked access to the values of a `config.json`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import StartupError
 
 ORIGINAL = "original_max_position_embeddings"
+ROPE_SPELLINGS = {"rope_scaling", "rope_parameters"}
+UNSCALED_ROPE = {"rope_theta", "partial_rotary_factor"}  # Inside either, or beside them.
 
 
 class ConfigJson(dict[str, Any]):
@@ -13,6 +16,24 @@ class ConfigJson(dict[str, Any]):
 
     def with_defaults(self, **defaults: Any) -> "ConfigJson":
         return ConfigJson(defaults | self)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "ConfigJson":
+        """As in vLLM, a value is replaced whole, but for the config of a text model inside."""
+        merged = ConfigJson(self)
+        if overrides.keys() & ROPE_SPELLINGS:  # The file's other spelling must not win.
+            own = self.rope_parameters()
+            merged |= {key: own[key] for key in UNSCALED_ROPE if own[key] is not None}
+            merged |= dict.fromkeys(ROPE_SPELLINGS)
+        if "torch_dtype" in overrides:
+            merged.pop("dtype", None)
+        merged |= overrides
+        for name in ROPE_SPELLINGS - overrides.keys():
+            if isinstance(inner := merged.get(name), dict):
+                merged[name] = inner | {k: overrides[k] for k in UNSCALED_ROPE & overrides.keys()}
+        texts = self.get("text_config"), overrides.get("text_config")
+        if isinstance(texts[0], dict) and isinstance(texts[1], dict):
+            merged["text_config"] = ConfigJson(texts[0]).overridden(texts[1])
+        return merged
 
     def size(self, key: str, fallback: int | None = None) -> int:
         """A positive whole number; `fallback` stands in for a null or missing one."""

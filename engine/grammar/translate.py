@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from engine.errors import RequestError
 from engine.grammar.constraint import Constraint
+from engine.grammar.gbnf import is_gbnf, translate_gbnf
 from engine.grammar.lark import translate_lark
 from engine.grammar.regex import Regex, literal
 from engine.grammar.rewrite import enforceable_schema
@@ -58,8 +58,8 @@ class ConstraintTranslator:
             lark = f"start: /{Regex(part.value).text or '(?:)'}/"
         elif part.kind == "choice":
             lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, part.value))}"
-        elif re.search(r"^\s*root\s*::=", part.value, re.MULTILINE):
-            lark = gbnf_to_lark(part.value)
+        elif is_gbnf(part.value):
+            lark = translate_gbnf(part.value)
         else:
             lark = translate_lark(part.value, self._matches_something)
         return {"lark_grammar": lark}

@@ -97,6 +97,9 @@ class EngineConfig:
         at_least=3,
     )
     max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
+        "raw_logprobs", "The scores of requests that name no mode: the model's, or as sampled."
+    )
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
 
     def __post_init__(self) -> None:

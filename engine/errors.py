@@ -13,6 +13,20 @@ class RequestError(ValueError):
         self.param = param
 
 
+class ContextError(RequestError):
+    """A request that needs more tokens than the model's context holds. Agents then shorten it."""
+
+    def __init__(self, cause: str, param: str, needed: int, limit: int) -> None:
+        # Clients recognise OpenAI's opening words.
+        super().__init__(f"This model's maximum context length is {limit} tokens{cause}", param)
+        self.cause = cause
+        self.needed = needed
+        self.limit = limit
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.cause, self.param, self.needed, self.limit)
+
+
 class EngineError(RuntimeError):
     """A request was accepted and then failed, or the engine is gone."""
 

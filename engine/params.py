@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from engine.errors import RequestError
 
@@ -16,6 +16,14 @@ MAX_STOP_IDS = 256
 MAX_LOGIT_BIAS = 2048
 
 LogitsProcessor = Callable[[list[int], Any], Any]
+LogprobsMode = Literal["raw", "processed", "raw_logprobs", "processed_logprobs"]
+
+
+class UnsetMode(str):
+    """Reads as "raw", and gives way to the engine's own `logprobs_mode`."""
+
+
+UNSET_MODE = UnsetMode("raw")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +69,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
-    truncate_prompt_tokens: int | None = None  # Keep the last so many; -1 keeps what fits.
+    truncate_prompt_tokens: int | None = None  # Keep so many; -1 keeps what fits.
+    truncation_side: Literal["left", "right"] | None = None  # The end that goes; None is left.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    logprobs_mode: LogprobsMode | UnsetMode = UNSET_MODE
     structured_outputs: Any = None  # StructuredOutputsParams, a Pydantic model or an outlines type.
     logits_processors: Sequence[LogitsProcessor] | None = None
 
@@ -91,6 +100,8 @@ class SamplingParams:
         if self.logits_processors is not None:
             settle("logits_processors", _items("logits_processors", self.logits_processors))
         self._check_combinations()
+        if self.logprobs_mode.endswith("_logprobs"):  # vLLM's spelling.
+            settle("logprobs_mode", self.logprobs_mode.removesuffix("_logprobs"))
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -110,7 +121,9 @@ class SamplingParams:
                 f"min_tokens {self.min_tokens} is more than max_tokens {self.max_tokens}",
                 "min_tokens",
             )
-        if self.logprobs_mode not in ("raw", "processed"):
+        if self.truncation_side not in (None, "left", "right"):
+            raise RequestError("truncation_side must be 'left' or 'right'", "truncation_side")
+        if self.logprobs_mode not in get_args(LogprobsMode):
             raise RequestError("logprobs_mode must be 'raw' or 'processed'", "logprobs_mode")
         for text in self.stop_strings:
             if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:

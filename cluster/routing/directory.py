@@ -11,7 +11,7 @@ from cluster.routing.mover import Move
 from cluster.routing.picker import Glance
 from engine.api.call import Call, Tally
 from engine.api.errors import ApiError, as_api_error, unknown_model
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 from engine.frontend.pacing import Pacer
 
 
@@ -71,14 +71,15 @@ class Directory:
             await call.write(b"".join([events for events, _ in parts]))
 
         try:
-            glance = Glance.at(call.data)
+            # With one model, its replica refuses what can't be read, and counts that.
+            glance = (Glance.read if len(self.models) > 1 else Glance.at)(call.data)
             move = Move(self.find(glance.model), replace(call, write=None), glance.text)
             try:
                 body, call.tally = await move.run(write)
             finally:
                 call.moves = move.count
             return body
-        except (ApiError, EngineError) as cause:
+        except (ApiError, EngineError, RequestError) as cause:
             error = cause if isinstance(cause, ApiError) else as_api_error(cause)
             call.tally.outcome = error.outcome
             raise error from None

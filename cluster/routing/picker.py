@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from engine.api.unreadable import cause_of, not_json
 from engine.config import FULL_BATCH
+from engine.errors import RequestError
 
 BLOCK_BYTES = 128
 MAX_BLOCKS = 2**18
@@ -64,11 +66,23 @@ class Glance(msgspec.Struct):
 
     @classmethod
     def at(cls, body: bytes) -> "Glance":
-        """A body that can't be read is for a replica to refuse."""
+        """A body that can't be read has no model and no text."""
         try:
-            return msgspec.json.decode(body.removeprefix(BOM_UTF8), type=cls)
-        except (ValueError, msgspec.MsgspecError, RecursionError):
+            return cls.read(body)
+        except RequestError:
             return cls()
+
+    @classmethod
+    def read(cls, body: bytes) -> "Glance":
+        body = body.removeprefix(BOM_UTF8)
+        try:
+            return msgspec.json.decode(body, type=cls)
+        except msgspec.ValidationError:
+            raise RequestError("the body must be a JSON object whose model is a string") from None
+        except RecursionError:
+            raise RequestError("the body's JSON is nested too deeply") from None
+        except ValueError as error:
+            raise not_json(cause_of(error, body)) from None
 
     @property
     def text(self) -> bytes:

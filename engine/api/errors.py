@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from engine.errors import CrashError, EngineError, GrammarError, RequestError
+from engine.errors import ContextError, CrashError, EngineError, GrammarError, RequestError
 
 CRASHED_WORKERS = "request_crashed_workers"
 RETRY_STATUSES = (429, 503)  # The same request may work later.
@@ -69,6 +69,8 @@ def unknown_model(name: str, served: Sequence[str]) -> ApiError:
 
 def as_api_error(error: RequestError | EngineError) -> ApiError:
     """Clients retry a 500, so a failure that the request itself causes is a 400."""
+    if isinstance(error, ContextError):
+        return ApiError(400, str(error), error.param, "context_length_exceeded")
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.param)
     if isinstance(error, GrammarError):

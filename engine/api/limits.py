@@ -17,6 +17,7 @@ MAX_PROMPT_SCORES = 4_000_000  # Those of them with a score, which takes about 7
 MAX_ECHO_BYTES = 128 * 2**20  # In all choices, as JSON.
 MAX_GRAMMAR_COPIES = 2**28  # Choices times the characters of their grammar.
 MAX_MESSAGES = 16_384
+MAX_OWN_ROLES = 64
 MAX_TOKENIZE_CHARACTERS = 4 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # In the bodies of all requests that run or wait.
 MAX_HELD_SEQUENCES = 262_144

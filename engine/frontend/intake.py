@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from engine.chat.reply import ReplyPlan, ReplyPlanner
-from engine.errors import RequestError
+from engine.errors import ContextError, RequestError
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
 from engine.grammar.compiler import GrammarCompiler
-from engine.params import Params, SamplingParams
+from engine.params import Params, SamplingParams, UnsetMode
 from engine.protocol.messages import DEFAULT_TENANT, Request
 from engine.text.tokenizer import Tokenizer, read_template
 
@@ -65,7 +65,10 @@ class Intake:
         tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
             room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
-            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
+            keep = keep if keep > 0 else max(room, 1)
+            tokens = tokens[:keep] if params.truncation_side == "right" else tokens[-keep:]
+        if params.logprobs is not None and isinstance(params.logprobs_mode, UnsetMode):
+            params = replace(params, logprobs_mode=self.info.config.logprobs_mode)
         max_tokens = self._output_length(len(tokens), params, clip)
         if params.structured_outputs is not None:
             grammar = grammar or self.grammars.translate(params.structured_outputs)
@@ -155,12 +158,14 @@ class Intake:
             wanted = max(min(room, room if wanted is None else wanted), params.min_tokens)
             wanted = max(wanted, int(params.max_tokens != 0))
         if wanted > room:
-            limit = "the KV pool holds" if limited_by_pool else "the maximum context length is"
-            raise RequestError(
-                f"{limit} {self.max_model_len} tokens, and this request needs "
-                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for the "
-                "output; shorten the prompt or lower max_tokens",
+            why = f" (the KV pool holds {self.max_model_len} tokens)" if limited_by_pool else ""
+            needed = prompt_length + wanted
+            raise ContextError(
+                f"{why}, and this request needs {needed}: {prompt_length} in the prompt and "
+                f"{wanted} for the output; shorten the prompt or lower max_tokens",
                 "prompt" if room < 1 else "max_tokens",
+                needed,
+                self.max_model_len,
             )
         return wanted
 

@@ -48,7 +48,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "enable_lora": (False,),
     "enable_prompt_embeds": (False,),
     "enable_sleep_mode": (False,),
-    "logprobs_mode": ("raw_logprobs",),
     "model_impl": ("auto", "vllm"),
     "num_scheduler_steps": (1,),
     "pipeline_parallel_size": (1,),

@@ -84,6 +84,10 @@ class Tokenizer:
         """Each id's own text. A part of a character reads as U+FFFD."""
         return [self._spelling[id].decode(errors="replace") for id in range(self.size)]
 
+    def token_name(self, id: int) -> str:
+        """As the vocabulary spells it, such as `Ġthe`."""
+        return self._backend.id_to_token(id)
+
     def token_bytes(self, id: int) -> bytes:
         """The token's true bytes; none for an id past `size`."""
         return self._spelling[id]

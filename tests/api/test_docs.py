@@ -67,6 +67,7 @@ def test_the_stated_limits_are_the_enforced_ones():
         "Prompt scores among those": limits.MAX_PROMPT_SCORES,
         "Choices times the characters of their grammar": limits.MAX_GRAMMAR_COPIES,
         "Messages": limits.MAX_MESSAGES,
+        "Roles other than OpenAI's": limits.MAX_OWN_ROLES,
         "Characters for `/tokenize`": limits.MAX_TOKENIZE_CHARACTERS,
         "`n`": params.MAX_CHOICES,
         "Stop strings": params.MAX_STOP_STRINGS,

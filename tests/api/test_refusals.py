@@ -1,6 +1,7 @@
 """Bad requests get a 4xx in OpenAI's shape that names the cause, and harm nobody."""
 
 import gc
+import gzip
 import json
 import socket
 import tracemalloc
@@ -91,7 +92,7 @@ REFUSED = [
     ({"response_format": {"type": "json_schema", "json_schema": BAD_PATTERN}},
      "response_format", ""),
     ({"messages": []}, "messages", "at least one"),
-    ({"messages": [{"role": "wizard", "content": "a"}]}, "messages", "role"),
+    ({"messages": [{"role": "", "content": "a"}]}, "messages", "role"),
     ({"messages": [{"role": "user"}]}, "messages", "content"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages", "text"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
@@ -126,11 +127,17 @@ def test_a_bad_field_is_named_before_any_stream_opens(server, body, param, words
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"", "valid JSON"),
+        (b"", "is empty"),
+        (gzip.compress(b'{"prompt": "a"}', mtime=0), "compressed with gzip"),
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-16"),
         (b'{"prompt": "a"', "valid JSON"),
-        (b'{"prompt": "\xff"}', "valid JSON"),
-        (b'{"prompt": "\\ud800"}', "valid JSON"),
-        (b'{"prompt": "a", "temperature": NaN}', "valid JSON"),
+        (b'{"prompt": "\xff"}', "another encoding"),
+        (b'{"prompt": "\\ud800"}', "\\ud800, a lone surrogate"),
+        (b'{"prompt": "\\ud83d\\ude00 \\uDC00 and on", "n": 1}', "\\uDC00, a lone surrogate"),
+        (b'{"prompt": "\\ud83d and on and on and on", "n": 1}', "\\ud83d, a lone surrogate"),
+        (b'{"prompt": "\\\\ud800",}', "trailing comma"),
+        (b'{"prompt": "a", "temperature": -Infinity}', "Infinity"),
+        (b'{"prompt": "a", "temperature": NaN}', "NaN"),
         (b"[]", "object"),
         (b'{"user": ' + b"[" * 100_000, "deep"),
         (b'{"user": [' + b"[]," * 300_000, "arrays"),

@@ -197,6 +197,8 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, hf_tokenizer):
     reply = server.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
     assert reply["tokens"] == hf_tokenizer.encode(text)
     assert (reply["count"], reply["max_model_len"]) == (len(reply["token_strs"]), 8192)
+    assert reply["token_strs"] == hf_tokenizer.tokenize(text)
+    assert reply["token_texts"] == [hf_tokenizer.decode([id]) for id in reply["tokens"]]
     assert server.http.post("/detokenize", json=reply).json() == {"prompt": text}
 
 

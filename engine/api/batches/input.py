@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from engine.api.limits import MAX_BODY_BYTES
+from engine.api.unreadable import cause_of
 
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 _PADDING = " \t\r\n\ufeff\x1a\0"  # Joined files have a BOM inside; DOS tools end one with ^Z.
@@ -152,7 +153,7 @@ def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> Line:
     except msgspec.ValidationError as error:
         fault = f"it must be an object with custom_id, url and body ({error})"
     except msgspec.DecodeError as error:
-        fault = f"it is not one whole JSON object ({error})"
+        fault = f"it is not one whole JSON object ({cause_of(error, data)})"
         if b"}\r{" in data:
             fault += "; only a newline ends a line, not a carriage return"
     except ValueError as error:

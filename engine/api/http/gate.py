@@ -15,6 +15,7 @@ from engine.api.drain import Drain
 from engine.api.errors import ApiError, internal_error
 from engine.api.limits import MAX_BODY_BYTES
 from engine.api.tenants import Keys, RateLimits
+from engine.api.unreadable import compressed_with, not_json
 from engine.protocol.messages import DEFAULT_TENANT
 
 log = logging.getLogger("quire.requests")
@@ -119,4 +120,8 @@ def limited(request: Request, most: int) -> Request:
 
 
 async def read_body(request: Request) -> bytes:
-    return await limited(request, MAX_BODY_BYTES).body()
+    body = await limited(request, MAX_BODY_BYTES).body()
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding != "identity" and not body[:64].lstrip().startswith(b"{"):
+        raise not_json(compressed_with(f"{encoding:.20}"))
+    return body

@@ -6,6 +6,7 @@ from typing import Any
 from engine.chat.events import Arguments, CallStart, Event, Text, Thought, gather
 
 Json = dict[str, Any]
+_THOUGHT_KEYS = ("reasoning", "reasoning_content")  # vLLM's name, and its earlier one.
 
 
 def whole_message(events: Iterable[Event]) -> Json:
@@ -13,7 +14,7 @@ def whole_message(events: Iterable[Event]) -> Json:
     nothing = None if joined.calls or joined.reasoning else ""
     message: Json = {"role": "assistant", "refusal": None, "content": joined.content or nothing}
     if joined.reasoning:
-        message["reasoning_content"] = joined.reasoning
+        message |= dict.fromkeys(_THOUGHT_KEYS, joined.reasoning)
     if joined.calls:
         message["tool_calls"] = [call.as_openai() for call in joined.calls]
     return message
@@ -32,7 +33,7 @@ class DeltaWriter:
         for event in events:
             match event:
                 case Thought(text):
-                    delta["reasoning_content"] = delta.get("reasoning_content", "") + text
+                    delta |= dict.fromkeys(_THOUGHT_KEYS, delta.get("reasoning", "") + text)
                 case Text(text):
                     delta["content"] = delta.get("content", "") + text
                 case CallStart(id, name, custom):

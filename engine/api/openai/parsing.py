@@ -16,6 +16,7 @@ from engine.api.limits import (
     MAX_JSON_VALUES,
     MAX_PROMPTS,
 )
+from engine.api.unreadable import cause_of, not_json
 from engine.errors import RequestError
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -27,18 +28,23 @@ _NESTED = re.compile(rb"\[\s*\[")
 
 def parse(data: bytes, kind: type[Body]) -> Body:
     """Raises RequestError."""
-    _check_shape(data)
+    check_shape(data)
+    data = data.removeprefix(BOM_UTF8)
     try:
-        fields, prompts = _decode(data.removeprefix(BOM_UTF8))
+        fields, prompts = _decode(data)
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
+        raise not_json(cause_of(error, data)) from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
+    body = checked(fields, kind)
+    return body.model_copy(update={"prompt": prompts}) if prompts else body
+
+
+def checked(fields: dict[str, Any], kind: type[Body]) -> Body:
     try:
-        body = kind.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         raise _refusal(error, kind) from None
-    return body.model_copy(update={"prompt": prompts}) if prompts else body
 
 
 def _decode(data: bytes) -> tuple[Any, list[list[int]]]:
@@ -63,7 +69,7 @@ def _decode(data: bytes) -> tuple[Any, list[list[int]]]:
     return fields | {"prompt": [[0]] * len(listed)}, prompts
 
 
-def _check_shape(data: bytes) -> None:
+def check_shape(data: bytes) -> None:
     """Measures the JSON before it is parsed, since its objects can take 30 times its bytes."""
     if len(data) < MAX_JSON_PARTS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return

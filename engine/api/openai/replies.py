@@ -94,7 +94,8 @@ class Reply(ABC):
         """The unstreamed body, from the one delta of each choice."""
         ordered = sorted(deltas, key=lambda delta: (self._places[delta.request_id], delta.choice))
         # One call for each choice, so that a large reply lets go of the GIL in between.
-        choices = [msgspec.Raw(encode(self._choice(self._count(d), d))) for d in ordered]
+        choices = [msgspec.Raw(encode(self._choice(self._place(d), d))) for d in ordered]
+        self.completion_tokens = sum(len(delta.token_ids) for delta in deltas)
         return encode(self._head | {"choices": choices, "usage": self._usage()} | self._about())
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
@@ -116,13 +117,14 @@ class Reply(ABC):
         return usage + b"data: [DONE]\n\n"
 
     def _add_event(self, events: list[bytes], delta: Delta) -> None:
-        index = self._count(delta)
+        index = self._place(delta)
         # Clients need choices to appear in index order, whichever has a token first.
         while self._opened <= index:
             if opening := self._opening(self._opened, is_next=self._opened == index):
                 about = self._about() if self._opened == 0 else None
                 events.append(self._event(encode(opening), about))
             self._opened += 1
+        self.completion_tokens += len(delta.token_ids)
         events.append(self._event(encode(self._choice(index, delta))))
 
     def _event(self, choice: bytes, extra: Json | None = None) -> bytes:
@@ -131,10 +133,9 @@ class Reply(ABC):
         tail = b"]," + encode(extra)[1:] + b"\n\n" if extra else self._event_tail
         return self._event_head + choice + tail
 
-    def _count(self, delta: Delta) -> int:
-        """Takes note of a delta, and returns its choice's index in the reply."""
+    def _place(self, delta: Delta) -> int:
+        """Notes what a delta says of its prompt, and returns its choice's index in the reply."""
         place = self._places[delta.request_id]
-        self.completion_tokens += len(delta.token_ids)
         if delta.choice == 0 and place not in self._prompt_scores:
             self._prompt_scores[place] = delta.prompt_scores
             self._cached_tokens[place] = delta.cached_tokens
@@ -150,7 +151,7 @@ class Reply(ABC):
         }
 
     def _about_prompt(self, place: int) -> Json:
-        about: Json = {}
+        about: Json = {} if self.stream else {"prompt_logprobs": None, "prompt_token_ids": None}
         if self._prompt_k is not None:
             scores = self._prompt_scores[place]
             about["prompt_logprobs"] = self._writer.prompt(scores, self._prompt_k)
@@ -159,8 +160,8 @@ class Reply(ABC):
         return about
 
     def _with_ending(self, choice: Json, delta: Delta) -> Json:
-        if self._with_ids:
-            choice["token_ids"] = delta.token_ids
+        if self._with_ids or not self.stream:
+            choice["token_ids"] = delta.token_ids if self._with_ids else None
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
             if self._with_ids:

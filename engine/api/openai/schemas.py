@@ -9,7 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine.api.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PROMPTS, check_limit
 from engine.errors import RequestError
-from engine.params import MAX_LOGIT_BIAS, MAX_STOP_IDS, MAX_STOP_STRINGS, StructuredOutputsParams
+from engine.params import (
+    MAX_LOGIT_BIAS,
+    MAX_STOP_IDS,
+    MAX_STOP_STRINGS,
+    LogprobsMode,
+    StructuredOutputsParams,
+)
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
@@ -84,7 +90,7 @@ class JsonSchemaFormat(Fields):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # The schema is enforced either way.
-    definition: Object = Field(alias="schema")
+    definition: Object | None = Field(None, alias="schema")  # Without one, any object will do.
 
 
 class ResponseFormat(Fields):
@@ -167,9 +173,10 @@ class Generation(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Int32 | None = None
+    truncation_side: Literal["left", "right"] | None = None
     echo: bool = False
     prompt_logprobs: Int32 | None = Field(None, ge=0)
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    logprobs_mode: LogprobsMode | None = None
     return_tokens_as_token_ids: bool = False
     return_token_ids: bool = False
     stream: bool = False
@@ -219,7 +226,7 @@ class Generation(Body):
                 "response_format needs json_schema with the type 'json_schema', and only then",
                 "response_format",
             )
-        elif value.json_schema:
+        elif value.json_schema and value.json_schema.definition is not None:
             options["json"] = value.json_schema.definition
         else:
             options["json_object"] = True
@@ -235,14 +242,14 @@ class Completion(Generation):
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str = Field(min_length=1, max_length=64)  # Some templates have roles of their own.
     content: Any = None  # The chat renderer checks its parts.
     tool_calls: Items[Object] | None = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
         if self.content is None and self.role != "assistant":
-            raise RequestError(f"a {self.role} message needs content", "messages")
+            raise RequestError(f"a {self.role!a} message needs content", "messages")
         for name in ("audio", "function_call"):
             if name in (self.model_extra or ()):
                 raise RequestError(f"{name} in a message is not supported", "messages")

@@ -1,5 +1,6 @@
 """Translates checked bodies into engine requests. It blocks: it tokenizes and compiles grammars."""
 
+import json
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import msgspec
 
 from engine.api import limits
 from engine.api.limits import check_limit
+from engine.api.openai.fitting import overlong_ending, shortened
 from engine.api.openai.footprint import Repeats, check_cursors
 from engine.api.openai.replies import ChatReply, CompletionReply
 from engine.api.openai.schemas import (
@@ -35,9 +37,7 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generati
     "logit_bias",
     "structured_outputs",
 }
-_LONG_TOKEN = 6  # Characters. A text that fits its context seldom has more for each token.
-_PIECE = 32768  # Characters that are tokenized at once, where only their count is wanted.
-_CUT = 128  # Tokens next to a cut, which it may have changed.
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 class Translator:
@@ -91,8 +91,12 @@ class Translator:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
-        if body.truncate_prompt_tokens is None:
-            self._check_ending(body)
+        # The template is spared the rest of a conversation whose last turns alone are too long.
+        ending = overlong_ending(body.messages, self._intake.max_model_len)
+        if ending and body.truncate_prompt_tokens is None:
+            shortened(
+                self._render(body.model_copy(update={"messages": ending})), body, self._intake
+            )
         prompt = self._render(body)
         last = body.messages[-1]
         begun = content_text(last.content) if last.role == "assistant" else ""
@@ -132,15 +136,18 @@ class Translator:
         count = 0
         tokens = []
         names = []
+        texts = []
         # Each part becomes JSON at once, which is far smaller than its objects.
         for ids in tokenizer.encode_in_parts(text, special):
             count += len(ids)
             tokens += _items(ids)
             if body.return_token_strs:
-                names += _items([tokenizer.token_texts[id] for id in ids])
+                names += _items([tokenizer.token_name(id) for id in ids])
+                texts += _items([tokenizer.token_texts[id] for id in ids])
         reply = {"count": count, "max_model_len": self._intake.max_model_len, "tokens": tokens}
+        spelt = {"token_strs": names, "token_texts": texts}
         return msgspec.json.encode(
-            reply | {"token_strs": names if body.return_token_strs else None}
+            reply | (spelt if body.return_token_strs else dict.fromkeys(spelt))
         )
 
     def detokenize(self, body: Detokenize) -> bytes:
@@ -170,25 +177,15 @@ class Translator:
             for message in body.messages
         ]
         is_open = body.add_generation_prompt
-        return tokenizer.render_chat(
+        prompt = tokenizer.render_chat(
             self._intake.replies.prepare(messages, body.tools, body.tool_choice),
             tools=body.tools,
             add_generation_prompt=not body.continue_final_message if is_open is None else is_open,
             continue_final_message=body.continue_final_message,
             chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
         )
-
-    def _check_ending(self, body: Chat) -> None:
-        """Spares the template the rest of a conversation whose last turns alone are too long."""
-        room = 2 * max(_LONG_TOKEN * self._intake.max_model_len, _PIECE)
-        messages = body.messages
-        for start in range(len(messages) - 1, 1, -1):
-            room -= len(content_text(messages[start].content))
-            if room < 0 and messages[start].role == "user":
-                system = messages[:1] if messages[0].role in ("system", "developer") else []
-                ending = body.model_copy(update={"messages": system + messages[start:]})
-                self._shortened(self._render(ending), body)
-                return
+        _check_own_roles(messages, prompt)
+        return prompt
 
     def _params(self, body: Generation, **settings: Any) -> SamplingParams:
         """The model's defaults, then what the body gives, then `settings`."""
@@ -206,7 +203,7 @@ class Translator:
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, **options: Any
     ) -> Request:
         request = self._intake.request(
-            self._shortened(prompt, body) if isinstance(prompt, str) else prompt,
+            shortened(prompt, body, self._intake) if isinstance(prompt, str) else prompt,
             params,
             stream=body.stream,
             priority=body.priority,
@@ -218,30 +215,6 @@ class Translator:
         # With shared number objects, a waiting prompt takes 8 bytes a token in place of 40.
         request.prompt[:] = map(self._ids.__getitem__, request.prompt)
         return request
-
-    def _shortened(self, text: str, body: Generation) -> str:
-        """Spares the tokenizer a text far past the context: refuses it, or keeps enough of its end.
-
-        Tokenizing takes about a second and 100 MB for each million characters.
-        """
-        context = self._intake.max_model_len
-        usual = _LONG_TOKEN * context
-        # A rare character takes a token for each of its bytes.
-        if len(text) < usual and len(text.encode(errors="replace")) < usual:
-            return text
-        tokens = 0
-        for start in range(len(text) - _PIECE, 0, -_PIECE):
-            piece = text[start : start + _PIECE]
-            tokens += len(self._tokenizer().encode(piece, add_special_tokens=False)) - _CUT
-            if tokens > context:
-                if body.truncate_prompt_tokens is not None:
-                    return text[start:]
-                raise RequestError(
-                    f"the prompt is longer than the model's maximum context length of {context} "
-                    "tokens; shorten it or set truncate_prompt_tokens",
-                    "prompt",
-                )
-        return text
 
     def _check_logprobs(self, name: str, k: int | None) -> None:
         if k is not None and k > (most := self._config.max_logprobs):
@@ -268,6 +241,18 @@ def _check_arguments(body: Conversation) -> None:
                 values += sum(map(text.count, "[{,"))
     what = "brackets and commas in the arguments of its tool calls"
     check_limit("messages", what, values, limits.MAX_JSON_VALUES)
+
+
+def _check_own_roles(messages: list[dict[str, Any]], prompt: str) -> None:
+    """Many templates leave out a message whose role they don't know, and say nothing."""
+    lasts = {message["role"]: message for message in messages if message["content"].strip()}
+    roles = sorted(lasts.keys() - _USUAL_ROLES)
+    check_limit("messages", "roles of its own", len(roles), limits.MAX_OWN_ROLES)
+    for role in roles:
+        text = lasts[role]["content"].strip()
+        if text not in prompt and json.dumps(text, ensure_ascii=False)[1:-1] not in prompt:
+            message = f"this model's chat template leaves out messages with the role {role!a}"
+            raise RequestError(message, "messages")
 
 
 def _template_variables(body: Conversation, template: str) -> dict[str, Any]:

@@ -34,7 +34,43 @@ COMMON = {
 }
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
 GEMMA = GROUPED | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 12}
-FAMILIES = {
+# No size is a multiple of a state's row, and keys are narrower than a power of two.
+DELTA_NET = GROUPED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
+SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+NEMOTRON = GROUPED | {
+    "num_hidden_layers": 6,
+    "hybrid_override_pattern": "ME*M-E",
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 8,
+    "n_groups": 4,
+    "ssm_state_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+}
+RECURRENT = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT | {"mlp_only_layers": [0]},
+    "nemotron_h": NEMOTRON,
+}
+FAMILIES = RECURRENT | {
     "llama": GROUPED,
     "mistral": GROUPED | {"sliding_window": 12},
     "qwen2": GROUPED,
@@ -58,23 +94,34 @@ FAMILIES = {
 
 
 def save_tiny(folder, family="llama", *, seed=0, tokenizer=True, **config_overrides) -> Path:
-    """Save a random two-layer model; `family` is a `model_type` from `FAMILIES`."""
+    """Save a random model of a few layers; `family` is a `model_type` from `FAMILIES`."""
     settings = COMMON | FAMILIES[family] | config_overrides
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in sorted(model.named_parameters()):
-        # Norms and biases are drawn too: at ones and zeros, mixing them up would go unseen.
-        is_scale = weight.ndim == 1 and name.endswith("weight")
-        mean = float(is_scale and "gemma" not in family)
-        spread = 0.1 if weight.ndim == 1 else config.initializer_range
-        weight.data.normal_(mean, spread, generator=generator)
+    draw_weights(model, seed)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     if tokenizer:
         tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def draw_weights(model, seed=0):
+    """Norms and biases are drawn too: at ones and zeros, mixing them up would go unseen."""
+    config = model.config.get_text_config()
+    adds_one = any(part in config.model_type for part in ("gemma", "qwen3_5", "qwen3_next"))
+    generator = torch.Generator().manual_seed(seed)
+    router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    for name, weight in sorted([*model.named_parameters(), *router_biases]):
+        is_scale = weight.ndim == 1 and name.endswith("weight")
+        mean = float(is_scale and (not adds_one or ".linear_attn." in name))
+        spread = 0.1 if weight.ndim == 1 else config.initializer_range
+        if name.endswith("A_log"):  # Slow to forget, so that a wrong state shows long after.
+            mean, spread = -3.5, 1.0
+        elif name.endswith("conv1d.weight"):
+            spread = 0.5
+        weight.data.normal_(mean, spread, generator=generator)
 
 
 def tiny_tokenizer():

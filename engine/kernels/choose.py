@@ -9,7 +9,9 @@ from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.kernels.attention import AttentionBackend, AttentionSetup
 from engine.kernels.ops import Ops
+from engine.kernels.recurrence import RecurrenceBackend
 from engine.kernels.reference.attention import TorchAttention
+from engine.kernels.reference.recurrence import TorchRecurrence
 from engine.kernels.slot_table import SlotTable
 
 log = logging.getLogger("quire")
@@ -59,6 +61,18 @@ def choose_attention(
         raise StartupError(f"attention_backend 'flashinfer' can't run: {obstacle}; use 'triton'")
     log.warning("Attention runs on Triton rather than FlashInfer: %s", obstacle)
     return triton
+
+
+def choose_recurrence(
+    config: EngineConfig, device: torch.device, dtype: torch.dtype
+) -> RecurrenceBackend:
+    if config.attention_backend == "torch" or device.type != "cuda":
+        return TorchRecurrence(device)
+    from engine.kernels.gpu.triton_recurrence import TritonRecurrence
+
+    # Chunks multiply the state in the model's type, and it may outgrow float16.
+    uses_chunks = dtype == torch.bfloat16 and not config.deterministic
+    return TritonRecurrence(device, uses_chunks=uses_chunks)
 
 
 def has_fp8(device: torch.device) -> bool:

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from engine.kernels.packed import Activations, Matrix, Packed, Rounding
-from engine.kernels.reference import cap, experts, layers, packed, sampling, slots
+from engine.kernels.packed import Activations, GroupNorm, Matrix, Packed, Rounding
+from engine.kernels.reference import cap, experts, gates, layers, packed, sampling, slots
 from engine.kernels.slot_table import Inputs, SlotTable
 
 
@@ -48,6 +48,23 @@ class ActivateOp(Protocol):
         """A gated `x` is [tokens, gate then up]."""
 
 
+class GateOp(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        kind: str,
+        norm: GroupNorm | None = None,
+        rounding: Rounding | None = None,
+    ) -> Activations:
+        """Multiply `x` by the activation of `gates`, with a norm before or after that."""
+
+
+class AddGatedOp(Protocol):
+    def __call__(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor | None) -> None:
+        """Add `term` to `total`, weighed by the sigmoid of `x` times `gate` if there is one."""
+
+
 class RotateAndStoreOp(Protocol):
     def __call__(
         self,
@@ -71,7 +88,13 @@ class SoftCapOp(Protocol):
 
 class RouteOp(Protocol):
     def __call__(
-        self, scores: Tensor, top_k: int, kind: str, jitter: float = 0.0
+        self,
+        scores: Tensor,
+        top_k: int,
+        kind: str,
+        jitter: float = 0.0,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         """The weights and the ids of each token's experts."""
 
@@ -142,6 +165,8 @@ class Ops:
     head: HeadOp = layers.head
     norm: NormOp = layers.norm
     activate: ActivateOp = layers.activate
+    gate: GateOp = gates.gate
+    add_gated: AddGatedOp = gates.add_gated
     rotate_and_store: RotateAndStoreOp = layers.rotate_and_store
     soft_cap: SoftCapOp = cap.soft_cap
     route: RouteOp = experts.route

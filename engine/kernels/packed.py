@@ -71,6 +71,19 @@ class Rounded(NamedTuple):
     dtype: torch.dtype  # What they were rounded from.
     wide: Tensor | None = None  # [tokens, width], if it was asked for
 
+    @property
+    def group(self) -> int:
+        return self.values.shape[1] // len(self.scales)
+
+
+class GroupNorm(NamedTuple):
+    """An RMS norm over each `size` columns, on one side of a gate."""
+
+    weight: Tensor  # [size], or one for every column
+    size: int
+    eps: float
+    after_gate: bool
+
 
 Matrix = Tensor | Packed
 Activations = Tensor | Rounded
@@ -81,6 +94,17 @@ def rounding_for(matrix: Matrix) -> Rounding | None:
     if isinstance(matrix, Packed) and matrix.rounds_inputs:
         return Rounding(matrix.block[1])
     return None
+
+
+def also_wide(rounding: Rounding | None) -> Rounding | None:
+    """For an input that a plain product reads too."""
+    return rounding._replace(keeps_wide=True) if rounding else None
+
+
+def suited(x: Activations, rounding: Rounding | None) -> Activations:
+    """An input as a product with this `rounding` can take it. Another may have asked for it."""
+    is_alike = isinstance(x, Rounded) and rounding and x.group == rounding.group
+    return x if is_alike else wide(x)
 
 
 def wide(x: Activations) -> Tensor:

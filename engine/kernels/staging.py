@@ -42,5 +42,11 @@ class Staging:
         self._used = round_up(end, ALIGNMENT)
         return self._device[start:end]
 
+    def put_any(self, values: np.ndarray) -> Tensor:
+        """In their own shape, by a copy of their own if there is no room. Not for a graph."""
+        if values.size <= self.room:
+            return self.put(values).view(values.shape)
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self._device.device)
+
     def upload(self) -> None:
         self._device[: self._used].copy_(self._hosts[self.turn][: self._used], non_blocking=True)

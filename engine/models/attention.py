@@ -4,7 +4,8 @@ from torch import Tensor
 
 from engine.kernels.attention import LayerCache
 from engine.kernels.packed import FP8, Activations
-from engine.models.shard import Part, Shard
+from engine.models.parts import Part, by_head, in_a_row
+from engine.models.shard import Shard
 from engine.protocol.spec import AttentionSpec
 
 
@@ -19,11 +20,15 @@ class Attention:
         kept_kv = slice(first_kv * spec.head_dim, (first_kv + kv_heads) * spec.head_dim)
         queries = Part(width, group.share(width))
         keys = values = Part(spec.kv_heads * spec.head_dim, kept_kv)
+        pieces = in_a_row([prefix + name for name in spec.qkv_names], [queries, keys, values])
+        if spec.gated:  # The gates go last.
+            sizes = [spec.head_dim] * 2
+            heads, gates = by_head(pieces[0].module, sizes, spec.heads, group.share(spec.heads))
+            pieces = heads + pieces[1:] + gates
 
         self.ops = shard.ops
-        self.qkv = shard.by_outputs(
-            [prefix + name for name in spec.qkv_names], [queries, keys, values], bias=spec.qkv_bias
-        )
+        self.qkv = shard.by_outputs(pieces, bias=spec.qkv_bias)
+        self.gates_from = queries.kept_size + 2 * keys.kept_size if spec.gated else None
         self.head_norms: tuple[Tensor, Tensor] | None = None
         if spec.head_norm_names:
             query_norm, key_norm = spec.head_norm_names
@@ -42,8 +47,9 @@ class Attention:
 
     def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
         kv_scales = self.kv_scales if cache.pages.dtype == FP8 else None
+        projected = self.qkv(x)
         queries = self.ops.rotate_and_store(
-            self.qkv(x),
+            projected[:, : self.gates_from],
             self.rope_table,
             rope_rows,
             cache.pages,
@@ -53,4 +59,8 @@ class Attention:
             self.norm_kind,
             kv_scales,
         )
-        return self.output(cache.attend(queries, kv_scales).flatten(1))
+        mixed = cache.attend(queries, kv_scales).flatten(1)
+        if self.gates_from is None:
+            return self.output(mixed)
+        gates = projected[:, self.gates_from :]
+        return self.output(self.ops.gate(mixed, gates, "sigmoid", rounding=self.output.rounding))

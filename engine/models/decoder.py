@@ -1,6 +1,7 @@
 """The one decoder. It runs inside CUDA graphs, so it branches on the spec and never on data."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +10,31 @@ from torch.nn import functional
 from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
 from engine.kernels.packed import Activations, Rounding, wide
+from engine.kernels.recurrence import LayerState
 from engine.models.attention import Attention
 from engine.models.mlp import Mixture, Mlp
 from engine.models.parallel import Group
+from engine.models.recurrence import DeltaNet, Mamba
 from engine.models.shard import Norm, Shard
-from engine.protocol.spec import AttentionSpec, LayerSpec, MixtureSpec, MlpSpec, ModelSpec
+from engine.protocol.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    MambaSpec,
+    MixtureSpec,
+    MlpSpec,
+    ModelSpec,
+)
 
 # What runs each kind of spec. All are made from a shard, a prefix of names and the spec.
-MODULES = {AttentionSpec: Attention, MlpSpec: Mlp, MixtureSpec: Mixture}
+MODULES: dict[type, Any] = {
+    AttentionSpec: Attention,
+    DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
+    MlpSpec: Mlp,
+    MixtureSpec: Mixture,
+}
+Past = LayerCache | LayerState | None  # What a layer has of the cache.
 
 
 class Residual:
@@ -49,26 +67,27 @@ class Layer:
             return shard.norm(prefix + name) if name else None
 
         self.group = shard.group
-        self.mixer_norm = shard.norm(prefix + spec.mixer_norm)
-        self.mixer = MODULES[type(spec.mixer)](shard, prefix, spec.mixer)
+        self.mixer = MODULES[type(spec.mixer)](shard, prefix, spec.mixer) if spec.mixer else None
+        self.mixer_norm = optional_norm(spec.mixer_norm if spec.mixer else None)
         self.after_mixer_norm = optional_norm(spec.after_mixer_norm)
-        self.mlp_norm = optional_norm(spec.mlp_norm)
-        self.mlp = MODULES[type(spec.mlp)](shard, prefix, spec.mlp)
+        self.mlp = MODULES[type(spec.mlp)](shard, prefix, spec.mlp) if spec.mlp else None
+        self.mlp_norm = optional_norm(spec.mlp_norm if spec.mlp else None)
         self.after_mlp_norm = optional_norm(spec.after_mlp_norm)
-        self.mixer_rounding = self.mixer.rounding
-        if self.mlp_norm is None and self.mlp.rounding != self.mixer.rounding:
+        self.mixer_rounding = self.mixer.rounding if self.mixer else None
+        if self.mlp and self.mlp_norm is None and self.mlp.rounding != self.mixer_rounding:
             self.mixer_rounding = None  # Both read it, so each rounds for itself.
 
     def forward(
-        self, residual: Residual, rope_rows: Tensor, cache: LayerCache, wanted: Tensor | None
+        self, residual: Residual, rope_rows: Tensor, cache: Past, wanted: Tensor | None
     ) -> None:
-        x = residual.normed(self.mixer_norm, self.mixer_rounding)
-        branch = self.mixer.forward(x, rope_rows, cache)
-        if self.mlp_norm is None:  # A parallel block: both read the same x.
-            branch += self.mlp.forward(x)
-        residual.add(self._join(branch, self.after_mixer_norm))
+        if self.mixer and self.mixer_norm:
+            x = residual.normed(self.mixer_norm, self.mixer_rounding)
+            branch = self.mixer.forward(x, rope_rows, cache)
+            if self.mlp and self.mlp_norm is None:  # A parallel block: both read the same x.
+                branch += self.mlp.forward(x)
+            residual.add(self._join(branch, self.after_mixer_norm))
         residual.keep(wanted)
-        if self.mlp_norm is not None:
+        if self.mlp and self.mlp_norm:
             branch = self.mlp.forward(residual.normed(self.mlp_norm, self.mlp.rounding))
             residual.add(self._join(branch, self.after_mlp_norm))
 
@@ -119,7 +138,7 @@ class Decoder:
         self,
         tokens: Tensor,  # [tokens] int32, each below vocab_size
         rope_rows: Tensor,  # [tokens] int32: the position, plus `long_rope_offset` if long
-        caches: Sequence[LayerCache],
+        caches: Sequence[Past],
         wanted: Tensor | None = None,  # [rows] int32: some of the tokens
     ) -> Tensor:
         """The hidden states after the final norm: [tokens, hidden], or only those `wanted`.

@@ -10,12 +10,13 @@ from torch import Tensor
 from engine.arithmetic import ceil_div, round_up
 from engine.errors import StartupError
 from engine.kernels.ops import Ops
-from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, wide
+from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, suited, wide
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.plain import Plain
 from engine.models.formats.sources import Stored
 from engine.models.parallel import Group
+from engine.models.parts import Part, Piece
 from engine.models.rope import rope_table
 from engine.protocol.quantization import PLAIN, Scheme
 from engine.protocol.spec import ModelSpec, Rope
@@ -39,7 +40,7 @@ class Linear:
     def __call__(self, x: Activations) -> Tensor:
         if self.gathers_from is not None:
             x = torch.cat(self.gathers_from.all_gather(wide(x)).unbind(), dim=1)
-        return self.matrix.multiply(self.ops, x, self.bias)
+        return self.matrix.multiply(self.ops, suited(x, self.rounding), self.bias)
 
 
 @dataclass(frozen=True)
@@ -60,20 +61,9 @@ class Norm:
 class Experts(NamedTuple):
     """A rank's stacks of a mixture's matrices."""
 
-    gate_up: Format
+    up: Format  # With the gates first, if there are any.
     down: Format
     first: int  # The number of the first in the stacks.
-
-
-class Part(NamedTuple):
-    """One of the matrices that a fused product stacks."""
-
-    size: int  # Its rows in the checkpoint.
-    kept: slice  # This rank's.
-
-    @property
-    def kept_size(self) -> int:
-        return self.kept.stop - self.kept.start
 
 
 class Copy(NamedTuple):
@@ -129,10 +119,21 @@ class Shard:
             self._rope_tables[rope] = rope_table(rope, self._max_length, self.device)
         return self._rope_tables[rope]
 
-    def whole(self, name: str, *shape: int) -> Tensor:
+    def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that every rank holds in full."""
-        target = self._plain(name, shape)
+        target = self._plain(name, shape, dtype)
         self._expect(Stored(name, shape), target)
+        return target.weight
+
+    def some_rows(
+        self, name: str, parts: Sequence[Part], *width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """This rank's rows of a tensor that is never quantized."""
+        target = self._plain(name, (sum(part.kept_size for part in parts), *width), dtype)
+        filled = 0
+        for part in parts:
+            self._expect(Stored(name, (part.size, *width)), target, part.kept, first_row=filled)
+            filled += part.kept_size
         return target.weight
 
     def norm(self, name: str) -> Norm:
@@ -166,16 +167,22 @@ class Shard:
         self._expect(Stored(f"{module}.weight", (self.spec.vocab_size, hidden)), target, kept)
         return target
 
-    def by_outputs(self, modules: Sequence[str], parts: Sequence[Part], *, bias: bool) -> Linear:
+    def repeated(self, module: str, outputs: int, inputs: int) -> Linear:
+        """A product that every rank computes in full."""
+        matrix = self._allocate(module, (outputs, inputs), self._scheme_of([module]))
+        self._expect(self._matrix(module, outputs, inputs), matrix)
+        return Linear(self.ops, matrix, bias=None)
+
+    def by_outputs(self, pieces: Sequence[Piece], *, bias: bool, is_plain: bool = False) -> Linear:
         """A fused product from the hidden state, split by its outputs (column-parallel)."""
         hidden = self.spec.hidden_size
-        rows = sum(part.kept_size for part in parts)
-        located = _in_checkpoint(modules, parts)
-        kept = [part.kept for _, part in located]
-        matrix = self._allocate(modules[0], (rows, hidden), self._scheme_of(modules), kept)
+        modules = [module for module, _ in pieces]
+        rows = sum(part.kept_size for _, part in pieces)
+        scheme = PLAIN if is_plain else self._scheme_of(modules)
+        matrix = self._allocate(modules[0], (rows, hidden), scheme, [p.kept for _, p in pieces])
         biases = self._plain(modules[0], (rows,)) if bias else None
         filled = 0
-        for module, part in located:
+        for module, part in pieces:
             stored = self._matrix(module, part.size, hidden)
             self._expect(stored, matrix, part.kept, first_row=filled)
             if biases is not None:
@@ -200,32 +207,31 @@ class Shard:
             self._know(Stored(f"{module}.bias", (hidden,)))
         return Linear(self.ops, matrix, biases, group if scheme.reordered else None)
 
-    def experts(self, modules: Sequence[Sequence[str]], inner: int) -> Experts:
-        """Gate and up stacked, and down, from the three modules of each expert.
+    def experts(self, modules: Sequence[Sequence[str]], hidden: int, inner: int) -> Experts:
+        """From each expert's modules: any gate, then up, then down.
 
         A rank has a slice of every expert, so the ranks have equal work whatever the routing. Where
         that would cut a block of scales, it has whole experts instead (expert parallelism).
         """
-        hidden = self.spec.hidden_size
-        up_scheme = self._scheme_of([name for gate, up, _ in modules for name in (gate, up)])
-        down_scheme = self._scheme_of([down for _, _, down in modules])
+        up_scheme = self._scheme_of([name for *ups, _ in modules for name in ups])
+        down_scheme = self._scheme_of([down for *_, down in modules])
         held, kept = self._share_experts(modules, inner, up_scheme, down_scheme)
         width = kept.stop - kept.start
-        gate, _, down = modules[0]
-        gate_ups = self._allocate(gate, (len(held), 2 * width, hidden), up_scheme, [kept])
+        *ups, down = modules[0]
+        up_stack = self._allocate(ups[0], (len(held), len(ups) * width, hidden), up_scheme, [kept])
         down_shape = len(held), hidden, width
-        downs = self._allocate(down, down_shape, down_scheme, first_column=kept.start)
-        for expert, names in enumerate(modules):
-            shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-            stored = [self._matrix(name, *shape) for name, shape in zip(names, shapes, strict=True)]
-            for matrix in stored:
+        down_stack = self._allocate(down, down_shape, down_scheme, first_column=kept.start)
+        for expert, (*ups, down) in enumerate(modules):
+            stored_ups = [self._matrix(name, inner, hidden) for name in ups]
+            stored_down = self._matrix(down, hidden, inner)
+            for matrix in *stored_ups, stored_down:
                 self._know(matrix)
             if expert in held:
                 index = held.index(expert)
-                self._expect(stored[0], gate_ups, kept, first_row=2 * index * width)
-                self._expect(stored[1], gate_ups, kept, first_row=(2 * index + 1) * width)
-                self._expect(stored[2], downs, columns=kept, first_row=index * hidden)
-        return Experts(gate_ups, downs, held.start)
+                for place, matrix in enumerate(stored_ups, start=index * len(ups)):
+                    self._expect(matrix, up_stack, kept, first_row=place * width)
+                self._expect(stored_down, down_stack, columns=kept, first_row=index * hidden)
+        return Experts(up_stack, down_stack, held.start)
 
     def _share_experts(
         self, modules: Sequence[Sequence[str]], inner: int, up: Scheme, down: Scheme
@@ -290,16 +296,3 @@ class Shard:
     ) -> None:
         rows = rows or slice(0, stored.shape[0])
         self._know(stored).copies.append(Copy(rows, columns or slice(0, None), target, first_row))
-
-
-def _in_checkpoint(modules: Sequence[str], parts: Sequence[Part]) -> list[tuple[str, Part]]:
-    """The module that holds each part. If there is one for all, they follow each other in it."""
-    if len(modules) == len(parts):
-        return list(zip(modules, parts, strict=True))
-    total = sum(part.size for part in parts)
-    located = []
-    offset = 0
-    for size, kept in parts:
-        located.append((modules[0], Part(total, slice(offset + kept.start, offset + kept.stop))))
-        offset += size
-    return located

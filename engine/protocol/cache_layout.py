@@ -2,19 +2,22 @@
 
 Layers that keep the same thing form groups of up to `depth`. A page holds `page_size` tokens of one
 group, so all pages have one size and any group can take any of them. A block is a page for each
-group, which is `page_size` tokens of the whole model.
+group, which is `page_size` tokens of the whole model. A state is what all recurrent layers keep of
+one sequence, and fills a fixed number of pages, wherever they lie.
 """
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from engine.arithmetic import ceil_div, round_up
-from engine.protocol.spec import CacheSpec
+from engine.protocol.spec import STATE_ROW, CacheSpec
 
 MOST_GROUPS = 8  # Each costs the host a page table and its upkeep.
+STATE_ROW_BYTES = 4 * STATE_ROW
 
 
 class LayerGroup(NamedTuple):
@@ -27,29 +30,43 @@ class CacheLayout:
     page_size: int
     depth: int
     groups: tuple[LayerGroup, ...]  # Those that keep every token come first.
+    state_rows: int = 0
+    row_elements: int = 1  # The pool's elements in one row of a state.
 
     @classmethod
-    def of(cls, caches: Sequence[CacheSpec], page_size: int) -> "CacheLayout":
+    def of(cls, caches: Sequence[CacheSpec | None], page_size: int) -> "CacheLayout":
         """`caches` has an entry for each layer."""
         alike: dict[CacheSpec, list[int]] = defaultdict(list)
         for layer, cache in enumerate(caches):
-            alike[cache].append(layer)
-        depth = _choose_depth([len(layers) for layers in alike.values()])
+            if cache is not None:
+                alike[cache].append(layer)
+        counts = [len(layers) for layers in alike.values()]
+        depth = _choose_depth(counts)
         groups = [
             LayerGroup(cache, tuple(layers[start : start + depth]))
             for cache, layers in alike.items()
             for start in range(0, len(layers), depth)
         ]
-        sliding = sum(cache.window is not None for cache in caches)
-        if 0 < sliding <= depth * len(groups) - len(caches):  # Padding would cost more than that.
-            return cls.of([cache._replace(window=None) for cache in caches], page_size)
+        sliding = sum(len(layers) for cache, layers in groups if cache.window is not None)
+        if 0 < sliding <= depth * len(groups) - sum(counts):  # Padding would cost more than that.
+            return cls.of([cache and cache._replace(window=None) for cache in caches], page_size)
         groups.sort(key=lambda group: group.cache.window is not None)
         return cls(page_size, depth, tuple(groups))
 
+    def with_state(self, rows: int, itemsize: int) -> "CacheLayout":
+        """`itemsize` is that of the pool's keys and values."""
+        row_elements = STATE_ROW_BYTES // itemsize if rows else 1
+        return replace(self, state_rows=rows, row_elements=row_elements)
+
     @property
     def layer_elements(self) -> int:
-        """One layer's part of a page."""
-        return self.page_size * max(group.cache.token_elements for group in self.groups)
+        """One layer's part of a page. Its keys' half and its values' each hold whole rows."""
+        elements = self.page_size * max(group.cache.token_elements for group in self.groups)
+        return round_up(elements, 2 * self.row_elements)
+
+    @cached_property
+    def state_pages(self) -> int:
+        return ceil_div(self.state_rows * self.row_elements, self.depth * self.layer_elements)
 
     @property
     def block_elements(self) -> int:
@@ -61,7 +78,7 @@ class CacheLayout:
         The pages of the first `cached` tokens are not counted.
         """
         whole = ceil_div(length - cached, self.page_size)
-        total = 0
+        total = self.state_pages
         for group in self.groups:
             # A step reads the window behind its first token, and may start anywhere in a page.
             read = (group.cache.window or length) - 1 + chunk

@@ -30,10 +30,11 @@ class Rule(NamedTuple):
     def covers(self, module: str) -> bool:
         """A writer's regex may spell out what a model around the decoder puts in the name."""
         text = self.pattern.pattern
-        if "language_model" not in text and "transformer" not in text:
+        if not any(wrapper in text for wrapper in ("language_model", "transformer", "backbone")):
             return self.pattern.match(module) is not None
         inner = module.replace("model.", "model.language_model.", 1)
-        spellings = module, inner, f"language_model.{module}", f"transformer.{module}"
+        renamed = module.replace("model.", "backbone.", 1)
+        spellings = module, inner, renamed, f"language_model.{module}", f"transformer.{module}"
         return any(map(self.pattern.match, spellings))
 
 

@@ -1,11 +1,15 @@
 """The description of a model that the one decoder runs. The defaults are Llama's."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.arithmetic import ceil_div, next_power_of_2
 from engine.errors import StartupError
 from engine.protocol.quantization import UNQUANTIZED, Quantization
+
+STATE_ROW = 128  # A recurrent state is rows of this many float32, which may lie apart in memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,7 @@ class AttentionSpec:
     window: int | None = None  # Tokens visible, counting the token itself.
     qkv_bias: bool = False
     output_bias: bool = False
+    gated: bool = False  # Each head's query is followed by a sigmoid gate for its output.
     # Names are those of the published checkpoints, inside a layer. One for several means fused.
     qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     head_norm_names: tuple[str, str] | None = None  # Of queries and of keys, if it has them.
@@ -76,6 +81,64 @@ class AttentionSpec:
         return CacheSpec(window, kv_heads, self.head_dim)
 
 
+def tail_rows(channels: int, reach: int) -> int:
+    """Of a state, for a convolution's last inputs. Each token's begin a row."""
+    return reach * ceil_div(channels, STATE_ROW)
+
+
+def matrix_rows(heads: int, value_dim: int, key_dim: int) -> int:
+    """Of a state, for [heads, value_dim, key_dim]. Keys are padded so that none spans two rows."""
+    return ceil_div(heads * value_dim * next_power_of_2(key_dim), STATE_ROW)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrenceSpec:
+    """Linear attention: a short convolution, then a matrix for each head that sums up the past."""
+
+    heads: int
+    key_heads: int  # Queries and keys, which groups of heads share.
+    key_dim: int
+    value_dim: int
+    taps: int  # Tokens that the convolution reads, counting the token itself.
+    name: str
+
+    def __str__(self) -> str:
+        return f"a recurrence with {self.key_heads} key heads"
+
+    def splits_over(self, ranks: int) -> bool:
+        return self.key_heads % ranks == 0
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.heads * self.value_dim
+
+    def state_rows(self, ranks: int) -> int:
+        channels = (2 * self.key_width + self.value_width) // ranks
+        matrices = matrix_rows(self.heads // ranks, self.value_dim, self.key_dim)
+        return tail_rows(channels, reach=self.taps - 1) + matrices
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(RecurrenceSpec):
+    """Gated DeltaNet (GDN): a token replaces what the matrix holds under its key."""
+
+    gate_activation: str = "silu"
+    by_key_head: bool = False  # Its inputs come fused, with each key head's rows together.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec(RecurrenceSpec):
+    """Mamba-2 (SSD): a token adds to the matrix. Its B, C and x are key, query and value."""
+
+    bias: bool = False
+    conv_bias: bool = True
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
     """Two products around an activation. A gated one (SwiGLU, GeGLU) has two ways up."""
@@ -96,7 +159,7 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureSpec:
-    """A mixture of experts (MoE): gated MLPs, of which a router picks `top_k` for each token."""
+    """A mixture of experts (MoE): MLPs, of which a router picks `top_k` for each token."""
 
     experts: int
     top_k: int
@@ -104,26 +167,43 @@ class MixtureSpec:
     activation: str
     routing: str  # A `kind` of `ops.route`.
     jitter: float = 0.0
+    scale: float = 1.0  # Multiplies the router's weights.
+    shared: MlpSpec | None = None  # An expert that every token has.
+    shared_gate_name: str | None = None  # Of a sigmoid that weighs it.
+    latent_size: int | None = None  # The routed experts' width, if not the hidden size.
     name: str = "mlp"  # Holds the router, `gate`, and `experts`.
-    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # Two if not gated.
+
+    @property
+    def gated(self) -> bool:
+        return len(self.expert_names) == 3
 
     def __str__(self) -> str:
         return f"experts of width {self.inner_size}"
 
     def splits_over(self, ranks: int) -> bool:
-        return self.inner_size % ranks == 0
+        return self.inner_size % ranks == 0 and (not self.shared or self.shared.splits_over(ranks))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """A mixer, which reads other tokens, and an MLP. A norm that has no name does not exist."""
+    """A mixer, which reads other tokens, an MLP, or both. A norm without a name does not exist."""
 
-    mixer: AttentionSpec
-    mlp: MlpSpec | MixtureSpec
+    mixer: AttentionSpec | RecurrenceSpec | None
+    mlp: MlpSpec | MixtureSpec | None
     mixer_norm: str = "input_layernorm"
     mlp_norm: str | None = "post_attention_layernorm"  # None: the MLP runs beside the mixer.
     after_mixer_norm: str | None = None
     after_mlp_norm: str | None = None
+
+    def cache(self, ranks: int, max_length: int) -> CacheSpec | None:
+        """What it keeps of each token."""
+        mixer = self.mixer
+        return mixer.cache(ranks, max_length) if isinstance(mixer, AttentionSpec) else None
+
+    def state_rows(self, ranks: int) -> int:
+        """What it keeps of each sequence."""
+        return self.mixer.state_rows(ranks) if isinstance(self.mixer, RecurrenceSpec) else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +220,7 @@ class Names:
 
 def unwrapped(name: str) -> str:
     """A name as `Names` has it, without what a model around the decoder puts before it."""
+    name = re.sub(r"^backbone(?=\.)", "model", name)
     return re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
 
 
@@ -162,14 +243,20 @@ class ModelSpec:
     checkpoint_dtype: str | None = None
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Every model has some."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
     def long_rope_after(self) -> int | None:
         """LongRoPE's L: a longer sequence uses the long factors at every position."""
-        rope = self.layers[0].mixer.rope
+        rope = self.attentions[0].rope
         return rope.original_max_positions if rope and rope.kind == "longrope" else None
 
     def check_split(self, ranks: int) -> None:
         """Refuse a number of ranks that can't share the layers evenly."""
-        parts = dict.fromkeys(part for layer in self.layers for part in (layer.mixer, layer.mlp))
+        halves = (half for layer in self.layers for half in (layer.mixer, layer.mlp))
+        parts = dict.fromkeys(filter(None, halves))
 
         def splits_over(count: int) -> bool:
             return all(part.splits_over(count) for part in parts)

@@ -15,8 +15,10 @@ from engine.protocol.spec import ModelSpec
 
 NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
 NO_PAGE = -1  # Stands where a page was, or would be, behind a sliding window.
+NO_STATE = -1  # It reads as zeros, and what is written to it is dropped.
 MASK_BITS = 32  # Tokens in one word of a grammar's mask.
 MAX_GUESSES = 64  # Samples in a step that checks draft tokens.
+ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +37,10 @@ class WorkerSetup:
     @cached_property
     def cache_layout(self) -> CacheLayout:
         ranks = self.config.tensor_parallel_size
-        caches = [layer.mixer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
-        return CacheLayout.of(caches, self.config.block_size)
+        caches = [layer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
+        state_rows = sum(layer.state_rows(ranks) for layer in self.spec.layers)
+        itemsize = 1 if self.config.kv_cache_dtype == "fp8" else ITEMSIZES[self.dtype]
+        return CacheLayout.of(caches, self.config.block_size).with_state(state_rows, itemsize)
 
     @property
     def slots(self) -> int:
@@ -92,6 +96,27 @@ class TokenChange(NamedTuple):
     token: int
 
 
+class Snapshot(NamedTuple):
+    """A copy of a row's recurrent state, as it is after `length` tokens of the sequence."""
+
+    row: int
+    length: int
+    state: int
+
+
+@dataclass(frozen=True, slots=True)
+class StateMoves:
+    """Where a step's rows read and write their recurrent states, which go by number.
+
+    A row's target gets the state before its draft, so a wrong guess has nothing to undo.
+    """
+
+    sources: np.ndarray  # [rows]
+    targets: np.ndarray  # [rows]
+    snapshots: list[Snapshot]  # By row, and then by length.
+    new_states: dict[int, list[int]]  # The pages of those that no earlier step has used.
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One forward pass: a row for each sequence, and what changed in the slots."""
@@ -105,6 +130,7 @@ class Step:
     new_pages: list[PageChange] = field(default_factory=list)
     new_tokens: list[TokenChange] = field(default_factory=list)
     scorings: list[PromptScoring] = field(default_factory=list)
+    states: StateMoves | None = None  # None if no row has a state.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,20 @@
-"""The KV pool on one device, and the attention back ends that read it."""
+"""The KV pool on one device, and the back ends that read it."""
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout
 from engine.kernels.choose import choose_attention
+from engine.kernels.recurrence import LayerState
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
 from engine.protocol.spec import AttentionSpec
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.steps import Step, WorkerSetup
 from engine.runtime.shapes import most_decodes
+from engine.runtime.states import StateCache
 
 # The pool begins with two pages that the driver doesn't know. Page 0 takes whatever padding writes.
 # Page 1 stays zero: `NO_PAGE` lands on it, and a masked NaN behind a window would still be a NaN.
@@ -34,13 +37,21 @@ class KvCache:
         self._layout = setup.cache_layout
         self._dtype = cache_dtype(setup)
         self._device = table.rows.device
-        kinds = [_attention_setup(setup, layer.mixer) for layer in setup.spec.layers]
+        self._layers = len(setup.spec.layers)
+        kinds = {
+            index: _attention_setup(setup, layer.mixer)
+            for index, layer in enumerate(setup.spec.layers)
+            if isinstance(layer.mixer, AttentionSpec)
+        }
         by_kind = {
             kind: choose_attention(setup.config, kind, table, build=setup.build_kernels)
-            for kind in dict.fromkeys(kinds)
+            for kind in dict.fromkeys(kinds.values())
         }
         self.backends: list[AttentionBackend] = list(by_kind.values())
-        self._backend_of = [by_kind[kind] for kind in kinds]
+        self._backend_of = {layer: by_kind[kind] for layer, kind in kinds.items()}
+        has_state = self._layout.state_pages > 0
+        self.states = StateCache(setup, self._device, OWN_PAGES) if has_state else None
+        self.planners = len(self.backends) + has_state
         self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
         self.allocate(blocks=0)
 
@@ -50,7 +61,8 @@ class KvCache:
 
     @property
     def capturable(self) -> bool:
-        return all(backend.capturable for backend in self.backends)
+        recurs_in_graphs = self.states is None or self.states.backend.capturable
+        return recurs_in_graphs and all(backend.capturable for backend in self.backends)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -69,20 +81,26 @@ class KvCache:
             page = torch.Size([layout.page_size, cache.kv_heads, cache.head_dim])
             for layer, plane in zip(layers, pool, strict=False):
                 self._places[layer] = group, plane[..., : page.numel()].unflatten(-1, page)
+        if self.states:
+            self.states.lie_in(pool.flatten(0, 1))
 
-    def plan(self, layout: Layout, staging: Staging) -> None:
+    def plan(self, step: Step, layout: Layout, first_tokens: np.ndarray, staging: Staging) -> None:
         for backend in self.backends:
             backend.plan(layout, staging)
+        if self.states:
+            self.states.plan(step, layout, first_tokens, staging)
 
-    def open(self, locations: Tensor) -> list[LayerCache]:
+    def open(self, locations: Tensor) -> list[LayerCache | LayerState | None]:
         """Begin a forward pass, whose tokens go to `locations`: [groups, tokens]."""
         for backend in self.backends:
             backend.prepare()
         by_group = locations.unbind()
-        caches = []
-        for layer, backend in enumerate(self._backend_of):
+        caches: list[LayerCache | LayerState | None] = [None] * self._layers
+        if self.states:
+            caches[:] = self.states.layers
+        for layer, backend in self._backend_of.items():
             group, pages = self._places[layer]
-            caches.append(LayerCache(pages, by_group[group], partial(backend.run, group, pages)))
+            caches[layer] = LayerCache(pages, by_group[group], partial(backend.run, group, pages))
         return caches
 
 

@@ -3,6 +3,7 @@
 import psutil
 import torch
 
+from engine.arithmetic import round_up
 from engine.config import FULL_BATCH
 from engine.errors import StartupError
 from engine.kernels.slot_table import SlotTable
@@ -67,6 +68,8 @@ def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
     config = setup.config
     blocks = config.num_gpu_blocks_override or unused_bytes // block_bytes(setup)
     fillable = blocks * config.block_size // SHORT_SEQUENCE
+    if (layout := setup.cache_layout).state_pages:  # Here the pool is the limit, so round up.
+        fillable = round_up(blocks // layout.blocks_for(SHORT_SEQUENCE), FULL_BATCH)
     promised = max(config.num_gpu_blocks_override or 0, _blocks_for(setup, config.max_model_len))
     spare_bytes = unused_bytes - promised * block_bytes(setup)
     affordable = FULL_BATCH + int(SLOTS_SHARE * spare_bytes) // _slot_bytes(setup)
@@ -77,7 +80,7 @@ def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
 def count_blocks(setup: WorkerSetup, pool_bytes: int) -> int:
     layout = setup.cache_layout
     blocks = pool_bytes // block_bytes(setup) - OWN_PAGES
-    if blocks < 1:
+    if blocks < layout.blocks_for(1):
         raise StartupError(
             "no memory is left for the KV cache; raise gpu_memory_utilization, or lower "
             "max_num_batched_tokens or max_num_seqs"

@@ -3,7 +3,6 @@
 from collections import deque
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
 from engine.runtime.slots import SlotWriter
 
-# Upper bounds on the numbers that a step stages, for each attention back end.
+# Upper bounds on the numbers that a step stages, for each back end.
 STAGED_A_TOKEN = 32
 STAGED_A_SAMPLE = 256
 STAGED_ANYWAY = 1 << 16
@@ -47,7 +46,7 @@ class Runner:
         # The first group is one that keeps every token, if any does.
         self._sharing = Sharing(self._writer.pages[:, 0], config.block_size) if shares else None
         staged = STAGED_A_TOKEN * budget + STAGED_A_SAMPLE * samples + STAGED_ANYWAY
-        self._staging = Staging(staged * len(self.cache.backends) + STAGED_CHANGES, device)
+        self._staging = Staging(staged * self.cache.planners + STAGED_CHANGES, device)
         self._hidden = decoder.embedding.new_zeros(budget, setup.spec.hidden_size)
         self.sampler = Sampler(setup, decoder, self.table, self._hidden, self.graphs)
         self._unsampled: tuple[Step, Targets] | None = None
@@ -69,13 +68,17 @@ class Runner:
         samples = sampler.stage_samples(step, first_tokens, self._writer.ks, size, staging)
         slots = staging.put(layout.slots, layout.shape.tokens, fill=self.table.padding_slot)
         positions = staging.put(layout.positions, layout.shape.tokens)
-        self.cache.plan(layout, staging)
+        self.cache.plan(step, layout, first_tokens, staging)
         scorings = sampler.stage_scorings(step, first_tokens, staging) if step.scorings else None
-        staged_changes = None if changes is None else self._stage_changes(changes)
+        staged_changes = None if changes is None else staging.put_any(changes)
+        if states := self.cache.states:
+            states.stage_new_states(step, staging)
         staging.upload()
 
         if staged_changes is not None:
             self._ops.write(self.table, staged_changes)
+        if states:
+            states.write_new_states()
         wanted = self._wanted_rows(layout.shape, samples) if scorings is None else None
         self.graphs.run(layout.shape, partial(self._forward, slots, positions, wanted))
         if scorings is not None:
@@ -99,11 +102,6 @@ class Runner:
 
     def collect(self) -> StepResult:
         return self._pending.popleft().wait()
-
-    def _stage_changes(self, changes: np.ndarray) -> Tensor:
-        if changes.size <= self._staging.room:
-            return self._staging.put(changes).view(changes.shape)
-        return torch.from_numpy(np.ascontiguousarray(changes)).to(self._hidden.device)
 
     def _wanted_rows(self, shape: Shape, samples: Targets) -> Tensor | None:
         """The tokens whose hidden states are read, if they are few and no graph runs the step."""

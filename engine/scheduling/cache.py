@@ -6,20 +6,24 @@ choices of a request, and requests that arrive together, compute what they share
 
 A window is freed as it slides on, but for the one where a prompt parted from what the cache knew.
 Others are likely to part there too, and without that window the whole prefix would be of no use.
+
+Recurrent layers have no pages by place. `States` holds theirs, in the same pool.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from engine.arithmetic import ceil_div
 from engine.protocol.cache_layout import CacheLayout
-from engine.protocol.steps import NO_PAGE, PageChange
+from engine.protocol.steps import NO_PAGE, NO_STATE, PageChange
 from engine.scheduling.cache_groups import CacheGroup, FullGroup, WindowGroup
 from engine.scheduling.pages import PagePool
-from engine.scheduling.sequence import NEVER
+from engine.scheduling.partings import Wish
+from engine.scheduling.sequence import NEVER, Sequence
+from engine.scheduling.states import States
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class Hit:
     pages: list[list[int]]  # By group, with `NO_PAGE` behind a window.
     held: list[int]  # The real ones among them.
     parting: int  # The length that the first group alone would have given.
+    snapshot: int = NO_STATE
+    wish: Wish | None = None  # If the model has recurrent layers.
 
 
 @dataclass(slots=True)
@@ -51,7 +57,8 @@ class Cache:
     def __init__(self, layout: CacheLayout, blocks: int, slots: int) -> None:
         self.page_size = size = layout.page_size
         self.blocks = blocks
-        self.pool = pool = PagePool(blocks * len(layout.groups))
+        self.pool = pool = PagePool(blocks * len(layout.groups), layout.state_pages)
+        self.states = States(pool, size, slots) if layout.state_pages else None
         self.capacity = np.zeros(slots, np.int64)  # Positions that a slot's pages cover.
         self.trim_from = np.full(slots, NEVER)  # Having computed so many, it has a page to free.
         self._layout = layout
@@ -68,19 +75,22 @@ class Cache:
     def free_blocks(self) -> int:
         return self.pool.free // len(self._groups)
 
-    def look_up(self, hashes: list[bytes]) -> Hit:
-        """The longest prefix that every group accepts."""
-        parting = 0
+    def look_up(self, sequence: Sequence, hashes: list[bytes]) -> Hit:
+        """The longest prefix that every group accepts, and that ends at a snapshot if it must."""
+        hit = self._look_up_pages(hashes)
+        if self.states is None:
+            return hit
+        parting = hit.parting
+        # Its first step holds the snapshot, a state of its own and a new block.
+        most = (self.pool.size - 2 * self.pool.state_pages) // len(self._groups) - 1
+        places = min(hit.length // self.page_size, max(most, 0))
         while True:
-            pages = []
-            for group in self._groups:
-                pages.append(group.look_up(hashes))
-                hashes = hashes[: len(pages[-1])]
-            parting = max(parting, len(pages[0]) * self.page_size)
-            # Otherwise a later group has cut it short, and a window may lack pages at the new end.
-            if len(pages[0]) == len(hashes):
-                held = [page for own in pages for page in own if page != NO_PAGE]
-                return Hit(len(hashes) * self.page_size, pages, held, parting)
+            places, snapshot = self.states.look_up(hashes[:places])
+            hit = self._look_up_pages(hashes[:places])
+            if hit.length == places * self.page_size:  # Otherwise a window lacks pages there.
+                wish = self.states.partings.wish(sequence, hit.length, parting)
+                return replace(hit, parting=parting, snapshot=snapshot, wish=wish)
+            places = hit.length // self.page_size
 
     def lacking(self, hit: Hit, length: int, chunk: int) -> int:
         """How many more free pages it takes to go from `hit` to `length`, in steps of `chunk`.
@@ -88,28 +98,36 @@ class Cache:
         A sequence that is alone can always go on, if need be in smaller steps.
         """
         fresh = self._layout.peak_pages(length, chunk=chunk, cached=hit.length)
-        return min(fresh + self.pool.count_idle(hit.held), self.pool.size) - self.pool.free
+        if hit.wish and hit.wish.shared:
+            fresh += self.pool.state_pages
+        idle = self.pool.count_idle([*hit.held, hit.snapshot])
+        return min(fresh + idle, self.pool.size) - self.pool.free
 
     def enough_to_free(self, pages: int, slots: Iterable[int], hit: Hit) -> list[int]:
         """The leading slots whose release frees so many pages besides those of `hit`, or none."""
-        kept = set(hit.held)
+        kept = {*hit.held, hit.snapshot}
         holds: Counter[int] = Counter()
         chosen = []
         for slot in slots:
             chosen.append(slot)
-            for page in self._holdings[slot].held:
+            states = self.states.held_by(slot) if self.states else []
+            for page in self._holdings[slot].held + states:
                 holds[page] += 1
-                pages -= holds[page] == self.pool.holders(page) and page not in kept
+                if holds[page] == self.pool.holders(page) and page not in kept:
+                    pages -= self.pool.weight(page)
             if pages <= 0:
                 return chosen
         return []
 
-    def enter(self, slot: int, hit: Hit, end: int, *, keep_parting: bool) -> list[list[int]]:
+    def enter(self, slot: int, sequence: Sequence, hit: Hit, end: int) -> list[list[int]]:
         """Hold a hit's pages, and grow towards `end`. Returns the pages, by group."""
         self.pool.hold(hit.held)
+        if self.states and hit.wish:
+            self.states.enter(slot, sequence, hit.length, hit.wish, spare=len(self._groups))
         first = [group.first_read(hit.length) for group in self._groups]
         published = hit.length // self.page_size
-        holding = Holding(hit.pages, first, published, parting=hit.parting if keep_parting else 0)
+        parting = hit.parting if hit.parting <= sequence.prompt_length else 0
+        holding = Holding(hit.pages, first, published, parting)
         self._holdings[slot] = holding
         self._extend(slot, end)
         self._note_next_trim(slot)
@@ -171,8 +189,12 @@ class Cache:
         self.pool.release(holding.kept)
         holding.kept = []
         holding.parting = 0
+        if self.states:
+            self.states.give_up_snapshots(slot)
 
     def release(self, slot: int) -> None:
+        if self.states:
+            self.states.release(slot)
         self.pool.release(self._holdings.pop(slot).held)
         self._changes.pop(slot, None)
 
@@ -185,6 +207,19 @@ class Cache:
         changes = [change for own in self._changes.values() for change in own]
         self._changes.clear()
         return changes
+
+    def _look_up_pages(self, hashes: list[bytes]) -> Hit:
+        parting = 0
+        while True:
+            pages = []
+            for group in self._groups:
+                pages.append(group.look_up(hashes))
+                hashes = hashes[: len(pages[-1])]
+            parting = max(parting, len(pages[0]) * self.page_size)
+            # Otherwise a later group has cut it short, and a window may lack pages at the new end.
+            if len(pages[0]) == len(hashes):
+                held = [page for own in pages for page in own if page != NO_PAGE]
+                return Hit(len(hashes) * self.page_size, pages, held, parting)
 
     def _extend(self, slot: int, end: int) -> int:
         by_group = self._holdings[slot].pages

@@ -34,8 +34,14 @@ def count_valid(plan: Plan, sampled: np.ndarray, first_samples: np.ndarray) -> n
 
 
 def drop_wrong_guesses(plan: Plan, slots: Slots) -> None:
-    """After a commit. What was computed for them will be overwritten."""
-    for row in plan.drafts:
-        slot = plan.step.slots[row]
+    """After a commit. What was computed for them will be overwritten.
+
+    A recurrent state has taken in no guess, so the next step computes the right ones again.
+    """
+    step = plan.step
+    for row, draft in plan.drafts.items():
+        slot = step.slots[row]
         if slots.epoch[slot] == plan.epochs[row]:
             slots.rewind(slot)
+            if step.states is not None:
+                slots.computed[slot] = step.starts[row] + step.counts[row] - len(draft)

@@ -6,20 +6,33 @@ import numpy as np
 
 
 class PagePool:
-    """Counts the holders of each page, and evicts the least recently released."""
+    """Counts the holders of each page, and evicts the least recently released.
 
-    def __init__(self, size: int) -> None:
+    A recurrent state is many pages under one number, from `size` up. It is held, published and
+    evicted as one page is.
+    """
+
+    def __init__(self, size: int, state_pages: int = 0) -> None:
+        self.most_states = states = size // state_pages if state_pages else 0
         self.size = size
-        self._holders = [0] * size
+        self.state_pages = state_pages
+        self._holders = [0] * (size + states)
+        self._unused_states = list(reversed(range(size, size + states)))
+        self._pages_of: dict[int, list[int]] = {}  # By state.
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Published and unheld, oldest first.
+        self._idle_pages = 0
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._scores: dict[int, np.ndarray] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + self._idle_pages
+
+    def weight(self, page: int) -> int:
+        """How many pages it stands for."""
+        return 1 if page < self.size else self.state_pages
 
     def find(self, digest: bytes) -> int | None:
         return self._page_of.get(digest)
@@ -33,20 +46,29 @@ class PagePool:
         return self._holders[page]
 
     def count_idle(self, pages: list[int]) -> int:
-        """How many of them count as free."""
-        return sum(page in self._idle for page in pages)
+        """How much of them counts as free."""
+        return sum(self.weight(page) for page in pages if page in self._idle)
 
     def hold(self, found: list[int]) -> None:
         for page in found:
-            self._idle.pop(page, None)
+            if page in self._idle:
+                self._end_idling(page)
             self._holders[page] += 1
 
     def take(self, count: int) -> list[int]:
         """Hold `count` fresh pages, which must be free."""
-        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        pages = self._take_blank(count)
         for page in pages:
             self._holders[page] = 1
         return pages
+
+    def take_state(self) -> tuple[int, list[int]]:
+        """Hold a fresh state, whose pages must be free. Returns it and them."""
+        pages = self._take_blank(self.state_pages)
+        state = self._unused_states.pop()
+        self._pages_of[state] = pages
+        self._holders[state] = 1
+        return state, pages
 
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix outlives what follows it.
@@ -55,24 +77,56 @@ class PagePool:
             if self._holders[page] == 0:
                 if page in self._hash_of:
                     self._idle[page] = None
+                    self._idle_pages += self.weight(page)
                 else:
-                    self._blank.append(page)
+                    self._blank_out(page)
 
     def publish(self, page: int, digest: bytes, scores: np.ndarray | None) -> None:
         """Make a held page findable. If its twin is cached already, that one gets the scores."""
         page = self._page_of.setdefault(digest, page)
         self._hash_of[page] = digest
+        self.refresh(digest)
         if scores is not None and self.scores(page, scores.shape[1] - 1) is None:
             self._scores[page] = scores
 
+    def refresh(self, digest: bytes) -> None:
+        """Make it the last to be evicted, if it is cached."""
+        if (page := self.find(digest)) is not None and page in self._idle:
+            self._idle.move_to_end(page)
+
+    def discard(self, digest: bytes) -> None:
+        """Evict it now, if it is cached and nobody holds it."""
+        if (page := self.find(digest)) is not None and page in self._idle:
+            self._evict(page)
+
     def forget(self) -> None:
         """Empty the prefix cache. Pages in use stay with their holders."""
-        self._blank.extend(self._idle)
-        for index in (self._idle, self._page_of, self._hash_of, self._scores):
+        for page in list(self._idle):
+            self._evict(page)
+        for index in (self._page_of, self._hash_of, self._scores):
             index.clear()
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
+    def _take_blank(self, count: int) -> list[int]:
+        while len(self._blank) < count:
+            self._evict(next(iter(self._idle)))
+        first = len(self._blank) - count
+        pages = self._blank[first:]
+        del self._blank[first:]
+        return pages
+
+    def _evict(self, page: int) -> None:
+        self._end_idling(page)
         del self._page_of[self._hash_of.pop(page)]
         self._scores.pop(page, None)
-        return page
+        self._blank_out(page)
+
+    def _end_idling(self, page: int) -> None:
+        del self._idle[page]
+        self._idle_pages -= self.weight(page)
+
+    def _blank_out(self, page: int) -> None:
+        if page < self.size:
+            self._blank.append(page)
+        else:
+            self._blank += self._pages_of.pop(page)
+            self._unused_states.append(page)

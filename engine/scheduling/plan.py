@@ -21,6 +21,7 @@ class Outline:
         # Others may count on the pages of their rows, so these can't be preempted in this step.
         self.fixed: set[Sequence] = set()
         self.refused: list[TenantCaller] = []  # Their next sequence found no room.
+        self.deferred: list[Sequence] = []  # Out of the line for this step, to await a snapshot.
         self.slots: list[np.ndarray] = []
         self.counts: list[np.ndarray] = []
         self.size = 0

@@ -45,7 +45,7 @@ class Drafter:
         return {
             slot: np.resize(slots.tokens[slot, start : slots.known[slot]][:length], length)
             for slot, start in matches.items()
-            if length > 0 and slots.computed[slot] == slots.known[slot] - 1
+            if length > 0 and slots.known[slot] - slots.computed[slot] <= 1 + LONGEST_DRAFT
         }
 
     def review(self, plan: Plan) -> None:
@@ -54,7 +54,8 @@ class Drafter:
         step = plan.step
         for row in plan.drafts:
             if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
-                held = slots.known[slot] - step.starts[row] - 2
+                first_guess = step.starts[row] + step.counts[row] - len(plan.drafts[row])
+                held = slots.known[slot] - first_guess - 1
                 self._note(slot, missed=held < min(LEAST_GAIN, len(plan.drafts[row])))
 
     def _note(self, slot: int, *, missed: bool) -> None:

@@ -52,10 +52,12 @@ class Scheduler:
         self.preemptions = 0
         self._callers = Callers()
         pool_tokens = cache.blocks * cache.page_size
-        self._shares = Shares(self._callers, slots=len(slots.vacant), pool_tokens=pool_tokens)
+        seats = min(len(slots.vacant), cache.pool.most_states or len(slots.vacant))
+        self._shares = Shares(self._callers, slots=seats, pool_tokens=pool_tokens)
         self.waiting = Line(self._callers, self._shares, turn_tokens=token_budget)
         self._turns = Turns(self.waiting, self._callers, self._shares, slots)
         self._scores = PromptScores(cache)
+        self._states = cache.states
         self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
         self._least_chunk = min(LEAST_CHUNK, token_budget)
@@ -96,6 +98,8 @@ class Scheduler:
         self._callers.join(request, sequences)
         for sequence in sequences:
             self.waiting.add(sequence)
+        if self._states:
+            self._states.partings.expect(sequences)
         return sequences
 
     def remove(self, sequence: Sequence) -> None:
@@ -103,6 +107,8 @@ class Scheduler:
         if sequence.slot is None:
             self.waiting.remove(sequence)
             self._blocked.discard(sequence.urgency)
+            if self._states:
+                self._states.partings.forget(sequence)
         else:
             self._release(sequence.slot)
         self._callers.leave(sequence)
@@ -120,6 +126,8 @@ class Scheduler:
     def postpone(self, sequence: Sequence) -> None:
         """Drop a running sequence's sample under way, so that the next step draws it again."""
         assert sequence.slot is not None
+        if self._states:  # Its state has moved on, so it goes back to a snapshot.
+            return self._requeue(sequence.slot)
         self.slots.epoch[sequence.slot] += 1
         self.slots.rewind(sequence.slot)
 
@@ -147,6 +155,10 @@ class Scheduler:
         for slot in self._regimes.outgrown(self.slots):
             self._requeue(slot)
         self._trim()
+        if self._states:
+            for slot in self._states.writers:
+                self._publish_settled(slot)
+            self._states.release_unwanted()
         # Drafts may have taken the samples of vacant slots.
         outline = Outline(self._token_budget, self.slots.order, is_admitting=not drafts)
         for prefill in self.waiting.prefills:
@@ -160,6 +172,8 @@ class Scheduler:
                 self._catch_up(outline, sequence, sequence.slot)
             elif not self._admit(outline, sequence):
                 outline.refused.append(self._callers.call_of[sequence].tenant)
+        for sequence in outline.deferred:
+            self.waiting.add(sequence)
         self.waiting.is_short_of_room = bool(outline.refused) or not self.slots.vacant
         self._continue(outline, drafts, len(outline.unplanned))
         return self._finish(outline, drafts) if outline.size else None
@@ -189,7 +203,7 @@ class Scheduler:
         """Free the pages that have fallen behind a window."""
         running = self.slots.order
         for slot in running[self.slots.computed[running] >= self.cache.trim_from[running]].tolist():
-            self._publish(slot, self.slots.settled(slot))
+            self._publish_settled(slot)
             self.cache.trim(slot, int(self.slots.computed[slot]))
 
     def _count_unplanned(self, outline: Outline, up_to: int) -> int:
@@ -262,6 +276,8 @@ class Scheduler:
         """Give a waiting sequence a slot and a row, if there is room for all its tokens."""
         if sequence.urgency in self._blocked:
             return False
+        if self._states and self._states.is_promised(sequence):
+            return self._defer(outline, sequence)
         if (hit := self._make_way(outline, sequence)) is None:
             self._blocked.add(sequence.urgency)
             return False
@@ -272,10 +288,18 @@ class Scheduler:
         slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
         self._callers.hold(sequence)
         end = min(len(sequence.tokens), hit.length + outline.budget)
-        pages = self.cache.enter(slot, hit, end, keep_parting=hit.parting <= sequence.prompt_length)
+        pages = self.cache.enter(slot, sequence, hit, end)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
         outline.admissions.append(_admission(sequence, slot, hit.length, pages))
         self._add_chunk(outline, sequence, slot, count)
+        return True
+
+    def _defer(self, outline: Outline, sequence: Sequence) -> bool:
+        """Let others pass one that awaits a snapshot, while there are slots for all that do."""
+        if len(outline.deferred) >= len(self.slots.vacant):
+            return False
+        self.waiting.remove(sequence)
+        outline.deferred.append(sequence)
         return True
 
     def _recall(self, sequence: Sequence) -> Hit:
@@ -283,7 +307,7 @@ class Scheduler:
         self._regimes.assign(sequence)
         hashes = sequence.chain.covering(sequence.tokens)
         skippable = self._scores.recall(sequence, hashes)
-        return self.cache.look_up(hashes[: skippable // self.cache.page_size])
+        return self.cache.look_up(sequence, hashes[: skippable // self.cache.page_size])
 
     def _make_way(self, outline: Outline, sequence: Sequence) -> Hit | None:
         """Free a slot and enough pages, or leave all as it is: nobody loses work for nothing."""
@@ -337,6 +361,7 @@ class Scheduler:
         if outline.fixed or self._token_budget - outline.budget > outline.size:  # Not just decodes.
             self._blocked.clear()
         score_moves = self._scores.take_moves()
+        without_guesses = np.minimum(starts + counts, lengths)
         step = Step(
             slots=slots,
             starts=starts,
@@ -347,6 +372,7 @@ class Scheduler:
             new_pages=self.cache.take_changes(),
             new_tokens=[change for changes in self._new_tokens.values() for change in changes],
             scorings=score_moves.scorings,
+            states=self._states.move(slots, without_guesses) if self._states else None,
         )
         self._new_tokens.clear()
         return Plan(step, self.slots.epoch[slots], row_drafts, score_moves)
@@ -362,10 +388,18 @@ class Scheduler:
             hashes = sequence.chain.covering(self.slots.tokens[slot, :end])
             self.cache.publish(slot, places, hashes, self._scores.for_pages(sequence, places))
 
+    def _publish_settled(self, slot: int) -> None:
+        """All that steps which are launched have computed from committed tokens."""
+        end = self.slots.settled(slot)
+        self._publish(slot, end)
+        if self._states:
+            hashes = self.slots.sequences[slot].chain.covering(self.slots.tokens[slot, :end])
+            self._states.publish(slot, end, hashes)
+
     # Giving up a slot.
 
     def _release(self, slot: int) -> None:
-        self._publish(slot, self.slots.settled(slot))
+        self._publish_settled(slot)
         self.cache.release(slot)
         self._blocked.clear()
         self.waiting.end_prefill(self.slots.sequences[slot])

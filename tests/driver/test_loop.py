@@ -7,6 +7,7 @@ import pytest
 
 from engine.driver import guidance
 from engine.protocol.commands import UpdateWeights
+from engine.scheduling import partings, states
 from tests.driver import toy
 from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start
 
@@ -15,8 +16,17 @@ WINDOWS = [[None], [None], [5, None], [3, 3, None], [1, None, 7], [6], [2, 9]]
 PATTERNS = [None, None, None, "ab[cd][a-k]efgh[ij]kkk", "[a-k][ab]ccccccccc[a-k][a-k]", "abc"]
 
 
-@pytest.mark.parametrize("seed", range(400))
-def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "state_pages"),
+    [(seed, 0) for seed in range(400)] + [(seed, 1 + seed % 3) for seed in range(400, 700)],
+)
+def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
+    seed, state_pages, monkeypatch
+):
+    monkeypatch.setattr(states, "STRIDE", 5)
+    monkeypatch.setattr(partings, "UNSURE_TAIL", 2)
+    monkeypatch.setattr(partings, "INTERVAL", 12)
+    monkeypatch.setattr(partings, "LOOK_AHEAD", 3)
     draw = random.Random(seed)
     after, size = draw.choice([None, 9, 16]), draw.choice([1, 4])
     crashes, windows = draw.choice([0, 0, 0.01]), draw.choice(WINDOWS)
@@ -30,9 +40,10 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(seed, monk
         after,
         lambda: draw.random() < crashes,
         windows=windows,
+        state_pages=state_pages,
         has_text=True,
         block_size=size,
-        num_gpu_blocks_override=draw.choice(pools) // size,
+        num_gpu_blocks_override=draw.choice(pools) // size + state_pages,
         prompt_lookup=draw.random() < 0.4,
         max_num_seqs=draw.choice([1, 3, 8]),
         enable_prefix_caching=draw.random() < 0.8,

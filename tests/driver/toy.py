@@ -2,6 +2,7 @@
 
 A KV entry holds the context that it was computed from, and is read back through the page table of
 its cache group. So an entry that is wrong, stale, unwritten or freed too soon is found at once.
+A recurrent state holds its context too, in each of its pages, and wipes what was there.
 """
 
 import gc
@@ -17,9 +18,17 @@ import tokenizers
 from engine import EngineConfig, SamplingParams
 from engine.driver.choice import Choice
 from engine.driver.loop import Driver, DriverSetup
+from engine.protocol.cache_layout import CacheLayout
 from engine.protocol.messages import DEFAULT_TENANT, SCORE, Request
-from engine.protocol.spec import AttentionSpec, LayerSpec, ModelSpec
-from engine.protocol.steps import NO_PAGE, Guidance, StepResult, WorkerSetup, WorkersLost
+from engine.protocol.spec import AttentionSpec, CacheSpec, LayerSpec, MambaSpec, ModelSpec
+from engine.protocol.steps import (
+    NO_PAGE,
+    NO_STATE,
+    Guidance,
+    StepResult,
+    WorkerSetup,
+    WorkersLost,
+)
 from engine.scheduling.sequence import Sequence
 
 VOCAB, EOS = 12, 11
@@ -55,6 +64,7 @@ class ToyWorker:
         self.size = setup.config.block_size
         self.rows, self.cache, self.results = {}, {}, deque()
         self.updates, self.unsampled = [], None
+        self.state_pages, self.states = setup.cache_layout.state_pages, {}
 
     def control(self, command):
         self.updates.append(command.weights)
@@ -73,6 +83,8 @@ class ToyWorker:
                 for at in range(start, end):
                     entry = context[: at + 1], row.entry.long_rope, group
                     self.cache[self.place(row, group, at)] = entry
+        if self.state_pages:
+            self.recur(step, rows, ends)
         for row, start, end in zip(rows, step.starts.tolist(), ends, strict=True):
             self.attend(row, start, end)
         prompt_scores = [
@@ -98,6 +110,35 @@ class ToyWorker:
             self.rows[slot].pages[group][place] = page
         for slot, position, token in step.new_tokens:
             self.rows[slot].tokens[position] = token
+
+    def recur(self, step, rows, ends):
+        """Rows run side by side, so none may write what another reads or writes."""
+        moves = step.states
+        self.states |= moves.new_states
+
+        def entry(row, length):
+            context = tuple(rows[row].tokens[at] for at in range(length))
+            return context, rows[row].entry.long_rope, "state"
+
+        def cells(state):
+            assert len(self.states[state]) == self.state_pages
+            return [(page, at) for page in self.states[state] for at in range(self.size)]
+
+        readers = {}
+        for row, (source, start) in enumerate(zip(moves.sources, step.starts, strict=True)):
+            assert (source == NO_STATE) == (start == 0)
+            for cell in cells(source) if start else []:
+                assert self.cache[cell] == entry(row, start)
+                readers.setdefault(cell, set()).add(row)
+        kept = np.array(ends) - np.maximum(step.samples - 1, 0)
+        assert all(step.starts[row] < length <= kept[row] for row, length, _ in moves.snapshots)
+        assert moves.snapshots == sorted(moves.snapshots)
+        saves = [*moves.snapshots, *zip(range(len(rows)), kept, moves.targets, strict=True)]
+        written = [(cell, row, length) for row, length, state in saves for cell in cells(state)]
+        assert len({cell for cell, _, _ in written}) == len(written)
+        for cell, row, length in written:
+            assert readers.get(cell, {row}) == {row}
+            self.cache[cell] = entry(row, length)
 
     def attend(self, row, start, end):
         context = tuple(row.tokens[at] for at in range(end))
@@ -159,6 +200,13 @@ def tokenizer_json():
     return tokenizer.to_str()
 
 
+def recurrence(pages, windows):
+    """One whose state takes that many pages. Each layer's part of a page is two rows."""
+    depth = CacheLayout.of([CacheSpec(window, 1, 1) for window in windows], page_size=1).depth
+    sizes = {"heads": 1, "key_heads": 1, "key_dim": 128, "value_dim": 2 * depth * pages}
+    return MambaSpec(**sizes, taps=1, name="mixer")
+
+
 def start(
     budget=16,
     after=None,
@@ -167,6 +215,7 @@ def start(
     poison=lambda contexts: False,
     worker=ToyWorker,
     windows=(None,),
+    state_pages=0,
     has_text=False,
     max_length=64,
     **settings,
@@ -183,6 +232,8 @@ def start(
         AttentionSpec(heads=1, kv_heads=1, head_dim=1, scale=1, rope=rope, window=window)
         for window in windows
     ]
+    if state_pages:
+        mixers.append(recurrence(state_pages, windows))
     spec = ModelSpec(
         vocab_size=VOCAB, hidden_size=1, max_positions=max_length, norm_eps=1, tied_head=True,
         layers=tuple(LayerSpec(mixer=mixer, mlp=None) for mixer in mixers),

@@ -11,7 +11,16 @@ import torch
 
 from engine.errors import StartupError
 from tests.kernels.chips import CHIPS, launches_of
-from tests.kernels.workloads import SCHEMES, attention, experts, head, layers, product, sampling
+from tests.kernels.workloads import (
+    SCHEMES,
+    attention,
+    experts,
+    head,
+    layers,
+    product,
+    recurrence,
+    sampling,
+)
 
 # (head size, query heads to a KV head). A tile is as wide as the next power of two.
 FAMILIES_HEADS = [(64, 3), (80, 1), (96, 1), (128, 16), (256, 2)]
@@ -24,6 +33,7 @@ WIDTHS = [4096, 28672]
 def largest(dtype):
     """The tiles that come closest to filling a chip."""
     yield partial(attention, dtype=dtype, head_dim=256, group=2, cap=50.0)
+    yield partial(recurrence, dtype=dtype)
     for tokens in (16, 128, 256, 4096):
         yield partial(
             product, dtype=dtype, scheme=None, tokens=tokens, outputs=4096, deterministic=True
@@ -39,6 +49,8 @@ def everything(half):
     in_float32 = ["fp8 by block", "fp8 weights by row", "int4 in groups of 16"]
     for dtype, schemes in ((half, SCHEMES), (torch.float32, in_float32)):
         yield partial(layers, dtype=dtype)
+        yield partial(recurrence, dtype=dtype)
+        yield partial(recurrence, dtype=dtype, is_delta=False)
         for head_dim, group in FAMILIES_HEADS + ODD_HEADS:
             attend = partial(attention, dtype=dtype, head_dim=head_dim, group=group)
             yield attend
@@ -60,6 +72,7 @@ def each_kernel(dtype):
     yield sampling
     yield partial(layers, dtype=dtype)
     yield partial(attention, dtype=dtype, head_dim=64, group=3, cap=50.0)
+    yield partial(recurrence, dtype=dtype)
     yield partial(product, dtype=dtype, scheme=None, tokens=1, outputs=4096)
     yield partial(product, dtype=dtype, scheme=None, tokens=128, outputs=4096, deterministic=True)
     yield partial(product, dtype=dtype, scheme="fp8 by row", tokens=1, outputs=4096)

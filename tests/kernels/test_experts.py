@@ -44,6 +44,22 @@ def test_routing_equals_its_twin_ties_included(kernels, kernel_device, kind, cou
     )
 
 
+@pytest.mark.parametrize("kind", ["sigmoid", "top_sigmoid"])
+def test_a_bias_steers_the_choice_and_leaves_the_weights_alone(kernels, kernel_device, kind):
+    scores, bias = draw(7, 24, device=kernel_device), draw(24, device=kernel_device, spread=0.3)
+    weights, ids = kernels.route(scores, 5, kind, bias=bias, scale=2.5)
+    torch.testing.assert_close((weights, ids), twin.route(scores, 5, kind, bias=bias, scale=2.5))
+    assert not torch.equal(ids, twin.route(scores, 5, "softmax")[1])
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_experts_without_gates_equal_their_twin(kernels, kernel_device, tokens):
+    x, gate_up, *rest = mixture(tokens, 6, 2, 64, 40, kernel_device)
+    arguments = x, gate_up[:, :40].contiguous(), *rest, "relu2"
+    expected = twin.experts(*arguments)
+    torch.testing.assert_close(kernels.experts(*arguments), expected, atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("tokens", "count", "top_k", "skew", "activation"),
     [

@@ -26,7 +26,7 @@ def test_norm_equals_its_twin(random, kind, fused):
     torch.testing.assert_close(residual, expected_residual)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation_equals_its_twin(random, kind, gated):
     x = 3 * random(3, 2200)

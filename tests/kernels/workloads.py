@@ -10,7 +10,9 @@ from engine.kernels.choose import FP8_CAPABILITY
 from engine.kernels.gpu import slots
 from engine.kernels.gpu.ops import gpu_ops
 from engine.kernels.gpu.triton_attention import TritonAttention
-from engine.kernels.packed import FP8, Rounding
+from engine.kernels.gpu.triton_recurrence import TritonRecurrence
+from engine.kernels.packed import FP8, GroupNorm, Rounding
+from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
 from engine.models.formats import FORMATS
@@ -69,6 +71,25 @@ def attention(chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=Fa
     backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), scales)
 
 
+def recurrence(chip, dtype, *, is_delta=True):
+    """One step with a decode and a prefill."""
+    tokens, heads, key_heads, dim = 256, 32, 16, 128
+    backend = TritonRecurrence(META, uses_chunks=dtype == torch.bfloat16)
+    backend.pool = StatePool(empty(20, 1024, 32, 128, dtype=torch.float32), empty(5, 200))
+    columns = [0, 1], [0, 1], [True, False], [0, 1, 2], [1, tokens - 1], [0, 1]
+    backend.plan(Shape(tokens, 1, 1), Runs(*map(np.array, columns)), Staging(1 << 16, META))
+    channels = (2 * key_heads + heads) * dim
+    taps = Convolution(empty(channels, 1, 4, dtype=dtype))
+    qkv = backend.convolve(0, empty(tokens, channels, dtype=dtype), taps)
+    each = empty(heads, dtype=torch.float32)
+    rule = Rule(
+        key_heads=key_heads, key_dim=dim, value_dim=dim, log_rates=each, step_bias=each,
+        skip=None if is_delta else each,
+    )  # fmt: skip
+    steps = empty(tokens, heads, dtype=dtype)
+    backend.recur(0, qkv, steps, steps if is_delta else None, rule)
+
+
 def product(chip, dtype, scheme, tokens, outputs, *, deterministic=False):
     ops = gpu_ops(deterministic=deterministic)
     x = empty(tokens, HIDDEN, dtype=dtype)
@@ -106,6 +127,8 @@ def layers(chip, dtype):
     for rounding in [None, Rounding(16384), Rounding(128)] if has_fp8(chip) else [None]:
         ops.norm(x, x[0], None, 1e-5, "rms", x, rounding)
         ops.activate(empty(16, 2 * 16384, dtype=dtype), "silu", True, rounding)
+        ops.gate(x, x, "silu", GroupNorm(x[0], 1024, 1e-5, after_gate=True), rounding)
+    ops.add_gated(x, x, x, x[:1])
     rope = empty(1024, 256, dtype=torch.float32)
     cache = empty(2, 64, PAGE, 8, 256, dtype=dtype)
     norms = x[0, :256], x[1, :256]

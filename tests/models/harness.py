@@ -3,16 +3,20 @@
 import json
 from functools import partial
 
+import numpy as np
 import torch
 import transformers
 
 from engine.config import EngineConfig
 from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
+from engine.kernels.recurrence import LayerState, Runs, StatePool
+from engine.kernels.reference.recurrence import TorchRecurrence
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.parallel import Group
+from engine.protocol.spec import STATE_ROW, AttentionSpec
 
 TOLERANCE = 1e-4
 WEIGHT_ONLY = Ops(multiplies_fp8=False)  # As on an A100: no input is rounded.
@@ -71,16 +75,22 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, values).to(queries.dtype)
 
-    mixers = [layer.mixer for layer in spec.layers]
-    shapes = [(2, length, 1, m.local_heads(decoder.group.size)[1], m.head_dim) for m in mixers]
-    cache_type = cache_type or decoder.shard.dtype
-    pools = [torch.zeros(shape, device=device, dtype=cache_type) for shape in shapes]
+    def pool_for(mixer):
+        shape = 2, length, 1, mixer.local_heads(decoder.group.size)[1], mixer.head_dim
+        return torch.zeros(shape, device=device, dtype=cache_type or decoder.shard.dtype)
+
+    mixers = enumerate(layer.mixer for layer in spec.layers)
+    pools = {at: (m, pool_for(m)) for at, m in mixers if isinstance(m, AttentionSpec)}
+    sizes = [layer.state_rows(decoder.group.size) for layer in spec.layers]
+    recurrence = TorchRecurrence(device)
+    state = torch.zeros(1, 1, sum(sizes), STATE_ROW, device=device)
+    recurrence.pool = StatePool(state, recurrence.pool.pages)
     logits = torch.empty(length, spec.vocab_size + 3, device=device)[:, : spec.vocab_size]
     for rows in positions.split([length - decoded] + [1] * decoded):
-        caches = [
-            LayerCache(pool, rows, partial(attend, mixer, pool, rows))
-            for mixer, pool in zip(mixers, pools, strict=True)
-        ]
+        recurrence.plan(None, Runs(*map(np.array, ([0], [0], [0], [0, 1], [len(rows)], [0]))), None)
+        caches = [LayerState(recurrence, sum(sizes[:at])) for at in range(len(sizes))]
+        for at, (mixer, pool) in pools.items():
+            caches[at] = LayerCache(pool, rows, partial(attend, mixer, pool, rows))
         states = decoder.forward(ids[rows], rows + offset, caches)
         decoder.logits(states, logits[rows[0] : rows[-1] + 1])
     return logits

@@ -53,12 +53,19 @@ TILINGS = {
 DETERMINISTIC_PAIRS = 64
 
 
-def route(scores: Tensor, top_k: int, kind: str, jitter: float = 0.0) -> tuple[Tensor, Tensor]:
+def route(
+    scores: Tensor,
+    top_k: int,
+    kind: str,
+    jitter: float = 0.0,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
     tokens, count = scores.shape
     weights = scores.new_empty(tokens, top_k, dtype=torch.float32)
     ids = scores.new_empty(tokens, top_k, dtype=torch.int32)
     _route[(tokens,)](
-        scores, scores.stride(0), weights, ids, jitter, kind,
+        scores, scores.stride(0), weights, ids, jitter, bias, scale, kind,
         count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(top_k),
         num_warps=1, **overlapped(scores.device),
     )  # fmt: skip
@@ -77,12 +84,13 @@ def experts(
 ) -> Tensor:
     """If `deterministic`, one tiling serves every batch, so a token's bits don't depend on it."""
     tokens, top_k = ids.shape
-    count, hidden, _ = down.shape
+    count, hidden, width = down.shape
+    gated = gate_up.shape[1] > width
     routed = Routed(weights, ids, count, deterministic=deterministic)
     if rounding_for(gate_up) or rounding_for(down):
-        inner = activate(routed.multiply(x, gate_up), kind, True, rounding_for(down))
+        inner = activate(routed.multiply(x, gate_up), kind, gated, rounding_for(down))
     else:
-        inner = routed.multiply(x, gate_up, activation=kind)
+        inner = routed.multiply(x, gate_up, activation=kind, gated=gated)
     terms = routed.multiply(inner, down, weighted=True)
     total = terms.new_empty(tokens, hidden)
     _add_up[tokens, triton.cdiv(hidden, 1024)](
@@ -115,6 +123,7 @@ class Routed:
         matrices: Matrix,
         *,
         activation: str | None = None,
+        gated: bool = False,
         weighted: bool = False,
     ) -> Tensor:
         """A row for each pair. `x` has one for each pair too if `weighted`, else for each token."""
@@ -134,11 +143,11 @@ class Routed:
         depth, stages = operands.fit(tiling.rows, tiling.columns, tiling.depth, tiling.stages)
         tiles = min(pairs, pairs // tiling.rows + count) if self._grouped else pairs
         blocks = triton.cdiv(outputs, tiling.columns)
-        out = ids.new_empty(pairs, outputs // 2 if activation else outputs, dtype=x.dtype)
+        out = ids.new_empty(pairs, outputs // 2 if gated else outputs, dtype=x.dtype)
         _multiply[tiling.together, blocks, triton.cdiv(tiles, tiling.together)](
             *operands, out, self._weights if weighted else None, ids, self._members, self._sizes,
-            tokens, int(self._grouped), activation, count, triton.next_power_of_2(count), top_k,
-            pairs_a_row, outputs, tiling.rows, tiling.columns, depth, stages,
+            tokens, int(self._grouped), activation, gated, count, triton.next_power_of_2(count),
+            top_k, pairs_a_row, outputs, tiling.rows, tiling.columns, depth, stages,
             num_warps=tiling.warps, num_stages=stages, **overlapped(ids.device),
         )  # fmt: skip
         return out
@@ -146,7 +155,7 @@ class Routed:
 
 @triton.jit
 def _route(
-    scores, stride, weights, ids, jitter, KIND: tl.constexpr,
+    scores, stride, weights, ids, jitter, bias, scale, KIND: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr, TOP_K_UP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -155,6 +164,9 @@ def _route(
     expert = tl.arange(0, EXPERTS_UP)
     choice = tl.arange(0, TOP_K_UP)
     left = tl.load(scores + token * stride + expert, expert < EXPERTS, 0.0).to(tl.float32)
+    if bias is not None:
+        sigmoids = tl.sigmoid(left)
+        left = sigmoids + tl.load(bias + expert, expert < EXPERTS, 0.0)
     # -inf marks what can't be chosen, so no score may be -inf or NaN: padded rows hold anything.
     left = tl.where(expert < EXPERTS, tl.where(left > -3e38, left, -3e38), -float("inf"))
     highest = tl.max(left)
@@ -166,6 +178,8 @@ def _route(
         if KIND == "sparsemixer":
             far = (best - left) / tl.maximum(tl.abs(left), best) > 2 * jitter
             share = 1 / tl.sum(tl.where(far, 0.0, tl.exp(left - best)))
+        elif bias is not None:
+            share = tl.sum(tl.where(expert == best_expert, sigmoids, 0.0))
         else:
             share = tl.exp(best - highest)
         chosen = tl.where(choice == k, best_expert, chosen)
@@ -175,7 +189,9 @@ def _route(
         shares /= total
     elif KIND == "top_softmax":
         shares /= tl.sum(shares)
-    tl.store(weights + token * TOP_K + choice, shares, choice < TOP_K)
+    elif KIND == "top_sigmoid":
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(weights + token * TOP_K + choice, shares * scale, choice < TOP_K)
     tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
 
 
@@ -207,7 +223,7 @@ def _multiply(
     x, x_stride, x_scales, x_scale_stride, codes, scales, zeros, row_scales,
     ENCODING: tl.constexpr, INPUTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
     out, weights, ids, members, sizes, tokens, grouped, ACTIVATION: tl.constexpr,
-    EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
+    GATED: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -233,7 +249,7 @@ def _multiply(
 
     # Columns past the end wrap around, so the loop needs no mask for them.
     matrix_row = (block * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
-    if ACTIVATION is not None:
+    if GATED:
         # Gate and up take turns, which leaves each two in one thread's registers.
         matrix_row = matrix_row // 2 + matrix_row % 2 * (OUTPUTS // 2)
     matrix_row = expert.to(tl.int64) * OUTPUTS + matrix_row
@@ -248,9 +264,11 @@ def _multiply(
 
     if weights is not None:
         product *= tl.load(weights + pair, live, 0.0)[:, None]
-    if ACTIVATION is not None:
+    if GATED:
         gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS // 2, 2]))
         _store(out, activation(gate, ACTIVATION) * up, pair, live, block, OUTPUTS // 2)
+    elif ACTIVATION is not None:
+        _store(out, activation(product, ACTIVATION), pair, live, block, OUTPUTS)
     else:
         _store(out, product, pair, live, block, OUTPUTS)
 

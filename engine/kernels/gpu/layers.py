@@ -61,11 +61,11 @@ def rotate_and_store(
         qkv, table, table_rows, cache[0], cache[1], locations, kv_scales,
         query_norm, key_norm, eps,
         HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, BLOCK=triton.next_power_of_2(head_dim),
-        ROTARY=0 if table is None else table.shape[1], GROUP=HEADS_AT_ONCE,
+        STRIDE=qkv.stride(0), ROTARY=0 if table is None else table.shape[1], GROUP=HEADS_AT_ONCE,
         PLUS_ONE=norm_kind == "rms_plus_one", PAGE=page_size, PAGE_STRIDE=cache.stride(1),
         **overlapped(qkv.device),
     )  # fmt: skip
-    return qkv.view(len(qkv), -1, head_dim)[:, :heads]
+    return qkv.unflatten(1, (-1, head_dim))[:, :heads]
 
 
 @triton.jit
@@ -105,6 +105,10 @@ def activation(x, KIND: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif KIND == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    elif KIND == "relu2":
+        x = tl.maximum(x, 0.0) * x
     else:
         tl.static_assert(KIND == "relu")
         x = tl.maximum(x, 0.0)
@@ -137,7 +141,7 @@ def _rotate_and_store(
     query_norm_ptr, key_norm_ptr, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROTARY: tl.constexpr, GROUP: tl.constexpr, PLUS_ONE: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    STRIDE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes up to GROUP heads of one token: all queries, all keys or all values."""
     token = tl.program_id(0).to(tl.int64)
@@ -146,7 +150,7 @@ def _rotate_and_store(
     kv_parts: tl.constexpr = (KV_HEADS + GROUP - 1) // GROUP
     head = tl.arange(0, GROUP)[:, None]
     dim = tl.arange(0, BLOCK)[None, :]
-    qkv_ptr += token * ((HEADS + 2 * KV_HEADS) * DIM)
+    qkv_ptr += token * STRIDE
     await_inputs(OVERLAP)
     table_row = tl.load(table_rows_ptr + token).to(tl.int64)
     if part < query_parts:

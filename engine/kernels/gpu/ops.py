@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from engine.kernels.gpu import adjust, cap, draw, experts, layers, products, scores, slots
+from engine.kernels.gpu import adjust, cap, draw, experts, gates, layers, products, scores, slots
 from engine.kernels.gpu.packed_products import PackedProducts
 from engine.kernels.ops import Ops
 
@@ -14,6 +14,8 @@ def gpu_ops(*, deterministic: bool = False, multiplies_fp8: bool = True) -> Ops:
         head=products.invariant_head if deterministic else products.head,
         norm=layers.norm,
         activate=layers.activate,
+        gate=gates.gate,
+        add_gated=gates.add_gated,
         rotate_and_store=layers.rotate_and_store,
         soft_cap=cap.soft_cap,
         route=experts.route,

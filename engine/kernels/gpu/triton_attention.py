@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from engine.arithmetic import ceil_div, round_up
+from engine.arithmetic import ceil_div, enumerate_parts, round_up
 from engine.errors import StartupError
 from engine.kernels.attention import LEAST_SHARERS, AttentionSetup, Layout
 from engine.kernels.gpu import paged
@@ -125,7 +125,7 @@ class TritonAttention:
     def _plan_prefills(self, layout: Layout, staging: Staging) -> None:
         counts = layout.prefill_counts
         size = self._tile_tokens
-        run, tile = _enumerate_parts(ceil_div(counts, size))
+        run, tile = enumerate_parts(ceil_div(counts, size))
         run_starts = layout.decodes + np.cumsum(counts) - counts
         first = run_starts[run] + tile * size
         tokens = np.minimum(counts[run] - tile * size, size)
@@ -161,7 +161,7 @@ class TritonAttention:
         sizes = round_up(ceil_div(lengths, cuts), keys)
         cuts = ceil_div(lengths, sizes)  # Rounding up may have left the last piece empty.
         pieces = np.where(cuts + shared_pieces > 1, cuts + shared_pieces, 0)
-        token, cut = _enumerate_parts(cuts)
+        token, cut = enumerate_parts(cuts)
         start = low[token] + cut * sizes[token]
         end = np.minimum(start + sizes[token], high[token])
         piece = np.where(pieces[token] > 0, shared_pieces[token] + cut, WHOLE)
@@ -238,12 +238,6 @@ def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -
                 f"to a KV head, needs more than this card's {card.shared_bytes:,} bytes of shared "
                 "memory; use attention_backend 'torch', or a larger card"
             )
-
-
-def _enumerate_parts(parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [2, 1]: owners [0, 0, 1] and numbers [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(parts)), parts)
-    return owners, np.arange(len(owners)) - (np.cumsum(parts) - parts)[owners]
 
 
 def _items(*columns: np.ndarray | int) -> np.ndarray:

@@ -37,10 +37,12 @@ def norm(
 
 
 def activate(x: Tensor, kind: str, gated: bool, rounding: Rounding | None = None) -> Activations:
-    """Apply "silu", "gelu", "gelu_tanh" or "relu". A gated `x` is [tokens, gate then up]."""
+    """Apply "silu", "gelu", "gelu_tanh", "relu" or "relu2". If gated, `x` is gate then up."""
     gate, up = x.float().chunk(2, dim=-1) if gated else (x.float(), 1.0)
     if kind == "gelu_tanh":
         gate = functional.gelu(gate, approximate="tanh")
+    elif kind == "relu2":
+        gate = gate.relu().square()
     else:
         gate = getattr(functional, kind)(gate)
     return _result((gate * up).to(x.dtype), rounding)
@@ -63,7 +65,7 @@ def rotate_and_store(
 ) -> Tensor:
     """Apply RoPE in its half-split form, write keys and values, and return the queries."""
     page_size, kv_heads, head_dim = cache.shape[-3:]
-    heads = qkv.view(len(qkv), -1, head_dim)
+    heads = qkv.unflatten(1, (-1, head_dim))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if head_norms is not None:
         queries = wide(norm(queries, head_norms[0], None, eps, norm_kind))

@@ -13,7 +13,8 @@ from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
 NOT_WEIGHTS = re.compile(
     r"""
     rotary_emb\.inv_freq$ | \.attn\.(masked_)?bias$  # Buffers that old checkpoints saved.
-    | ^(model\.)?(vision_tower|multi_modal_projector)\.  # Only images reach these.
+    | ^(model\.)?(vision_tower|multi_modal_projector|visual)\.  # Only images reach these.
+    | ^(model\.)?mtp\.  # Layers that guess further tokens.
     | \.weight_shape$  # The config says the same.
     # Fixed scales for activations. Each token gets its own instead, or is not rounded at all.
     | [._](input|input_global|activation)_scale$ | \.(q|prob)_scale$ | \.input_zero_point$
@@ -21,7 +22,7 @@ NOT_WEIGHTS = re.compile(
     re.VERBOSE,
 )
 KV_SCALE = re.compile(r"(.+?)\.(?:[kv]_proj\.)?(k|v|kv)_scale|(.+)\.(k|v)_proj\.output_scale")
-STACKED = re.compile(r"(.+)\.\w+\.experts\.(gate_up|down)_proj(|_scale_inv|_blocks|_scales)")
+STACKED = re.compile(r"(.+)\.\w+\.experts\.(gate_up|up|down)_proj(|_scale_inv|_blocks|_scales)")
 # A stack's suffix, and that of each expert's own tensor. The last two are gpt-oss's MXFP4.
 UNSTACKED = {
     "": "weight",
@@ -69,9 +70,9 @@ def _respell(mixture: MixtureSpec | None, name: str, tensor: Tensor) -> Named:
 def _unstack(mixture: MixtureSpec, found: re.Match[str], stack: Tensor) -> Named:
     """transformers puts all of gate before up, and gpt-oss lets their rows take turns."""
     layer, kind, suffix = found.groups()
-    gate, up, down = mixture.expert_names
-    if kind == "down":
-        parts = {down: stack}
+    gate, up, down = ("gate_proj", *mixture.expert_names)[-3:]
+    if kind != "gate_up":
+        parts = {down if kind == "down" else up: stack}
     elif suffix in ("_blocks", "_scales"):
         parts = {gate: stack[:, 0::2], up: stack[:, 1::2]}
     else:

@@ -147,7 +147,7 @@ def _draw(shard: Shard) -> None:
     for name, (stored, copies) in shard.destinations.items():
         is_kv_scale = name in shard.kv_scale_names
         # Biases of that size would outweigh the tokens, and send them all to the same experts.
-        if is_kv_scale or name.endswith(".bias"):
+        if is_kv_scale or name.endswith("bias"):
             for copy in copies:
                 _fill(Wide(torch.full(stored.shape, float(is_kv_scale))), copy)
 

@@ -10,7 +10,14 @@ from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.gemmas import gemma2, gemma3, gemma3_text
 from engine.models.families.gpts import gpt2
+from engine.models.families.hybrid_qwens import (
+    qwen3_5_moe_text,
+    qwen3_5_text,
+    qwen3_next,
+    without_tower,
+)
 from engine.models.families.llamas import llama, mistral, mixtral
+from engine.models.families.nemotrons import nemotron_h
 from engine.models.families.phis import phi, phi3, phimoe
 from engine.models.families.quantization_config import read_quantization
 from engine.models.families.qwens import qwen2, qwen3, qwen3_moe
@@ -23,6 +30,12 @@ FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
+    "qwen3_5": without_tower(qwen3_5_text),
+    "qwen3_5_text": qwen3_5_text,
+    "qwen3_5_moe": without_tower(qwen3_5_moe_text),
+    "qwen3_5_moe_text": qwen3_5_moe_text,
+    "nemotron_h": nemotron_h,
     "gemma2": gemma2,
     "gemma3": gemma3,
     "gemma3_text": gemma3_text,

@@ -7,7 +7,15 @@ from typing import Any
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.rope_parameters import read_rope
-from engine.protocol.spec import AttentionSpec, LayerSpec, MixtureSpec, MlpSpec, ModelSpec
+from engine.protocol.spec import (
+    STATE_ROW,
+    AttentionSpec,
+    LayerSpec,
+    MixtureSpec,
+    MlpSpec,
+    ModelSpec,
+    RecurrenceSpec,
+)
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -17,6 +25,7 @@ ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 SLIDES = {"full_attention": False, "sliding_attention": True}
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -62,11 +71,11 @@ def with_layers(spec: ModelSpec, where: Iterable[bool] | None = None, **changes:
 
 
 def with_mixers(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:
-    return _change(spec, where, lambda layer: replace(layer, mixer=replace(layer.mixer, **changes)))
+    return _change(spec, where, lambda layer: replace(layer, mixer=_changed(layer.mixer, changes)))
 
 
 def with_mlps(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:
-    return _change(spec, where, lambda layer: replace(layer, mlp=replace(layer.mlp, **changes)))
+    return _change(spec, where, lambda layer: replace(layer, mlp=_changed(layer.mlp, changes)))
 
 
 def with_attention_bias(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
@@ -83,12 +92,39 @@ def with_window(spec: ModelSpec, config: ConfigJson, where: list[bool] | None = 
 def with_experts(
     spec: ModelSpec, mixture: MixtureSpec, where: list[bool] | None = None
 ) -> ModelSpec:
+    return with_layers(spec, where, mlp=check_top_k(mixture))
+
+
+def check_top_k(mixture: MixtureSpec) -> MixtureSpec:
     if mixture.top_k > mixture.experts:
         raise StartupError(f"config.json: num_experts_per_tok can be {mixture.experts} at most")
-    return with_layers(spec, where, mlp=mixture)
+    return mixture
+
+
+def check_recurrences(spec: ModelSpec) -> ModelSpec:
+    if not spec.attentions:
+        raise StartupError("config.json: a model without any attention layer is not supported")
+    for mixer in {layer.mixer for layer in spec.layers if isinstance(layer.mixer, RecurrenceSpec)}:
+        if mixer.heads % mixer.key_heads:
+            raise StartupError(
+                f"config.json: a recurrence's {mixer.key_heads} key heads or groups must divide "
+                f"its {mixer.heads} heads"
+            )
+        if mixer.key_dim > STATE_ROW:
+            raise StartupError(
+                f"config.json: a recurrence's keys or state size can be {STATE_ROW} at most; "
+                f"got {mixer.key_dim}"
+            )
+    return spec
 
 
 def sliding_layers(config: ConfigJson, by_default: Callable[[int], bool]) -> list[bool]:
+    return layer_kinds(config, SLIDES, by_default)
+
+
+def layer_kinds(
+    config: ConfigJson, kinds: dict[str, bool], by_default: Callable[[int], bool]
+) -> list[bool]:
     """By `layer_types`, or without them by the family's own rule."""
     layers = config.size("num_hidden_layers")
     types = config.get("layer_types")
@@ -96,7 +132,11 @@ def sliding_layers(config: ConfigJson, by_default: Callable[[int], bool]) -> lis
         return [by_default(layer) for layer in range(layers)]
     if len(types) != layers:
         raise StartupError(f"config.json: layer_types lists {len(types)} layers, not {layers}")
-    return [ConfigJson(layer_types=kind).choice("layer_types", SLIDES) for kind in types]
+    return [ConfigJson(layer_types=kind).choice("layer_types", kinds) for kind in types]
+
+
+def _changed(half: Any, changes: dict[str, Any]) -> Any:
+    return half and replace(half, **changes)
 
 
 def _change(

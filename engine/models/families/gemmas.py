@@ -44,7 +44,7 @@ def gemma3_text(config: ConfigJson) -> ModelSpec:
     )
     sliding = _sliding(config, full_every=config.size("sliding_window_pattern", 6))
     spec = _gemma(ConfigJson(config | for_full_layers), sliding)
-    head_dim = spec.layers[0].mixer.head_dim
+    head_dim = spec.attentions[0].head_dim
     local = read_rope(for_sliding_layers.rope_parameters(), head_dim, spec.max_positions)
     if spec.long_rope_after or local.kind == "longrope":
         raise StartupError("config.json: rope_type 'longrope' is not supported for Gemma-3")

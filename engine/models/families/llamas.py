@@ -35,6 +35,7 @@ def mixtral(config: ConfigJson) -> ModelSpec:
     )
     spec = with_window(rotary_decoder(config), config)
     dense = spec.layers[0].mlp
+    assert dense is not None
     mixture = MixtureSpec(
         experts=config.size("num_local_experts"),
         top_k=config.size("num_experts_per_tok", 2),

@@ -55,7 +55,7 @@ def phimoe(config: ConfigJson) -> ModelSpec:
         scales = {"scale": given.number("short_mscale"), "long_scale": given.number("long_mscale")}
         del given["short_mscale"], given["long_mscale"]
     spec = with_attention_bias(mixtral(config), config)
-    rope = spec.layers[0].mixer.rope
+    rope = spec.attentions[0].rope
     assert rope is not None
     spec = with_mixers(spec, rope=replace(rope, **scales))
     jitter = float(config.get("router_jitter_noise", 0.01))

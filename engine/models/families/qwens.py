@@ -1,6 +1,7 @@
 """Qwen2, Qwen3 and Qwen3's mixtures of experts."""
 
 from engine.models.families.common import (
+    ACTIVATIONS,
     HEAD_NORMS,
     rotary_decoder,
     sliding_layers,
@@ -34,13 +35,18 @@ def qwen3_moe(config: ConfigJson) -> ModelSpec:
         experts=config.size("num_local_experts", config.get("num_experts", 128)),
         top_k=config.size("num_experts_per_tok", 8),
         inner_size=config.size("moe_intermediate_size", 768),
-        activation=spec.layers[0].mlp.activation,
+        activation=config.with_defaults(hidden_act="silu").choice("hidden_act", ACTIVATIONS),
         routing="top_softmax" if config.get("norm_topk_prob") else "softmax",
     )
+    return with_experts(spec, mixture, sparse_layers(config))
+
+
+def sparse_layers(config: ConfigJson) -> list[bool]:
+    """Those that have experts."""
     period = config.size("decoder_sparse_step", 1)
     dense = config.get("mlp_only_layers") or []
-    sparse = [layer not in dense and (layer + 1) % period == 0 for layer in range(len(spec.layers))]
-    return with_experts(spec, mixture, sparse)
+    layers = range(config.size("num_hidden_layers"))
+    return [layer not in dense and (layer + 1) % period == 0 for layer in layers]
 
 
 def _defaults(config: ConfigJson) -> ConfigJson:

@@ -93,7 +93,7 @@ def test_gpt_osss_stacks_of_mxfp4_are_read_as_transformers_reads_them(tmp_path):
     unquantized = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
     config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized}
     decoder = load(edit_config(folder, quantization_config=config))
-    assert decoder.layers[0].mlp.down.name == "mxfp4"
+    assert decoder.layers[0].mlp.experts.down.name == "mxfp4"
     assert distance(decoder_logits(decoder), reference_logits(model)) < TOLERANCE
 
 
@@ -189,7 +189,7 @@ def test_fp8_inputs_are_rounded_by_token_or_by_group(tmp_path, family, layout):
 )
 def test_a_split_that_would_cut_a_block_places_whole_experts(tmp_path, layout, width, held):
     pack(folder := save(tmp_path / "model", "qwen3_moe", moe_intermediate_size=width), layout)
-    assert load(folder, Group(1, 2)).layers[0].mlp.gate_up.shape == held
+    assert load(folder, Group(1, 2)).layers[0].mlp.experts.up.shape == held
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -205,7 +205,7 @@ def test_an_update_takes_packed_or_wide_weights_and_keeps_every_address(tmp_path
     assert error(decoder, twins[0]) < TOLERANCE
 
     def rounding_error():
-        held = decoder.layers[1].mlp.gate_up.dequantize()
+        held = decoder.layers[1].mlp.experts.up.dequantize()
         return (held - wide["model.layers.1.mlp.experts.gate_up_proj"]).norm()
 
     writers = rounding_error()

@@ -82,7 +82,7 @@ def test_a_shared_prefix_is_read_once_while_others_arrive(
     with LLM(real_model, max_num_batched_tokens=256, attention_backend=backend, **SMALL) as llm:
         attention, shapes = llm._driver._workers.runner.cache, []
         plan = attention.plan
-        monkeypatch.setattr(attention, "plan", lambda *a: (shapes.append(a[0].shape), plan(*a)))
+        monkeypatch.setattr(attention, "plan", lambda *a: (shapes.append(a[1].shape), plan(*a)))
         results = llm.generate(prompts, params)
     assert sum(bool(shape.shares and shape.prefills) for shape in shapes) >= 5
     assert_within_bf16_error(rescore(results))

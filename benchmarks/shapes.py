@@ -94,6 +94,30 @@ SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
+_QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+}
+SHAPES["qwen3.5-27b"] = (
+    _sizes(5120, 17408, 64, 24, 4, 256)
+    | _QWEN3_5
+    | {"model_type": "qwen3_5_text", "linear_num_value_heads": 48}
+)
+SHAPES["nemotron-3-nano"] = _sizes(2688, 1856, 52, 32, 2, 128) | {
+    "model_type": "nemotron_h",
+    "architectures": ["NemotronHForCausalLM"],
+    "vocab_size": 131072,
+    "max_position_embeddings": 262144,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
 _INT4 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
@@ -115,6 +139,16 @@ _FP8_BLOCKS = {
 SHAPES["8b-int4"] = SHAPES["8b"] | {"quantization_config": _INT4}
 SHAPES["70b-int4"] = SHAPES["8b-int4"] | _sizes(8192, 28672, 80, 64, 8, 128)
 SHAPES["qwen3-30b-a3b-fp8"] = SHAPES["qwen3-30b-a3b"] | {"quantization_config": _FP8_BLOCKS}
+SHAPES["qwen3.5-35b-a3b-fp8"] = (
+    _sizes(2048, 512, 40, 16, 2, 256)
+    | _QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "num_experts": 256,
+        "quantization_config": _FP8_BLOCKS,
+    }
+)
 
 
 SHAPE_HELP = f"a config.json, a folder that holds one, or one of {', '.join(SHAPES)}"

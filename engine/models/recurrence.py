@@ -11,6 +11,8 @@ from engine.models.parts import Part, Piece, by_head, in_a_row, side_by_side
 from engine.models.shard import Shard
 from engine.protocol.spec import DeltaNetSpec, MambaSpec, RecurrenceSpec, tail_rows
 
+PRODUCT_ROWS = 16  # An FP8 product has a multiple of so many outputs.
+
 
 class Recurrence:
     """What both have: the convolution over queries, keys and values, and the rule."""
@@ -78,13 +80,16 @@ class Mamba:
         # The checkpoint has values, keys and queries in that order, and the kernels the reverse.
         gates, *vkq, steps = in_a_row([f"{name}.in_proj"], [values, values, keys, keys, heads])
         channels = side_by_side([values, keys, keys])[::-1]
+        pieces = [*vkq[::-1], gates, steps]
+        if spare := -sum(part.kept_size for _, part in pieces) % PRODUCT_ROWS:  # Never read.
+            pieces.append(Piece(steps.module, Part(steps.part.size, slice(0, spare))))
 
         self.ops = shard.ops
-        self.inputs = shard.by_outputs([*vkq[::-1], gates, steps], bias=spec.bias)
+        self.inputs = shard.by_outputs(pieces, bias=spec.bias)
         skip = shard.some_rows(f"{name}.D", [heads], dtype=torch.float32)
         rule = replace(_rule(shard, name, spec), skip=skip, step_limits=spec.step_limits)
         self.recurrence = Recurrence(shard, name, channels, rule, spec.taps, bias=spec.conv_bias)
-        self.widths = [self.recurrence.channels, values.kept_size, heads.kept_size]
+        self.widths = [self.recurrence.channels, values.kept_size, heads.kept_size, spare]
         weight = shard.some_rows(f"{name}.norm.weight", [values])
         group_size = spec.value_width // spec.key_heads
         self.norm = GroupNorm(weight, group_size, shard.spec.norm_eps, after_gate=True)
@@ -92,7 +97,7 @@ class Mamba:
         self.rounding = self.inputs.rounding
 
     def forward(self, x: Activations, rope_rows: Tensor, state: LayerState) -> Tensor:
-        qkv, gates, steps = self.inputs(x).split(self.widths, dim=1)
+        qkv, gates, steps, _ = self.inputs(x).split(self.widths, dim=1)
         mixed = self.recurrence(qkv, steps, None, state)
         return self.output(self.ops.gate(mixed, gates, "silu", self.norm, self.output.rounding))
 

@@ -61,6 +61,16 @@ class TestOnOneRay:
         with LLM(folder, **SMALL) as one, LLM(folder, tensor_parallel_size=size, **SMALL) as many:
             assert_same(answers(many), answers(one))
 
+    def test_two_ranks_rebuild_their_states_after_the_loss_of_one(self, tmp_path):
+        folder = save_tiny(tmp_path, "qwen3_5_moe_text")
+        with LLM(folder, **SMALL) as llm:
+            expected = answers(llm)
+        with LLM(folder, tensor_parallel_size=2, **SMALL) as llm:
+            assert_same(answers(llm), expected)
+            ranks()[0].kill()
+            assert_same(answers(llm), expected)
+            assert llm.get_stats().worker_restarts == 1
+
     def test_two_ranks_keep_new_weights_through_the_loss_of_one(self, checkpoints):
         with LLM(checkpoints[0], tensor_parallel_size=2, **SMALL) as many:
             with pytest.raises(RequestError, match="not a folder"):

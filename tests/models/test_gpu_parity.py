@@ -5,6 +5,8 @@ transformers' own bfloat16 pass lands from it, and we may be twice as far. A pos
 root mean square over its logprobs. The worst positions are compared, in prefill and in decode.
 """
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,11 +14,14 @@ from safetensors.torch import load_file, save_file
 from engine import LLM
 from tests.models.harness import edit_config, load_reference, long_rope, random_tokens
 from tests.models.scores import CANDIDATES, as_table, expected_scores, generate
-from tests.tiny import save_tiny
+from tests.tiny import FAMILIES, save_tiny
 
 ALLOWED = 2.0
 SHAPE = {"hidden_size": 256, "initializer_range": 0.05}  # Four heads of 64.
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "head_dim": 256}
+MAMBA = {"ssm_state_size": 128, "mamba_head_dim": 64, "n_groups": 2, "head_dim": 128}
 MODELS = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {}),
@@ -31,6 +36,10 @@ MODELS = {
     "phi3": ("phi3", long_rope(24, partial_rotary_factor=0.75)),
     "phi": ("phi", {}),
     "gpt2": ("gpt2", {}),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET),
+    "qwen3_next": ("qwen3_next", DELTA_NET),
+    "nemotron_h": ("nemotron_h", MAMBA),
 }
 TRITON_ONLY = {
     "phi3-96": ("phi3", {"hidden_size": 384, "num_key_value_heads": 4} | long_rope(48)),
@@ -45,8 +54,8 @@ PROMPTS = [random_tokens(length, length) for length in (5, 29, 32, 70)]
 def save(folder, name):
     family, overrides = (MODELS | TRITON_ONLY)[name]
     save_tiny(folder, family, tokenizer=False, **SHAPE | overrides)
-    if "num_local_experts" in overrides:
-        keep_routing_from_ties(folder / "model.safetensors", overrides["num_local_experts"])
+    if "num_experts_per_tok" in FAMILIES[family] | overrides:
+        keep_routing_from_ties(folder / "model.safetensors", EXPERTS["num_local_experts"])
     return folder
 
 
@@ -59,15 +68,17 @@ def keep_routing_from_ties(path, experts):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     generator = torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
-        if "embed_tokens" in name:
+        if "embed_tokens" in name or "embeddings" in name:
             orders = torch.rand(len(tensor), experts, generator=generator).argsort()
             tensor[:, :experts] = torch.linspace(-0.2, 0.2, experts)[orders]
         elif name.endswith(".gate.weight"):
             order = torch.randperm(experts, generator=generator)
             tensor.copy_(8 * torch.eye(*tensor.shape)[order])
-        elif "post_attention_layernorm" in name:
+        elif name.endswith("correction_bias"):
+            tensor.zero_()
+        elif re.search(r"post_attention_layernorm|\d\.norm\.", name):
             tensor[:experts] = name.endswith("weight")
-        elif any(part in name for part in (".o_proj.", ".down_proj.", ".w2.")):
+        elif any(part in name for part in (".o_proj.", ".out_proj.", ".down_proj.", ".w2.")):
             tensor[:experts] = 0
     save_file(tensors, path, {"format": "pt"})
 
@@ -83,7 +94,7 @@ def references(folder, device):
 def run(folder, **settings):
     small = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 64}
     common = {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_logprobs": CANDIDATES}
-    with LLM(folder, num_gpu_blocks_override=32, **small | common | settings) as llm:
+    with LLM(folder, num_gpu_blocks_override=512, **small | common | settings) as llm:
         return generate(llm, PROMPTS, max_tokens=24, temperature=1.0, seed=0)
 
 
@@ -119,6 +130,7 @@ def test_scores_are_within_bfloat16_error(tmp_path, name, backend):
         ("gemma2-128", {"attn_logit_softcapping": None}),
         ("mistral", {"sliding_window": 13}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("nemotron_h", {"time_step_limit": [0, 0.6]}),
     ],
 )
 def test_the_tolerance_passes_the_torch_twins_and_catches_a_fault(tmp_path, name, fault):

@@ -120,6 +120,7 @@ def test_collectives_agree_on_every_rank(results):
 @pytest.mark.gpu
 def test_two_ranks_share_a_card_through_gloo(root):
     names = ["llama", "gemma2", "qwen3_moe", "gpt2", "fp8 by block", "gptq desc_act"]
+    names += ["qwen3_5_moe_text", "nemotron_h"]
     for rank in run_ranks(root, names, (2,), "cuda"):
         for name in [*names, "new"]:
             assert distance(rank[2, name], logits_of(load_decoder(root / name))) < TOLERANCE

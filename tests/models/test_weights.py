@@ -171,7 +171,7 @@ def test_dummy_weights_need_only_the_config_and_repeat(folder):
     assert all(9e-4 < tensor.abs().max() <= 1e-3 for tensor in first)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "phimoe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "phimoe", "qwen3_moe", "qwen3_next", "nemotron_h"])
 def test_dummy_weights_spread_tokens_over_all_experts(tmp_path, family):
     chosen = []
 
@@ -183,7 +183,7 @@ def test_dummy_weights_spread_tokens_over_all_experts(tmp_path, family):
     save_tiny(tmp_path, family, tokenizer=False, num_local_experts=8, num_experts=8)
     decoder = load_decoder(tmp_path, ops=Ops(route=route), load_format="dummy")
     decoder_logits(decoder, list(range(100, 228)), decoded=0)
-    assert len(chosen) == 2
+    assert len(chosen) == (3 if family == "qwen3_next" else 2)
     assert all(counts.min() > counts.sum() / 16 for counts in chosen)
 
 

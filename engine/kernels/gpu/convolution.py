@@ -24,52 +24,72 @@ def convolve(
     """A program takes one row's worth of channels, ROWS tokens at a time."""
     reach: tl.constexpr = (TAPS - 1) * DILATION
     rows_a_token: tl.constexpr = (CHANNELS + ROW - 1) // ROW
-    column = tl.arange(0, ROW)[None, :]
-    channel = tl.program_id(0) * ROW + column
+    channel = tl.program_id(0) * ROW + tl.arange(0, ROW)[None, :]
     is_channel = channel < CHANNELS
     first_row += tl.program_id(0)
     x_ptr += channel
+    taps_ptr += channel * TAPS
     for span in range(tl.program_id(1), tl.load(spans_ptr), tl.num_programs(1)):
         entry_ptr = spans_ptr + (span + 1) * SPAN
         first, source, first_stop, end_stop = read_run(entry_ptr, -1)
         start = tl.load(entry_ptr + 4)
         end = tl.load(entry_ptr + 5)
+        # From here on, tokens go ROWS at a time, and reach no further back than the run.
+        middle = end if ROWS == 1 else tl.minimum(tl.maximum(start, first + reach), end)
         await_inputs(OVERLAP)
-        for at in range(start, end, ROWS):
-            token = at + tl.arange(0, ROWS)[:, None]
-            live = (token < end) & is_channel
-            total = tl.zeros((ROWS, ROW), tl.float32)
+        for at in range(start, middle):
+            token = at + tl.arange(0, 1)[:, None]
+            total = tl.zeros((1, ROW), tl.float32)
             for tap in tl.static_range(TAPS):
-                seen = token - reach + tap * DILATION
-                x = tl.load(x_ptr + seen.to(tl.int64) * x_stride, live & (seen >= first), 0.0)
-                x = x.to(tl.float32)
-                if ROWS == 1 or at - reach < first:
-                    row = first_row + tl.minimum(seen - first + reach, reach) * rows_a_token
-                    held = locate(
-                        source, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES
-                    )
-                    x += tl.load(held + column, if_any(source, live & (seen < first)), 0.0)
-                total += x * tl.load(taps_ptr + channel * TAPS + tap, is_channel).to(tl.float32)
-            if bias_ptr is not None:
-                total += tl.load(bias_ptr + channel, is_channel).to(tl.float32)
-            cells = out_ptr + token.to(tl.int64) * CHANNELS + channel
-            tl.store(cells, total * tl.sigmoid(total), live)
+                x = _inputs(
+                    x_ptr, x_stride, token - reach + tap * DILATION, is_channel, first, source,
+                    pool_ptr, pages_ptr, pool_pages, first_row, PLANES, TOGETHER, STATE_PAGES,
+                    reach, rows_a_token,
+                )  # fmt: skip
+                total += x * tl.load(taps_ptr + tap, is_channel).to(tl.float32)
+            _finish(total, bias_ptr, out_ptr, token, channel, is_channel, CHANNELS)
+        if ROWS > 1:
+            for at in range(middle, end, ROWS):
+                tokens = at + tl.arange(0, ROWS)[:, None]
+                live = (tokens < end) & is_channel
+                cells = x_ptr + (tokens - reach).to(tl.int64) * x_stride
+                totals = tl.zeros((ROWS, ROW), tl.float32)
+                for tap in tl.static_range(TAPS):
+                    seen = tl.load(cells + tap * DILATION * x_stride, live, 0.0).to(tl.float32)
+                    totals += seen * tl.load(taps_ptr + tap, is_channel).to(tl.float32)
+                _finish(totals, bias_ptr, out_ptr, tokens, channel, live, CHANNELS)
 
         back = tl.arange(0, REACH_UP)[:, None]
         kept = (back < reach) & is_channel
         for stop in range(first_stop, tl.where(start == first, end_stop, first_stop)):
             until, state = read_stop(stops_ptr, stop)
-            last = until - reach + back
-            old_row = first_row + tl.minimum(last - first + reach, reach) * rows_a_token
-            old = locate(
-                source, old_row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES
-            )
-            new_row = first_row + back * rows_a_token
-            new = locate(
-                state, new_row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES
-            )
-            tail = tl.load(old + column, if_any(source, kept & (last < first)), 0.0)
-            tail += tl.load(x_ptr + last.to(tl.int64) * x_stride, kept & (last >= first), 0.0)
+            tail = _inputs(
+                x_ptr, x_stride, until - reach + back, kept, first, source,
+                pool_ptr, pages_ptr, pool_pages, first_row, PLANES, TOGETHER, STATE_PAGES,
+                reach, rows_a_token,
+            )  # fmt: skip
+            row = first_row + back * rows_a_token
+            new = locate(state, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
             tl.debug_barrier()  # Other threads may still be reading what this one overwrites.
-            tl.store(new + column, tail, if_any(state, kept))
+            tl.store(new + tl.arange(0, ROW)[None, :], tail, if_any(state, kept))
     await_inputs(OVERLAP)
+
+
+@triton.jit
+def _inputs(
+    x_ptr, x_stride, token, live, first, source, pool_ptr, pages_ptr, pool_pages, first_row,
+    PLANES: tl.constexpr, TOGETHER: tl.constexpr, STATE_PAGES: tl.constexpr,
+    REACH: tl.constexpr, ROWS_A_TOKEN: tl.constexpr,
+):  # fmt: skip
+    """Those before the run's `first` token come from its source."""
+    row = first_row + tl.minimum(token - first + REACH, REACH) * ROWS_A_TOKEN
+    old = locate(source, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
+    held = tl.load(old + tl.arange(0, ROW)[None, :], if_any(source, live & (token < first)), 0.0)
+    return held + tl.load(x_ptr + token.to(tl.int64) * x_stride, live & (token >= first), 0.0)
+
+
+@triton.jit
+def _finish(total, bias_ptr, out_ptr, token, channel, live, CHANNELS: tl.constexpr):
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + channel, channel < CHANNELS).to(tl.float32)
+    tl.store(out_ptr + token.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), live)

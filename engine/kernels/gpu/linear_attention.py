@@ -96,7 +96,9 @@ def prepare(
     rate = tl.exp(tl.load(log_rates_ptr + head))
     bias = tl.load(step_bias_ptr + head)
     await_inputs(OVERLAP)
-    for chunk in range(tl.program_id(1), tl.load(chunks_ptr), tl.num_programs(1)):
+    count = tl.load(chunks_ptr)
+    # Masks that were made ahead of the loop would not fit the registers.
+    for chunk in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         entry_ptr = chunks_ptr + (chunk + 1) * CHUNK_ENTRY
         token = tl.load(entry_ptr).to(tl.int64) + place
         live = token < tl.load(entry_ptr + 1)
@@ -147,9 +149,12 @@ def scan(
     place = tl.arange(0, CHUNK)
     dim = tl.arange(0, KEYS)[None, :]
     width: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    queries_ptr = qkv_ptr + head // (HEADS // KEY_HEADS) * KEY_DIM + dim
     value_at = head * VALUE_DIM + value
-    values_ptr = qkv_ptr + 2 * KEY_HEADS * KEY_DIM + value_at[:, None]
+    # Within a chunk. Only its start needs 64 bits, which spares registers.
+    query_cells = place[:, None] * width + head // (HEADS // KEY_HEADS) * KEY_DIM + dim
+    value_cells = place[None, :] * width + 2 * KEY_HEADS * KEY_DIM + value_at[:, None]
+    out_cells = place[None, :] * (HEADS * VALUE_DIM) + value_at[:, None]
+    square = (place[:, None] * HEADS + head) * CHUNK + place[None, :]
     factors_ptr += head * FACTORS * tokens
     row, column, inside = _cells(value_at, value, first_row, KEY_DIM, VALUE_DIM, KEY_UP, KEYS)
     narrow: tl.constexpr = qkv_ptr.dtype.element_ty
@@ -161,35 +166,36 @@ def scan(
         for stop in range(first_stop, end_stop):
             until, state = read_stop(stops_ptr, stop)
             for first in range(start, until, CHUNK):
-                live = first + place < until
-                token = (first + place).to(tl.int64)
+                live = place < until - first
                 present = live[:, None] & (dim < KEY_DIM)
                 is_value = live[None, :] & (value < VALUE_DIM)[:, None]
-                square = (token[:, None] * HEADS + head) * CHUNK + place[None, :]
-                key_rows = queries_ptr + token[:, None] * width + KEY_HEADS * KEY_DIM
-                keys = tl.load(key_rows, present, 0.0)
-                values = tl.load(values_ptr + token[None, :] * width, is_value, 0.0)
+                token = tl.cast(first, tl.int64)
+                inputs_ptr = qkv_ptr + token * width
+                own_ptr = factors_ptr + token
+                keys = tl.load(inputs_ptr + KEY_HEADS * KEY_DIM + query_cells, present, 0.0)
+                values = tl.load(inputs_ptr + value_cells, is_value, 0.0)
                 known = matrix.to(narrow)
                 written = values.to(tl.float32)
                 if writes_ptr is not None:
                     recalled = tl.dot(known, tl.trans(keys), input_precision="ieee")
-                    written -= recalled * tl.load(factors_ptr + tokens + token, live, 0.0)[None, :]
-                    writes = tl.load(writes_ptr + square, live[:, None], 0.0)
+                    written -= recalled * tl.load(own_ptr + tokens + place, live, 0.0)[None, :]
+                    writes = tl.load(
+                        writes_ptr + token * HEADS * CHUNK + square, live[:, None], 0.0
+                    )
                     written = tl.dot(written.to(narrow), tl.trans(writes), input_precision="ieee")
+                whole = written.to(narrow)
+                decayed = written * tl.load(own_ptr + 2 * tokens + place, live, 0.0)[None, :]
+                matrix *= tl.min(tl.load(own_ptr + 3 * tokens + place, live, 1.0))
+                matrix = tl.dot(decayed.to(narrow), keys, matrix, input_precision="ieee")
 
-                queries = tl.load(queries_ptr + token[:, None] * width, present, 0.0)
+                queries = tl.load(inputs_ptr + query_cells, present, 0.0)
                 result = tl.dot(known, tl.trans(queries), input_precision="ieee")
-                result *= tl.load(factors_ptr + token, live, 0.0)[None, :]
-                reads = tl.load(reads_ptr + square, live[:, None], 0.0)
-                result = tl.dot(written.to(narrow), tl.trans(reads), result, input_precision="ieee")
+                result *= tl.load(own_ptr + place, live, 0.0)[None, :]
+                reads = tl.load(reads_ptr + token * HEADS * CHUNK + square, live[:, None], 0.0)
+                result = tl.dot(whole, tl.trans(reads), result, input_precision="ieee")
                 if skip_ptr is not None:
                     result += values.to(tl.float32) * tl.load(skip_ptr + head)
-                cells = out_ptr + token[None, :] * (HEADS * VALUE_DIM) + value_at[:, None]
-                tl.store(cells, result, is_value)
-
-                matrix *= tl.min(tl.load(factors_ptr + 3 * tokens + token, live, 1.0))
-                written *= tl.load(factors_ptr + 2 * tokens + token, live, 0.0)[None, :]
-                matrix = tl.dot(written.to(narrow), keys, matrix, input_precision="ieee")
+                tl.store(out_ptr + token * (HEADS * VALUE_DIM) + out_cells, result, is_value)
             new = locate(state, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
             tl.store(new + column, matrix, if_any(state, inside))
             start = until

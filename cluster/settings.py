@@ -21,6 +21,7 @@ from engine.errors import StartupError
 from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
 
 if TYPE_CHECKING:
+    from engine.api.responses.store import Retention
     from engine.api.tenants import Keys
 
 KEY_VARIABLES = ("QUIRE_API_KEY", "VLLM_API_KEY")  # A server that came from vLLM must not open up.
@@ -94,8 +95,12 @@ class ServerConfig:
         1, "Processes on the head node that hold the clients' streams.", at_least=1
     )
     batch_dir: str | None = option(
-        None, "The folder of /v1/files and /v1/batches (default: under ~/.local/state/quire)."
+        None, "The folder of files, batches and responses (default: under ~/.local/state/quire)."
     )
+    response_store_mb: int = option(
+        1024, "MiB of responses to keep for previous_response_id; 0 keeps none.", at_least=0
+    )
+    response_store_hours: float = option(168.0, "How long a response is kept.", at_least=0)
     address: str | None = option(
         None, "A running Ray cluster to deploy on, 'auto' or HOST:PORT (default: start one)."
     )
@@ -126,6 +131,13 @@ class ServerConfig:
         from cluster.keys import load_keys  # It brings numpy, which `--help` can do without.
 
         return load_keys(self.api_key, self.api_keys_file)
+
+    @property
+    def retention(self) -> "Retention":
+        from engine.api.responses.store import Retention
+
+        size = self.response_store_mb * 2**20 if self.response_store_hours else 0
+        return Retention(size, self.response_store_hours * 3600)
 
     @property
     def is_local(self) -> bool:

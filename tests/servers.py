@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 
 import httpx
 import openai
@@ -12,6 +13,7 @@ import uvicorn
 
 from cluster.keys import load_keys
 from engine.api.app import build_app
+from engine.api.responses.store import Retention
 from engine.api.service import Service
 from engine.api.standalone import bind
 from engine.config import EngineConfig
@@ -27,6 +29,18 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
+def named_events(text):
+    """The events of a Responses or Messages stream."""
+    *events, rest = text.split("\n\n")
+    assert rest == ""
+    found = []
+    for event in events:
+        name, data = event.split("\n")
+        found.append(strict_json(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -39,10 +53,16 @@ class Server:
     """Clients of one server: `openai` is the SDK's, `http` a plain one."""
 
     def __init__(self, url, service=None, api_key=None):
-        self.url, self.service = url, service
+        self.url, self.service, self.api_key = url, service, api_key
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # It takes a second, and few tests need it.
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.api_key or "none", max_retries=0)
 
     def post(self, **body):
         """Posts to the chat route if the body has messages, and to completions if not."""
@@ -87,11 +107,26 @@ class EngineThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     @contextmanager
-    def serve(self, *, api_key=None, keys=None, batch_dir=None, drain=None, origins=(), **options):
+    def serve(
+        self,
+        *,
+        api_key=None,
+        keys=None,
+        batch_dir=None,
+        drain=None,
+        origins=(),
+        retention=Retention(),
+        **options,
+    ):
         service = Service(self.engine, **options)
         keys = keys or load_keys(api_key, path=None)
         app = build_app(
-            service, keys=keys, batch_dir=batch_dir, drain=drain, allowed_origins=origins
+            service,
+            keys=keys,
+            batch_dir=batch_dir,
+            drain=drain,
+            allowed_origins=origins,
+            retention=retention,
         )
         with self.serve_app(app) as url:
             yield Server(url, service, api_key)

@@ -55,6 +55,7 @@ def _standalone(settings: Settings) -> None:
         drain_timeout_s=drain_s,
         max_queued_requests=queue,
         batch_dir=server.batch_folder,
+        retention=server.retention,
     )
 
 

@@ -75,7 +75,7 @@ def gateway_application(server: ServerConfig) -> serve.Application:
         **ON_HEAD,
         **COMMON,
     )
-    return deployment.bind(server.keys, server.batch_folder, server.origins)
+    return deployment.bind(server.keys, server.batch_folder, server.origins, server.retention)
 
 
 def router_application(server: ServerConfig) -> serve.Application:

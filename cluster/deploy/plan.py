@@ -31,7 +31,13 @@ def lone_application(arguments: dict[str, Any]) -> serve.Application:
     if len(settings.models) > 1:
         raise StartupError("an application holds one model; use `quire serve --config` for several")
     server = settings.server
-    ingress = Ingress(server.keys, server.otlp_traces_endpoint, server.batch_folder, server.origins)
+    ingress = Ingress(
+        server.keys,
+        server.otlp_traces_endpoint,
+        server.batch_folder,
+        server.origins,
+        server.retention,
+    )
     return model_application(settings.models[0], ingress)
 
 
@@ -49,7 +55,7 @@ def plan_applications(settings: Settings) -> Plan:
     has_router = server.gateways > 1
     if has_router and not haproxy_is_on():
         raise StartupError("gateways above 1 needs HAProxy, and this Ray Serve runs without it")
-    shared = (server.keys, server.batch_folder, server.gateways, server.origins)
+    shared = (server.keys, server.batch_folder, server.gateways, server.origins, server.retention)
     route = "/-/gateway" if has_router else "/"
     plan[PREFIX + "gateway"] = (route, shared, partial(gateway_application, server))
     if has_router:

@@ -44,8 +44,9 @@ class Answers:
             emit(((events, call.tally), journal.take_entry()))
 
         # An application's own keys hold behind a gateway that has none.
-        if self._keys.tenants and call.authorization is not None:
-            call.tenant = self._keys.admit(call.authorization)
+        if self._keys.tenants and call.credentials is not None:
+            call.tenant = self._keys.admit(call.credentials)
+            call.tally.needed_key = True
         call.write = write
         call.journal = journal
         call.arrival = time.monotonic()  # The gateway's clock may be another machine's.

@@ -23,6 +23,7 @@ from cluster.settings import ModelConfig
 from cluster.weights import Version, agree_on_commits, read_version, write_version
 from engine.api.app import build_app
 from engine.api.drain import Drain
+from engine.api.responses.store import Retention
 from engine.api.service import Service
 from engine.api.tenants import Keys
 from engine.errors import EngineError
@@ -38,8 +39,9 @@ class Ingress:
 
     keys: Keys
     traces_endpoint: str | None
-    batch_dir: Path | None = None  # Where it stands alone, as is the next.
+    batch_dir: Path | None = None  # Where it stands alone, as are the next two.
     allowed_origins: tuple[str, ...] = ()
+    retention: Retention = Retention()
 
 
 class Replica(OwnApp):
@@ -64,6 +66,7 @@ class Replica(OwnApp):
             batch_dir=ingress.batch_dir,
             drain=self._drain,
             allowed_origins=ingress.allowed_origins,
+            retention=ingress.retention,
         )
         self._app.add_middleware(OneRequestId)
         self._answers = Answers(self._service, ingress.keys)

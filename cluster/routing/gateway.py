@@ -24,10 +24,12 @@ from engine.api.batches.routes import batches_router
 from engine.api.call import Call
 from engine.api.capacity import Capacity
 from engine.api.drain import Drain
+from engine.api.endpoints import ENDPOINTS
 from engine.api.errors import ApiError
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import model_card, models_router
-from engine.api.service import ROUTES
+from engine.api.responses.memory import Memory
+from engine.api.responses.store import ResponseStore, Retention
 from engine.api.tenants import Keys
 
 GATEWAY = "QuireGateway"
@@ -36,7 +38,7 @@ METRICS_TIMEOUT_S = 5
 
 class Gateway(OwnApp):
     async def __init__(  # type: ignore[misc]
-        self, keys: Keys, batch_dir: Path, allowed_origins: Sequence[str]
+        self, keys: Keys, batch_dir: Path, allowed_origins: Sequence[str], retention: Retention
     ) -> None:
         show_logs()
         bind_to_node_address()
@@ -46,16 +48,17 @@ class Gateway(OwnApp):
         self._capacity = Capacity(requests=0)  # The replicas count those.
         self._app = app = bare_app(keys, self._drain, allowed_origins)
         app.add_middleware(OneRequestId)
-        add_model_routes(app, self._run)
+        store = ResponseStore(batch_dir, retention)
+        add_model_routes(app, Memory(store, self._run))
         app.head("/health", include_in_schema=False)(self._health)
         app.get("/health")(self._health)
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
-        answer = line_answerer(directory.run, keys, self._drain)
+        answer = line_answerer(Memory(store, directory.run).run, keys, self._drain)
         app.include_router(
             batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases)
         )
-        answer_directly(app, ROUTES)
+        answer_directly(app, ENDPOINTS)
         await directory.loaded()  # A gateway that replaces another must know the models at once.
         gc.freeze()  # A full collection would walk all of Ray while streams wait.
 
@@ -65,7 +68,7 @@ class Gateway(OwnApp):
     async def _run(self, call: Call) -> bytes:
         """The body is kept for as long as the call may have to move."""
         if self._has_keys:
-            call.authorization = None
+            call.credentials = None
         with self._capacity.holding(call.tenant.name, bytes=len(call.data)):
             return await self._directory.run(call)
 

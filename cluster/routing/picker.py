@@ -1,5 +1,6 @@
 """Which replica should answer: the one that holds the prompt's prefix, unless it is overloaded."""
 
+import re
 import time
 from codecs import BOM_UTF8
 from collections import OrderedDict, deque
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from engine.api.anthropic.schemas import BILLING_MARK
 from engine.api.unreadable import cause_of, not_json
 from engine.config import FULL_BATCH
 from engine.errors import RequestError
@@ -18,6 +20,7 @@ MAX_BLOCKS = 2**18
 POPULAR_BRANCHES = 4  # A prefix that goes on in so many ways is worth holding everywhere.
 REPORT_LAG_S = 1.0
 LEAST_SLACK = 4  # Requests that a replica may have beyond the idlest, for the sake of its cache.
+_BILLING = re.compile(BILLING_MARK.encode() + rb'[^"]*')
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,11 @@ class Glance(msgspec.Struct):
 
     model: str | None = None
     cache_salt: msgspec.Raw = msgspec.Raw()
+    previous_response_id: str | None = None
     tools: msgspec.Raw = msgspec.Raw()
+    system: msgspec.Raw = msgspec.Raw()
+    instructions: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
 
@@ -77,8 +84,10 @@ class Glance(msgspec.Struct):
         body = body.removeprefix(BOM_UTF8)
         try:
             return msgspec.json.decode(body, type=cls)
-        except msgspec.ValidationError:
-            raise RequestError("the body must be a JSON object whose model is a string") from None
+        except msgspec.ValidationError as error:
+            raise RequestError(
+                f"the body must be a JSON object of the right types: {error}"
+            ) from None
         except RecursionError:
             raise RequestError("the body's JSON is nested too deeply") from None
         except ValueError as error:
@@ -86,7 +95,9 @@ class Glance(msgspec.Struct):
 
     @property
     def text(self) -> bytes:
-        return b"".join([self.cache_salt, self.tools, self.messages, self.prompt])  # type: ignore[list-item]
+        system = _BILLING.sub(b"", bytes(self.system), count=1)
+        parts: Any = [self.cache_salt, self.tools, system, self.instructions]
+        return b"".join([*parts, self.input, self.messages, self.prompt])
 
 
 C = TypeVar("C", bound=Candidate)

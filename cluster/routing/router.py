@@ -13,6 +13,8 @@ from cluster.ray_support.serve_internals import (
 from cluster.routing.gateway import GATEWAY
 from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
 from engine.api.errors import ApiError
+from engine.api.http.gate import credentials, error_response
+from engine.api.responses.ids import conversation_of
 from engine.api.tenants import Keys
 from engine.config import FULL_BATCH
 
@@ -24,7 +26,7 @@ class Router:
     """No token passes through it.
 
     A gateway remembers which replica got each prefix, so a prefix keeps to one gateway. So does a
-    key with a rate limit, which is counted there.
+    key with a rate limit, which is counted there, and a stored conversation, whose text isn't here.
     """
 
     async def __init__(self, keys: Keys) -> None:  # type: ignore[misc]
@@ -44,16 +46,17 @@ class Router:
         }
         if not (gateways := list(self._gateways.values())):
             refusal = ApiError(503, "the server is starting; try again soon")
-            return Response(refusal.body, refusal.status, refusal.headers, "application/json")
-        if name := self._limited_tenant(request):
+            return error_response(refusal, request.url.path)
+        glance = Glance.at(body)
+        if name := self._limited_tenant(request) or conversation_of(glance.previous_response_id):
             choice = gateways[zlib.crc32(name.encode()) % len(gateways)]
         else:
-            choice = self._picker.pick(gateways, Glance.at(body).text)
+            choice = self._picker.pick(gateways, glance.text)
         return JSONResponse({"application": applications[choice.id], "replica_id": choice.id})
 
     def _limited_tenant(self, request: Request) -> str | None:
         try:
-            tenant = self._keys.admit(request.headers.get("authorization", "").encode("latin-1"))
+            tenant = self._keys.admit(credentials(request.scope))
         except ApiError:
             return None  # The gateway refuses it.
         return tenant.name if tenant.requests_per_minute else None

@@ -16,12 +16,15 @@ from starlette.routing import Match
 from engine.api.batches.routes import batches_router
 from engine.api.call import Call, Run, answer_line
 from engine.api.drain import Drain
+from engine.api.endpoints import ENDPOINTS
 from engine.api.errors import ApiError
 from engine.api.http.exchange import exchange
 from engine.api.http.gate import Gate, error_response, public_path
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import models_router
-from engine.api.service import ROUTES, Service
+from engine.api.responses.memory import Memory
+from engine.api.responses.store import ResponseStore, Retention
+from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys
 from engine.errors import RequestError
 from engine.models.checkpoint.source import pinned_name
@@ -74,17 +77,19 @@ def build_app(
     batch_dir: Path | None = None,
     drain: Drain | None = None,
     allowed_origins: Sequence[str] = (),
+    retention: Retention = Retention(),
 ) -> FastAPI:
-    """Every route of one engine. With `batch_dir`, also /v1/files and /v1/batches."""
+    """Every route of one engine. With `batch_dir`, also files, batches and stored responses."""
     drain = drain or Drain()
     app = bare_app(keys, drain, allowed_origins)
-    add_model_routes(app, service.run)
+    memory = Memory(ResponseStore(batch_dir, retention) if batch_dir else None, service.run)
+    add_model_routes(app, memory)
     app.include_router(models_router(service.cards))
     if batch_dir is not None:
         config = service.engine.intake.info.config
         served = dict.fromkeys(config.names, pinned_name(config))
         concurrency = 2 * service.engine.limits.max_num_seqs
-        answer = line_answerer(service.run, keys, drain)
+        answer = line_answerer(memory.run, keys, drain)
         batches = batches_router(
             batch_dir, answer, served.copy, concurrency, lambda: config.names[1:]
         )
@@ -103,13 +108,15 @@ def build_app(
     return app
 
 
-def add_model_routes(app: FastAPI, run: Run) -> None:
+def add_model_routes(app: FastAPI, memory: Memory) -> None:
     """The routes that a model answers. They parse nothing, so their schemas are added here."""
 
     async def route(request: Request) -> Response:
-        return await exchange(run, request)
+        return await exchange(memory.run, request)
 
-    for url, kind in ROUTES.items():
+    app.include_router(memory.router())
+    for url, endpoint in ENDPOINTS.items():
+        kind = endpoint.body
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
         extra: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
         if "stream" in kind.model_fields:
@@ -119,7 +126,7 @@ def add_model_routes(app: FastAPI, run: Run) -> None:
     describe_routes = app.openapi
 
     def openapi() -> dict[str, Any]:
-        bodies: Any = [(kind, "validation") for kind in ROUTES.values()]
+        bodies: Any = [(each.body, "validation") for each in ENDPOINTS.values()]
         schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")[1]["$defs"]
         document = describe_routes()
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
@@ -149,9 +156,10 @@ def _allows(request: Request, method: str) -> bool:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
+    path = public_path(request.scope)
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {public_path(request.scope):.200}"
-        response = error_response(ApiError(error.status_code, message))
+        message = f"{error.detail}: {request.method} {path:.200}"
+        response = error_response(ApiError(error.status_code, message), path)
         if error.status_code == 405:  # Starlette lists only the methods of the path's first route.
             response.headers["Allow"] = ", ".join(m for m in HTTPMethod if _allows(request, m))
         return response
@@ -161,4 +169,4 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
         error = ApiError(400, str(error), error.param)
     assert isinstance(error, ApiError)
-    return error_response(error)
+    return error_response(error, path)

@@ -39,14 +39,17 @@ class ApiError(Exception):
 
     @property
     def body(self) -> bytes:
+        return msgspec.json.encode({"error": self.fields})
+
+    @property
+    def fields(self) -> dict[str, str | None]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {
+        return {
             "message": self.message.encode(errors="replace").decode(),
             "type": _TYPES.get(self.status, usual),
             "param": self.param,
             "code": self.code,
         }
-        return msgspec.json.encode({"error": error})
 
     @property
     def outcome(self) -> str:

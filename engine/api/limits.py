@@ -3,6 +3,7 @@
 from engine.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+HUGE_BODY_BYTES = 2**19  # Reading takes many times a body's size, so larger ones take turns.
 MAX_JSON_DEPTH = 200
 MAX_JSON_VALUES = 4_000_000
 MAX_JSON_NUMBERS = 1_200_000  # In a row. It is above the longest context, of a million tokens.

@@ -1,4 +1,4 @@
-"""One engine behind the OpenAI protocol: takes a route and a body, and writes the answer.
+"""One engine behind every protocol: takes a route and a body, and writes the answer.
 
 HTTP and batch files share it, so it knows nothing of sockets.
 """
@@ -12,15 +12,17 @@ from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from engine.api.call import Call, answer_line
+from engine.api.call import Call, answer_line, header_list
 from engine.api.capacity import Capacity, Room
+from engine.api.endpoints import ENDPOINTS
 from engine.api.errors import ApiError, as_api_error, internal_error, unknown_model
+from engine.api.limits import HUGE_BODY_BYTES
 from engine.api.metrics import Metrics
 from engine.api.openai.models import model_card
 from engine.api.openai.parsing import parse
-from engine.api.openai.replies import Reply
-from engine.api.openai.schemas import Body, Chat, Completion, Detokenize, Generation, Tokenize
-from engine.api.openai.translator import Translator, blaming
+from engine.api.openai.schemas import Body, Sampling
+from engine.api.openai.translator import Translator
+from engine.api.reply import Reply
 from engine.api.tenants import Tenant
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.async_engine import AsyncEngine
@@ -33,17 +35,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("quire.api")
 
-ROUTES: dict[str, type[Body]] = {
-    "/v1/completions": Completion,
-    "/v1/chat/completions": Chat,
-    "/tokenize": Tokenize,
-    "/detokenize": Detokenize,
-}
 # Work below these sizes takes under a millisecond, and stays on the event loop.
 _SMALL_BODY = 2048
 _SMALL_REPLY = 512
-# Work above these takes many times its size in memory, so it is done one at a time.
-_HUGE_BODY = 2**19
+# Work above this takes many times its size in memory, so it is done one at a time.
 _HUGE_REPLY = 2**18
 _BATCH_PRIORITY = 2**32  # Behind every priority that a body can ask for.
 _MOST_NAMES_LOGGED = 1000
@@ -123,15 +118,16 @@ class Service:
             raise ApiError(503, "the engine has stopped", code="engine_unavailable")
 
     async def _answer(self, call: Call) -> bytes:
-        if call.url not in ROUTES:
+        if call.url not in ENDPOINTS:
             raise ApiError(404, f"there is no route {call.url!r:.100}")
-        async with self._reading_huge_body if len(call.data) > _HUGE_BODY else nullcontext():
+        async with self._reading_huge_body if len(call.data) > HUGE_BODY_BYTES else nullcontext():
             reply = await self._read(call)
         if not isinstance(reply, Reply):
             return reply
         sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
         reply.requests = [replace(request, **sender) for request in reply.requests]
         call.tally.prompt_tokens = reply.prompt_tokens
+        call.tally.unenforced = header_list(reply.unenforced, safe="/: ")
         with self._holding(call, sequences=reply.sequences):
             async with self._room.taking(reply.footprint):
                 result = await (self._stream if reply.stream else self._collect)(call, reply)
@@ -142,33 +138,21 @@ class Service:
 
     async def _read(self, call: Call) -> Reply | bytes:
         """What the engine is to generate, or the whole answer if that needs no engine."""
+        endpoint = ENDPOINTS[call.url]
         size = len(call.data)
-        pool = self._slow if size > _HUGE_BODY else self._quick if size > _SMALL_BODY else None
-        body = await _run(pool, parse, call.data, ROUTES[call.url])
+        pool = self._slow if size > HUGE_BODY_BYTES else self._quick if size > _SMALL_BODY else None
+        body = await _run(pool, parse, call.data, endpoint.body)
         call.data = b""  # A queued request shouldn't hold its body twice.
         self._note_unknown_fields(call, body)
         if body.model and body.model not in self.engine.config.names:
             raise unknown_model(body.model, self.engine.config.names)
-        if isinstance(body, Tokenize):
-            return await _run(pool or self._quick, self._translator.tokenize, body)
-        if isinstance(body, Detokenize):
-            return await _run(pool, self._translator.detokenize, body)
-        assert isinstance(body, Generation)
-        asked = body.priority if "priority" in body.model_fields_set else None
-        body.priority = call.tenant.priority_for(asked)
-        if call.is_line:
-            if body.stream:
-                raise RequestError("a request in a batch can't be streamed", "stream")
-            body.priority += _BATCH_PRIORITY
-        if body.constraint_fields or getattr(body, "tools", None):
+        if isinstance(body, Sampling):
+            _settle_priority(body, call)
+        if body.needs_grammar:
             pool = self._slow
-        if isinstance(body, Chat):  # A template's cost can't be told from the body.
-            translate: Any = self._translator.chat
+        elif endpoint.renders:
             pool = pool or self._quick
-        else:
-            translate = self._translator.completion
-        with blaming(body):
-            return await _run(pool, translate, body, body.request_id or call.id)
+        return await _run(pool, endpoint.translate, self._translator, body, call)
 
     def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
         """Batch lines don't count: their runner bounds them, and they must not crowd users out."""
@@ -186,11 +170,13 @@ class Service:
     async def _stream(self, call: Call, reply: Reply) -> bytes:
         assert call.write
         requests = await self._catch_up(reply, call.journal) if call.journal else reply.requests
+        call.tally.sent_events = reply.sent_events
         await call.write(b"")
         async with aclosing(self.engine.generate(requests)) as batches:
             async for deltas in batches:
                 events = await _run(self._pool_for(reply, deltas), reply.events, deltas)
                 call.tally.completion_tokens = reply.completion_tokens
+                call.tally.sent_events = reply.sent_events
                 if call.journal:
                     call.journal.record(deltas)
                 await call.write(events)
@@ -211,8 +197,9 @@ class Service:
         return self._quick if weight > _SMALL_REPLY else None
 
     def _note_unknown_fields(self, call: Call, body: Body) -> None:
-        call.tally.unknown_fields = [name[:64] for name in body.unknown_fields()[:16]]
-        for name in call.tally.unknown_fields:
+        names = [name[:64] for name in body.unknown_fields()[:16]]
+        call.tally.unknown_fields = header_list(names)
+        for name in names:
             if name not in self._names_logged and len(self._names_logged) < _MOST_NAMES_LOGGED:
                 self._names_logged.add(name)
                 log.warning("ignoring the unknown request field %a", name)
@@ -231,6 +218,15 @@ class Service:
             return as_api_error(error)
         log.error("a request failed", exc_info=error)
         return internal_error()
+
+
+def _settle_priority(body: Sampling, call: Call) -> None:
+    asked = body.priority if "priority" in body.model_fields_set else None
+    body.priority = call.tenant.priority_for(asked)
+    if call.is_line:
+        if body.stream:
+            raise RequestError("a request in a batch can't be streamed", "stream")
+        body.priority += _BATCH_PRIORITY
 
 
 async def _run(pool: ThreadPoolExecutor | None, work: Callable[..., T], *arguments: Any) -> T:

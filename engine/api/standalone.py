@@ -15,6 +15,7 @@ import uvloop
 
 from engine.api.app import build_app
 from engine.api.drain import DRAINING, Drain, stop_signals
+from engine.api.responses.store import Retention
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys
 from engine.config import EngineConfig
@@ -55,6 +56,7 @@ def serve_standalone(
     drain_timeout_s: float = 1800,
     max_queued_requests: int = 4096,
     batch_dir: Path | None = None,
+    retention: Retention = Retention(),
 ) -> None:
     """Drains and returns after a signal to stop, and at once after a second.
 
@@ -80,6 +82,7 @@ def serve_standalone(
                 batch_dir=batch_dir,
                 drain=drain,
                 allowed_origins=allowed_origins,
+                retention=retention,
             )
             server = _Server(app, ssl_certfile, ssl_keyfile)
             gc.freeze()  # A full collection would walk all of transformers while streams wait.

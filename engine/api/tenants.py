@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engine.api.errors import ApiError
@@ -38,16 +39,15 @@ class Keys:
     def of(cls, tenants: dict[str, Tenant]) -> "Keys":
         return cls({_digest(key.strip().encode()): tenant for key, tenant in tenants.items()})
 
-    def admit(self, authorization: bytes) -> Tenant:
-        """The tenant behind an `Authorization` header."""
+    def admit(self, credentials: Iterable[bytes]) -> Tenant:
+        """The tenant of the first key that is known."""
         if self.tenants is None:
             return Tenant()
-        scheme, _, key = authorization.partition(b" ")
-        tenant = self.tenants.get(_digest(key.strip()))
-        if tenant is None or scheme.lower() != b"bearer":
-            message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
-        return tenant
+        for key in credentials:
+            if tenant := self.tenants.get(_digest(key)):
+                return tenant
+        message = "the API key is missing or wrong; send 'Authorization: Bearer KEY' or x-api-key"
+        raise ApiError(401, message, code="invalid_api_key")
 
     def named(self, name: str) -> Tenant:
         """For stored work, which goes on even if its tenant's key is gone."""

@@ -72,6 +72,7 @@ class ReplyPlan:
     form: CallFormat | None = None
     names: tuple[str, ...] = ()  # The tools that may be called.
     free_text: bool = True  # Any text may come before the calls.
+    unenforced: tuple[str, ...] = ()
 
     def parser(self, key: str = "") -> ReplyParser:
         """A parser for one choice. `key` decides the calls' ids, so a replay has the same."""

@@ -1,4 +1,4 @@
-"""Two tiny models, each served once for all tests of the API."""
+"""Three tiny models, each served once for all tests of the API."""
 
 import json
 
@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 
+from tests.reciter import save_reciter
 from tests.servers import EngineThread
 from tests.tiny import BOS, CHAT_TEMPLATE, save_tiny, tiny_tokenizer
 
@@ -42,6 +43,19 @@ def odd_server(tmp_path_factory):
     (folder / "generation_config.json").write_text(json.dumps(generation))
     settings = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 16}
     with EngineThread(folder, **settings) as thread, thread.serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_thread(tmp_path_factory):
+    with EngineThread(save_reciter(tmp_path_factory.mktemp("reciter"))) as thread:
+        yield thread
+
+
+@pytest.fixture(scope="session")
+def agent_server(agent_thread, tmp_path_factory):
+    """Its model thinks, calls a tool and answers: see `tests.reciter`."""
+    with agent_thread.serve(api_key="secret", batch_dir=tmp_path_factory.mktemp("store")) as server:
         yield server
 
 

@@ -34,6 +34,8 @@ def run_shell(code, **variables):
     ("page", "printed"),
     [
         ("api.md", '"tokens":['),
+        ("responses.md", "output_tokens="),
+        ("messages.md", "input_tokens="),
         ("scores.md", "Snow is square -"),
         ("batch.md", '"custom_id":"snow"'),
         ("python.md", "]\n["),
@@ -68,7 +70,7 @@ def test_the_stated_limits_are_the_enforced_ones():
         "Choices times the characters of their grammar": limits.MAX_GRAMMAR_COPIES,
         "Messages": limits.MAX_MESSAGES,
         "Roles other than OpenAI's": limits.MAX_OWN_ROLES,
-        "Characters for `/tokenize`": limits.MAX_TOKENIZE_CHARACTERS,
+        "Characters for `/tokenize` or a count of tokens": limits.MAX_TOKENIZE_CHARACTERS,
         "`n`": params.MAX_CHOICES,
         "Stop strings": params.MAX_STOP_STRINGS,
         "Characters in a stop string": params.MAX_STOP_LENGTH,

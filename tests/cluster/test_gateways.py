@@ -66,6 +66,18 @@ def test_a_file_is_its_tenants_at_every_gateway(server):
         assert other.http.get(f"/v1/files/{file.id}").status_code == 404
 
 
+def test_a_response_is_its_tenants_at_every_gateway(server):
+    other = Server(server.url, api_key="two")
+    for number in range(6):
+        body = {"input": f"{number} " * 99, "max_output_tokens": 1}
+        id = server.http.post("/v1/responses", json=body).json()["id"]
+        assert server.http.post(
+            "/v1/responses", json=body | {"previous_response_id": id}
+        ).is_success
+        assert server.http.get(f"/v1/responses/{id}").status_code == 200
+        assert other.http.get(f"/v1/responses/{id}").status_code == 404
+
+
 def test_killed_gateways_are_replaced_and_leave_no_request_running(server):
     def kill_all():
         for gateway in gateways:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,8 +21,10 @@ from cluster.routing.picker import Report
 from engine import SamplingParams
 from engine.api.call import Call
 from engine.api.errors import ApiError
+from engine.api.responses.memory import Memory
+from engine.api.responses.store import ResponseStore, Retention
 from engine.api.service import Service
-from engine.api.tenants import NO_KEYS
+from engine.api.tenants import NO_KEYS, Keys, Tenant
 from engine.errors import CrashError, EngineError
 from engine.frontend.pacing import Pacer
 from engine.protocol.commands import UpdateWeights
@@ -128,6 +131,57 @@ def test_a_moved_stream_says_what_an_undisturbed_one_says(thread, body):
     assert wanted["completion_tokens"] >= 60
     for cuts in ([1], [2], [4, 3]):  # The first piece only opens the stream.
         assert_same(joined(stream(thread, body, cuts)), wanted)
+
+
+NOTE = {"type": "object", "properties": {"word": {"type": "string", "pattern": "^[a-k]{90}$"}}}
+NOTE["required"] = ["word"]
+OTHER_PROTOCOLS = [
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 90, "ignore_eos": True}),
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 90, "tool_choice": "required",
+                       "tools": [{"type": "function", "name": "note", "parameters": NOTE}]}),
+    ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 90,
+                      "tool_choice": {"type": "any"},
+                      "tools": [{"name": "note", "input_schema": NOTE}]}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("url", "body"), OTHER_PROTOCOLS)
+def test_a_moved_stream_of_another_protocol_keeps_its_events_numbers_and_ids(thread, url, body):
+    def events(cuts):
+        data = json.dumps(body | {"stream": True, "seed": 1}).encode()
+        move, pieces, (last, _) = thread.run(
+            Replicas(answerer(thread), cuts).run(Call(url, data, ""))
+        )
+        assert move.count == len(cuts)
+        text = b"".join([events for events, _ in pieces] + [last]).decode()
+        for name in ("[0-9a-f]{32}", r'"call_\w{24}"', r'"created_at":\d+'):
+            assert len(set(re.findall(name, text))) <= 1
+            text = re.sub(name, "", text)
+        return re.sub(r'"\w*(input|cached)_tokens":\d+', "", text)
+
+    wanted = events([])
+    assert wanted.count("event: ") > 40
+    for cuts in ([1], [4, 3]):
+        assert events(cuts) == wanted
+
+
+def test_a_key_that_only_the_replica_knows_guards_the_stored_response(thread, tmp_path):
+    async def on_replica(call):
+        replica = Answers(Service(thread.engine), Keys.of({"a": Tenant("ann"), "b": Tenant("bob")}))
+        _, _, (body, call.tally) = await Replicas(replica.answer, []).run(call)
+        return body
+
+    def ask(key, **body):
+        data = json.dumps({"input": "Hi", "max_output_tokens": 1} | body).encode()
+        return json.loads(
+            thread.run(gateway.run(Call("/v1/responses", data, "", credentials=(key,))))
+        )
+
+    gateway = Memory(ResponseStore(tmp_path, Retention()), on_replica)
+    id = ask(b"a")["id"]
+    assert ask(b"a", previous_response_id=id)["previous_response_id"] == id
+    with pytest.raises(ApiError, match="not stored for this key"):
+        ask(b"b", previous_response_id=id)
 
 
 def test_an_unseeded_stream_keeps_its_length_and_its_grammar(thread):

@@ -3,10 +3,13 @@
 import json
 import random
 
+import msgspec
 import pytest
 
 from cluster.replica.autoscaling import engine_load
 from cluster.routing.picker import Candidate, Glance, PrefixPicker, Report
+from engine.api.responses.history import expand
+from engine.api.responses.store import Record
 from engine.config import EngineConfig
 from engine.protocol.messages import Stats
 from tests.driver import toy
@@ -37,6 +40,28 @@ def test_conversations_spread_evenly_and_each_stays_on_its_replica(system_length
         for index in draw.sample(range(60), 60):
             conversations[index].append(message(draw, draw.choice([10, 400])))
             assert pick(picker, candidates, messages=conversations[index]) == homes[index]
+
+
+def test_each_protocols_conversations_keep_to_their_replicas():
+    draw, picker = random.Random(0), PrefixPicker()
+    for key in ("input", "messages"):
+        turns = [message(draw, 1000)]
+        assert pick(picker, replicas(1, 0), **{key: turns}) == "1"
+        assert pick(picker, replicas(0, 1), **{key: [*turns, message(draw, 50)]}) == "1"
+    for number, candidates in enumerate([replicas(1, 0), replicas(0, 1)]):
+        system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={number}"}]
+        assert pick(picker, candidates, system=system, messages=turns) == "1"
+
+
+def test_a_stored_conversation_keeps_to_the_replica_of_its_first_turn():
+    def route(candidates, **body):
+        data, items = expand(json.dumps(body).encode(), stored.get)
+        stored["last"] = Record(items, msgspec.Raw(b'{"output": []}'))
+        return picker.pick(candidates, Glance.at(data).text).id
+
+    picker, stored = PrefixPicker(), {}
+    assert route(replicas(1, 0), input="the sea " * 100) == "1"
+    assert route(replicas(0, 1), input="And?", previous_response_id="last") == "1"
 
 
 def test_an_overloaded_replica_loses_its_prefix_to_the_idlest():

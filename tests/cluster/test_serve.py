@@ -1,6 +1,7 @@
 """One real `quire serve` with two models, used as a client, an operator and a trainer would."""
 
 import asyncio
+import gzip
 import json
 import re
 import subprocess
@@ -51,12 +52,13 @@ def server(checkpoints, tmp_path_factory):
     sleeper = {"served_model_name": "org/sleeper", "min_replicas": 0, "downscale_delay_s": 5}
     settings = {
         "api_key": KEY,
+        "allowed_origins": ["https://chat.example"],
         "device": "cpu",
         "num_gpu_blocks_override": 2048,
         "max_num_seqs": 32,
         "max_queued_requests": 4,
         "models": [
-            {"model": checkpoints[0], "served_model_name": "main"},
+            {"model": checkpoints[0], "served_model_name": ["main", "alias"]},
             {"model": checkpoints[1], **sleeper},
         ],
     }
@@ -104,8 +106,8 @@ def test_start_up_prints_only_our_own_lines(server):
 
 
 def test_the_openai_client_gets_transformers_tokens(server, checkpoints):
-    assert [model.id for model in server.openai.models.list()] == ["main", "org/sleeper"]
-    assert tokens_of(server) == greedy_tokens(checkpoints[0], PROMPT, 12)
+    assert [model.id for model in server.openai.models.list()] == ["main", "alias", "org/sleeper"]
+    assert tokens_of(server, "alias") == greedy_tokens(checkpoints[0], PROMPT, 12)
     ask = {"model": "main", "messages": HELLO, "max_tokens": 20, "temperature": 0}
     whole = server.openai.chat.completions.create(**ask).choices[0].message.content
     chunks = server.openai.chat.completions.create(**ask, stream=True)
@@ -134,7 +136,7 @@ def test_the_model_is_read_from_a_body_with_a_bom_too(server, start):
 
 
 def test_refusals_have_openais_shape(server):
-    with pytest.raises(openai.NotFoundError, match="'main' or 'org/sleeper'"):
+    with pytest.raises(openai.NotFoundError, match="'main' or 'alias' or 'org/sleeper'"):
         server.openai.completions.create(model="other", prompt="Hi")
     with pytest.raises(openai.BadRequestError, match="temperature"):
         server.openai.completions.create(model="main", prompt="Hi", temperature=-1)
@@ -143,6 +145,33 @@ def test_refusals_have_openais_shape(server):
         response = server.http.post("/v1/completions", content=body)
         assert response.status_code == 400
         assert re.search("JSON|object|model", response.json()["error"]["message"])
+
+
+def test_a_body_that_names_no_model_because_it_cannot_be_read_is_told_so(server):
+    response = server.http.post("/v1/messages", content=gzip.compress(b'{"model": "main"}'))
+    assert (response.json()["type"], "compressed with gzip" in response.text) == ("error", True)
+
+
+def test_responses_and_messages_say_what_chat_says(server):
+    greedy = {"model": "main", "extra_body": {"temperature": 0}}
+    responses = server.openai.responses
+    wanted = server.ask(model="main", messages=HELLO, max_tokens=9, temperature=0)
+    text = wanted["choices"][0]["message"]["content"]
+    with server.anthropic.messages.stream(messages=HELLO, max_tokens=9, **greedy) as stream:
+        assert stream.get_final_text() == text
+    *_, last = responses.create(input="Hello", max_output_tokens=9, stream=True, **greedy)
+    assert responses.retrieve(last.response.id).output_text == text
+    follows = {"input": "More", "previous_response_id": last.response.id, "max_output_tokens": 1}
+    whole = [*HELLO, {"role": "assistant", "content": text}, {"role": "user", "content": "More"}]
+    counted = responses.input_tokens.count(model="main", input=whole).input_tokens
+    assert responses.create(**follows, **greedy).usage.input_tokens == counted
+    assert responses.with_raw_response.delete(last.response.id).status_code == 200
+
+
+def test_a_web_page_may_ask_through_the_gateway(server):
+    headers = {"Origin": "https://chat.example", "Access-Control-Request-Method": "POST"}
+    response = httpx.options(f"{server.url}/v1/messages", headers=headers)
+    assert response.headers["access-control-allow-origin"] == headers["Origin"]
 
 
 def test_a_large_body_still_finds_its_model(server):
@@ -156,7 +185,7 @@ def test_the_openapi_document_describes_the_requests(server):
 
 def test_no_answer_shows_an_internal_path(server):
     assert "servers" not in server.http.get("/openapi.json").json()
-    for path in ("/version", "/v1/models/x/", "/v1/files/"):
+    for path in ("/nowhere", "/v1/models/x/", "/v1/files/"):
         response = server.http.get(path)
         assert (response.status_code, "/-/" in response.text) == (404, False)
 

@@ -24,11 +24,11 @@ from tqdm import tqdm
 
 from engine.api.batches.disk import is_disk_full
 from engine.api.batches.input import BatchInput, Line
+from engine.api.endpoints import BATCH_URLS
 from engine.api.errors import RETRY_STATUSES
 
 Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]  # (url, body) to (status, body).
 
-URLS = ("/v1/chat/completions", "/v1/completions")
 _RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
 _PATIENT_SECONDS = (0.25, 0.5, 1, 2, 4, 8)  # The last is repeated without end.
 _FULL_DISK_SECONDS = 1
@@ -67,7 +67,7 @@ class BatchFile:
         target: str | Path,
         *,
         model: str | None = None,
-        urls: Collection[str] = URLS,
+        urls: Collection[str] = BATCH_URLS,
         abandoned: threading.Event | None = None,
     ) -> None:
         self.completed = self.failed = 0

@@ -16,6 +16,7 @@ from engine.api.batches.disk import is_disk_full
 from engine.api.batches.pins import Aliases, Served
 from engine.api.batches.queue import BatchQueue, TenantAnswer
 from engine.api.batches.store import BatchFolder, BatchStore, Record
+from engine.api.endpoints import BATCH_URLS
 from engine.api.errors import ApiError
 from engine.api.http.gate import limited
 from engine.api.limits import MAX_UPLOAD_BYTES
@@ -36,7 +37,7 @@ class NewBatch(Fields):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal[BATCH_URLS]  # type: ignore[valid-type]
     completion_window: _Key = "24h"  # Kept and shown; a batch never expires.
     metadata: dict[_Key, _Value] | None = Field(None, max_length=16)
 

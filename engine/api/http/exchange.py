@@ -1,15 +1,15 @@
 """Runs one call over one HTTP connection, and aborts it when the client leaves."""
 
 import asyncio
-from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine.api.call import Call, Run
+from engine.api.dialects import dialect_of
 from engine.api.errors import ApiError
-from engine.api.http.gate import public_path, read_body
+from engine.api.http.gate import credentials, public_path, read_body
 
 _JSON = {"Content-Type": "application/json"}
 _EVENTS = {
@@ -26,7 +26,7 @@ async def exchange(run: Run, request: Request) -> Response:
         await read_body(request),
         request.state.id,
         request.state.tenant,
-        authorization=request.headers.get("authorization", "").encode("latin-1"),
+        credentials=credentials(request.scope),
         traceparent=request.headers.get("traceparent", ""),
     )
     return _Exchange(run, call)
@@ -70,7 +70,9 @@ class _Exchange(Response):
             body = await self._run(self._call)
         except ApiError as error:
             # No [DONE] follows an error: a cut stream must not look finished.
-            body = b"data: " + error.body + b"\n\n" if is_open else error.body
+            dialect = dialect_of(self._call.url)
+            sent = self._call.tally.sent_events
+            body = dialect.event(error, sent) if is_open else dialect.body(error)
             status = error.status
             headers = _JSON | error.headers
         finally:
@@ -80,8 +82,12 @@ class _Exchange(Response):
         await send({"type": "http.response.body", "body": body})
 
     async def _start(self, send: Send, status: int, headers: dict[str, str]) -> None:
-        if names := self._call.tally.unknown_fields:
-            headers = headers | {"X-Quire-Unknown-Fields": ", ".join(map(quote, names))}
+        tally = self._call.tally
+        notes = {
+            "X-Quire-Unknown-Fields": tally.unknown_fields,
+            "X-Quire-Unenforced": tally.unenforced,
+        }
+        headers = headers | {name: value for name, value in notes.items() if value}
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": status, "headers": raw})
 

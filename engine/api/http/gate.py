@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.api.dialects import dialect_of
 from engine.api.drain import Drain
 from engine.api.errors import ApiError, internal_error
 from engine.api.limits import MAX_BODY_BYTES
@@ -42,8 +43,7 @@ class Gate:
             return await self._app(scope, receive, send)
         start = time.monotonic()
         status = _CLIENT_LEFT
-        headers = dict(scope["headers"])
-        id = headers.get(b"x-request-id", b"")
+        id = dict(scope["headers"]).get(b"x-request-id", b"")
         if not _REQUEST_ID.fullmatch(id):
             id = uuid.uuid4().hex.encode()
         state = scope["state"] = {**scope.get("state", {}), "id": id.decode(), "note": ""}
@@ -53,15 +53,16 @@ class Gate:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id)]
+                ids = [(name, id) for name in dialect_of(path).id_headers]
+                message["headers"] = [*message.get("headers", ()), *ids]
             await send(message)
 
         try:
             with ExitStack() as stack:
                 try:
-                    self._admit(scope, headers.get(b"authorization", b""), stack)
+                    self._admit(scope, stack)
                 except ApiError as refusal:
-                    return await error_response(refusal)(scope, receive, send_with_id)
+                    return await error_response(refusal, path)(scope, receive, send_with_id)
                 await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
@@ -69,7 +70,7 @@ class Gate:
             if status != _CLIENT_LEFT:
                 raise  # The response has begun, and only cutting it tells the client.
             log.exception("a request failed")
-            await error_response(internal_error())(scope, receive, send_with_id)
+            await error_response(internal_error(), path)(scope, receive, send_with_id)
         finally:
             if not (path in _PROBES and status in (200, 503)):
                 seconds = time.monotonic() - start
@@ -77,10 +78,10 @@ class Gate:
                 shown = quote(path[:200], errors="replace"), status, seconds, quote(id)
                 log.info(line, scope["method"], *shown, _named(state) + state["note"])
 
-    def _admit(self, scope: Scope, authorization: bytes, stack: ExitStack) -> None:
+    def _admit(self, scope: Scope, stack: ExitStack) -> None:
         path = public_path(scope)
         if path != "/health":
-            scope["state"]["tenant"] = self._keys.admit(authorization)
+            scope["state"]["tenant"] = self._keys.admit(credentials(scope))
         if path != "/metrics":  # A drain can be watched to its end.
             stack.enter_context(self._drain.admitting())
         if scope["method"] == "POST" and path != "/health":
@@ -97,8 +98,16 @@ def public_path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
-def error_response(error: ApiError) -> Response:
-    return Response(error.body, error.status, error.headers, "application/json")
+def credentials(scope: Scope) -> tuple[bytes, ...]:
+    """The keys that a request brings. Anthropic's clients may fill the two headers differently."""
+    headers = dict(scope["headers"])
+    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+    keys = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    return tuple(filter(None, map(bytes.strip, keys)))
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    return Response(dialect_of(path).body(error), error.status, error.headers, "application/json")
 
 
 def limited(request: Request, most: int) -> Request:

@@ -3,15 +3,17 @@
 Tokenizing takes about a second and 100 MB for each million characters.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 
-from engine.api.openai.schemas import Generation, Message
+from engine.api.openai.schemas import Chat, Generation, Message
 from engine.errors import ContextError
 from engine.frontend.intake import Intake
 from engine.text.chat import content_text
 
 _LONG_TOKEN = 6  # Characters. A text that fits its context seldom has more for each token.
 _PIECE = 32768  # Characters that are tokenized at once, where only their count is wanted.
+_REPLY_SHARE = 4  # Dropping turns frees up to this part of the context.
 _CUT = 128  # Tokens next to a cut, which it may have changed.
 
 
@@ -46,6 +48,31 @@ def overlong_ending(messages: list[Message], context: int) -> list[Message] | No
         if room < 0 and messages[start].role == "user":
             return _system(messages) + messages[start:]
     return None
+
+
+def without_oldest(
+    chat: Chat, fits: Callable[[Chat, int], bool], context: int, output: int | None
+) -> Chat:
+    """A conversation that leaves no room for a reply loses its oldest turns, until it does.
+
+    The system message and the user's last stay, and no result is parted from its call.
+    """
+    if fits(chat, context - 1):
+        return chat
+    messages = chat.messages
+    starts = [place for place, message in enumerate(messages) if message.role == "user"]
+    if not starts:
+        return chat
+    asked = starts[-1]
+    starts += [at for at in range(asked + 2, len(messages)) if messages[at].role == "assistant"]
+
+    def rest(start: int) -> Chat:
+        question = [messages[asked]] if start > asked else []
+        return chat.model_copy(update={"messages": _system(messages) + question + messages[start:]})
+
+    most = context - min(output or context, context // _REPLY_SHARE)
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: fits(rest(at), most))
+    return rest(starts[first])
 
 
 def _system(messages: Sequence[Message]) -> list[Message]:

@@ -3,12 +3,9 @@
 Both forms come from the same `_choice`, so joined events equal the whole reply.
 """
 
-import math
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -16,17 +13,14 @@ from engine.api.openai.chat_messages import DeltaWriter, whole_message
 from engine.api.openai.footprint import Repeats, footprint
 from engine.api.openai.schemas import Chat, Completion, Generation
 from engine.api.openai.scores import Echo, Offsets, ScoreWriter
+from engine.api.reply import ENTRY_BYTES, Json, Reply, encode
 from engine.chat.reply import ReplyParser, ReplyPlan
 from engine.frontend.journal import Opening
 from engine.protocol.messages import Delta, Request, Scores
 from engine.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-encode = msgspec.json.Encoder().encode
-_ENTRY_BYTES = 64
 
-
-class Reply(ABC):
+class ChoicesReply(Reply):
     """The answer to one HTTP request, which may hold several prompts of `n` choices each."""
 
     ID_PREFIX: str
@@ -42,12 +36,8 @@ class Reply(ABC):
         model: str,
         repeats: Repeats,
     ) -> None:
-        self.stream = body.stream
-        self.footprint = footprint(requests, repeats)
+        super().__init__(requests, footprint(requests, repeats), stream=body.stream)
         self._repeated_bytes = repeats.size
-        self.completion_tokens = 0
-        self.sequences = len(requests) * body.n
-        self.first_token_time = math.inf
         self._n = body.n
         self._k = requests[0].params.logprobs
         self._prompt_k = body.prompt_logprobs
@@ -67,31 +57,23 @@ class Reply(ABC):
             "model": model,
         }
         self._event_tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
-        self.reopen(Opening(requests, created=int(time.time())))
-
-    @property
-    def opening(self) -> Opening:
-        return Opening(self.requests, self._created)
+        self.reopen(self.opening)
 
     def reopen(self, opening: Opening) -> None:
-        """Before any delta: take over the requests and the time of another engine's reply."""
-        self.requests = opening.requests
-        self.prompt_tokens = sum(len(request.prompt) for request in self.requests)
+        super().reopen(opening)
         self._places = {request.id: place for place, request in enumerate(self.requests)}
-        self._created = self._head["created"] = opening.created
+        self._head["created"] = opening.created
         self._event_head = b"data: " + encode(self._head)[:-1] + b',"choices":['
 
     def weight(self, deltas: Sequence[Delta]) -> int:
-        """Roughly how many entries writing these deltas takes."""
         entries = len(deltas)
         if self._k is not None:
             entries += (1 + self._k) * sum(len(delta.token_ids) for delta in deltas)
         if self._opened < self.sequences or any(delta.prompt_scores for delta in deltas):
-            entries += self._repeated_bytes // _ENTRY_BYTES
+            entries += self._repeated_bytes // ENTRY_BYTES
         return entries
 
     def whole(self, deltas: Sequence[Delta]) -> bytes:
-        """The unstreamed body, from the one delta of each choice."""
         ordered = sorted(deltas, key=lambda delta: (self._places[delta.request_id], delta.choice))
         # One call for each choice, so that a large reply lets go of the GIL in between.
         choices = [msgspec.Raw(encode(self._choice(self._place(d), d))) for d in ordered]
@@ -180,7 +162,7 @@ class Reply(ABC):
     def _choice(self, index: int, delta: Delta) -> Json: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     ID_PREFIX = "cmpl-"
     WHOLE = CHUNK = "text_completion"
 
@@ -245,7 +227,7 @@ class CompletionReply(Reply):
         }
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     ID_PREFIX = "chatcmpl-"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
@@ -263,6 +245,7 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(body, [request], tokenizer, id, model, repeats)
         self._prompt_k = request.params.prompt_logprobs
+        self.unenforced = plan.unenforced
         self._plan = plan
         self._parsers: dict[int, ReplyParser] = {}
         self._writers: dict[int, DeltaWriter] = defaultdict(DeltaWriter)

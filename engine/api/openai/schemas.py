@@ -3,12 +3,13 @@
 Types are checked here. Ranges are checked by `SamplingParams`, which the Python API shares.
 """
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine.api.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PROMPTS, check_limit
 from engine.errors import RequestError
+from engine.grammar.limits import MAX_TOOLS
 from engine.params import (
     MAX_LOGIT_BIAS,
     MAX_STOP_IDS,
@@ -42,9 +43,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }  # fmt: skip
 _MOST_ENTRIES = {
     "logit_bias": MAX_LOGIT_BIAS,
+    "input": MAX_MESSAGES,
     "messages": MAX_MESSAGES,
     "stop": MAX_STOP_STRINGS,
+    "stop_sequences": MAX_STOP_STRINGS,
     "stop_token_ids": MAX_STOP_IDS,
+    "tools": MAX_TOOLS,
 }
 
 
@@ -58,6 +62,8 @@ class Fields(BaseModel):
     """An object in a body. `null` means the default, and a value is never read as another type."""
 
     model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_allow_null)
+    harmless: ClassVar[frozenset[str]] = HARMLESS
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     @model_validator(mode="before")
     @classmethod
@@ -73,11 +79,11 @@ class Fields(BaseModel):
         }
 
     def unknown_fields(self) -> list[str]:
-        names = [name for name in self.model_extra or () if name not in HARMLESS]
+        names = [name for name in self.model_extra or () if name not in self.harmless]
         for outer, value in self.__dict__.items():
             if isinstance(value, Fields):
                 names += [f"{outer}.{name}" for name in value.unknown_fields()]
-        return [name for name in names if name not in UNSUPPORTED]
+        return [name for name in names if name not in self.unsupported]
 
 
 class StreamOptions(Fields):
@@ -128,6 +134,11 @@ class Body(Fields):
 
     model: str | None = None
 
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether translating it may compile one, which can take seconds."""
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _count_entries(cls, fields: Object) -> Object:
@@ -143,18 +154,14 @@ class Body(Fields):
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
+            if name in self.unsupported and value not in self.unsupported[name]:
                 raise RequestError(f"{name} is not supported here; leave it out", name)
         return self
 
 
-class Generation(Body):
-    """What completions and chat have in common."""
+class Sampling(Body):
+    """What every protocol takes for a request that generates."""
 
-    n: int = 1
-    best_of: int | None = None
-    max_tokens: Int32 | None = None
-    max_completion_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -172,6 +179,18 @@ class Generation(Body):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    stream: bool = False
+    priority: Int32 = 0
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+
+class Generation(Sampling):
+    """What completions and chat have in common."""
+
+    n: int = 1
+    best_of: int | None = None
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
     truncate_prompt_tokens: Int32 | None = None
     truncation_side: Literal["left", "right"] | None = None
     echo: bool = False
@@ -179,10 +198,7 @@ class Generation(Body):
     logprobs_mode: LogprobsMode | None = None
     return_tokens_as_token_ids: bool = False
     return_token_ids: bool = False
-    stream: bool = False
     stream_options: StreamOptions | None = None
-    priority: Int32 = 0
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     request_id: str | None = Field(None, max_length=256)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -191,6 +207,10 @@ class Generation(Body):
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.constraint_fields or getattr(self, "tools", None))
 
     @property
     def constraint_fields(self) -> list[str]:
@@ -287,3 +307,9 @@ class Tokenize(Conversation):
 class Detokenize(Body):
     tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]]
     skip_special_tokens: bool = False
+
+
+def unsupported_beside_chat(**own: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+    """For another protocol's body, where a field of chat's must not pass for an unknown one."""
+    chats = {name: (field.default,) for name, field in Chat.model_fields.items()}
+    return UNSUPPORTED | chats | own

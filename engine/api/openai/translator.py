@@ -1,19 +1,20 @@
 """Translates checked bodies into engine requests. It blocks: it tokenizes and compiles grammars."""
 
-import json
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from engine.api import limits
+from engine.api.call import Call
+from engine.api.conversation import Turn, renaming
 from engine.api.limits import check_limit
 from engine.api.openai.fitting import overlong_ending, shortened
 from engine.api.openai.footprint import Repeats, check_cursors
+from engine.api.openai.rendering import effort_variables, render
 from engine.api.openai.replies import ChatReply, CompletionReply
 from engine.api.openai.schemas import (
     Chat,
@@ -25,19 +26,37 @@ from engine.api.openai.schemas import (
 )
 from engine.api.openai.scores import Echo
 from engine.config import EngineConfig
-from engine.errors import RequestError
+from engine.errors import ContextError, RequestError
 from engine.frontend.intake import Intake
 from engine.params import SamplingParams
 from engine.protocol.messages import Request
 from engine.text.chat import content_text
 from engine.text.tokenizer import Tokenizer
 
+G = TypeVar("G", bound=Generation)
+R = TypeVar("R")
+
 # The sampling fields that a body carries under the same name and in the same form.
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generation.model_fields} - {
     "logit_bias",
     "structured_outputs",
 }
-_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
+
+
+def blaming(translate: Callable[[Any, G, Call], R]) -> Callable[[Any, G, Call], R]:
+    """Makes an error name the field that the client used."""
+
+    def blamed(self: Any, body: G, call: Call) -> R:
+        lengths = ("max_completion_tokens", "max_tokens", "min_tokens")
+        names = {
+            "structured_outputs": next(iter(body.constraint_fields), "structured_outputs"),
+            "prompt": "messages" if isinstance(body, Chat) else "prompt",
+            "max_tokens": next((n for n in lengths if n in body.model_fields_set), "max_tokens"),
+        }
+        with renaming(names):
+            return translate(self, body, call)
+
+    return blamed
 
 
 class Translator:
@@ -46,11 +65,13 @@ class Translator:
     def __init__(self, config: EngineConfig, intake: Intake) -> None:
         self._config = config
         self._intake = intake
+        self.max_model_len = intake.max_model_len
         self._ids = list(range(intake.info.setup.spec.vocab_size))
         if intake.tokenizer:  # Built now, so that no request waits for them.
             _ = intake.replies, intake.tokenizer.token_texts
 
-    def completion(self, body: Completion, id: str) -> CompletionReply:
+    @blaming
+    def completion(self, body: Completion, call: Call) -> CompletionReply:
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if is_one else body.prompt
         self._check_logprobs("logprobs", body.logprobs)
@@ -82,51 +103,66 @@ class Translator:
         echoes = list(map(partial(self._echo, body), prompts, requests)) if body.echo else []
         repeats = repeats._replace(echo_bytes=body.n * sum(echo.size for echo in echoes))
         repeats.check()
+        id = body.request_id or call.id
         return CompletionReply(
             body, requests, self._intake.tokenizer, id, self._config.name, repeats, echoes
         )
 
-    def chat(self, body: Chat, id: str) -> ChatReply:
+    @blaming
+    def chat(self, body: Chat, call: Call) -> ChatReply:
+        request, plan, tokenizer, name = self.turn(body)
+        echo = Echo(_begun(body).encode() if body.echo else b"")
+        prompt_k = request.params.prompt_logprobs
+        scores = 0 if prompt_k is None else len(request.prompt) * (1 + prompt_k)
+        repeats = Repeats(entries=scores, scores=scores, echo_bytes=body.n * echo.size)
+        repeats.check()
+        id = body.request_id or call.id
+        return ChatReply(body, request, tokenizer, id, name, repeats, plan, echo)
+
+    def turn(self, body: Chat, at_most: int | None = None) -> Turn:
+        """Unlike `max_tokens`, a length of `at_most` gives way to the end of the context."""
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
-        # The template is spared the rest of a conversation whose last turns alone are too long.
-        ending = overlong_ending(body.messages, self._intake.max_model_len)
-        if ending and body.truncate_prompt_tokens is None:
-            shortened(
-                self._render(body.model_copy(update={"messages": ending})), body, self._intake
-            )
-        prompt = self._render(body)
-        last = body.messages[-1]
-        begun = content_text(last.content) if last.role == "assistant" else ""
+        prompt = self._prompt(body)
         plan = self._intake.replies.plan(
             prompt,
             body.tools,
             body.tool_choice,
             body.parallel_tool_calls,
             body.constraint(),
-            continued=begun if body.continue_final_message else "",
+            continued=_begun(body) if body.continue_final_message else "",
             stop_ids=body.stop_token_ids or (),
         )
-        params = self._params(
-            body,
-            logprobs=k,
-            prompt_logprobs=k
-            if body.echo and body.prompt_logprobs is None
-            else body.prompt_logprobs,
-        )
+        prompt_k = k if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
+        length = {} if at_most is None else {"max_tokens": None}
+        params = self._params(body, logprobs=k, prompt_logprobs=prompt_k, **length)
         check_cursors(plan.grammar, body.n)
         request = self._request(body, prompt, params, plan=plan)
-        echo = Echo(begun.encode() if body.echo else b"")
-        prompt_k = params.prompt_logprobs
-        scores = 0 if prompt_k is None else len(request.prompt) * (1 + prompt_k)
-        repeats = Repeats(entries=scores, scores=scores, echo_bytes=body.n * echo.size)
-        repeats.check()
-        name = self._config.name
-        return ChatReply(body, request, self._tokenizer(), id, name, repeats, plan, echo)
+        if at_most is not None:
+            params = replace(request.params, max_tokens=min(at_most, request.max_tokens))
+            request = replace(request, params=params, max_tokens=params.max_tokens or 0)
+        return Turn(request, plan, self._tokenizer(), self._config.name)
 
-    def tokenize(self, body: Tokenize) -> bytes:
+    def count(self, body: Chat) -> int:
+        """The tokens of its prompt, whether or not they fit the context."""
+        text = self._render(body)
+        check_limit("prompt", "characters", len(text), limits.MAX_TOKENIZE_CHARACTERS)
+        return sum(map(len, self._tokenizer().encode_in_parts(text, add_special_tokens=False)))
+
+    def fits(self, body: Chat, tokens: int) -> bool:
+        """Whether its prompt has at most so many."""
+        try:
+            text = shortened(self._prompt(body), body, self._intake)
+        except ContextError:
+            return False
+        return len(self._tokenizer().encode(text, add_special_tokens=False)) <= tokens
+
+    def takes_effort(self, effort: str) -> bool:
+        return effort_variables(effort, self._tokenizer().chat_template or "") is not None
+
+    def tokenize(self, body: Tokenize, call: Call) -> bytes:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("send either prompt or messages", "prompt")
         text = self._render(body) if body.prompt is None else body.prompt
@@ -150,7 +186,7 @@ class Translator:
             reply | (spelt if body.return_token_strs else dict.fromkeys(spelt))
         )
 
-    def detokenize(self, body: Detokenize) -> bytes:
+    def detokenize(self, body: Detokenize, call: Call) -> bytes:
         tokenizer = self._tokenizer()
         size = max(tokenizer.size, self._intake.info.setup.spec.vocab_size)
         if (largest := max(body.tokens, default=0)) >= size:
@@ -169,23 +205,17 @@ class Translator:
             prompt.encode(), array("i", tokenizer.token_starts(prompt, body.add_special_tokens))
         )
 
+    def _prompt(self, body: Chat) -> str:
+        """Spares the template the rest of a conversation whose last turns alone are too long."""
+        ending = overlong_ending(body.messages, self.max_model_len)
+        if ending and body.truncate_prompt_tokens is None:
+            shortened(
+                self._render(body.model_copy(update={"messages": ending})), body, self._intake
+            )
+        return self._render(body)
+
     def _render(self, body: Conversation) -> str:
-        tokenizer = self._tokenizer()
-        _check_arguments(body)
-        messages = [
-            message.model_dump(exclude_none=True) | {"content": content_text(message.content)}
-            for message in body.messages
-        ]
-        is_open = body.add_generation_prompt
-        prompt = tokenizer.render_chat(
-            self._intake.replies.prepare(messages, body.tools, body.tool_choice),
-            tools=body.tools,
-            add_generation_prompt=not body.continue_final_message if is_open is None else is_open,
-            continue_final_message=body.continue_final_message,
-            chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
-        )
-        _check_own_roles(messages, prompt)
-        return prompt
+        return render(body, self._tokenizer(), self._intake.replies)
 
     def _params(self, body: Generation, **settings: Any) -> SamplingParams:
         """The model's defaults, then what the body gives, then `settings`."""
@@ -231,56 +261,6 @@ def _items(values: list[Any]) -> list[msgspec.Raw]:
     return [msgspec.Raw(msgspec.json.encode(values)[1:-1])] if values else []
 
 
-def _check_arguments(body: Conversation) -> None:
-    """A past call's arguments are JSON inside a string, where the body's limits don't see it."""
-    values = 0
-    for message in body.messages:
-        for call in message.tool_calls or ():
-            function = call.get("function")
-            if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
-                values += sum(map(text.count, "[{,"))
-    what = "brackets and commas in the arguments of its tool calls"
-    check_limit("messages", what, values, limits.MAX_JSON_VALUES)
-
-
-def _check_own_roles(messages: list[dict[str, Any]], prompt: str) -> None:
-    """Many templates leave out a message whose role they don't know, and say nothing."""
-    lasts = {message["role"]: message for message in messages if message["content"].strip()}
-    roles = sorted(lasts.keys() - _USUAL_ROLES)
-    check_limit("messages", "roles of its own", len(roles), limits.MAX_OWN_ROLES)
-    for role in roles:
-        text = lasts[role]["content"].strip()
-        if text not in prompt and json.dumps(text, ensure_ascii=False)[1:-1] not in prompt:
-            message = f"this model's chat template leaves out messages with the role {role!a}"
-            raise RequestError(message, "messages")
-
-
-def _template_variables(body: Conversation, template: str) -> dict[str, Any]:
-    """Fields that only a template can honour are refused if it doesn't read them."""
-    variables: dict[str, Any] = {}
-    for name in ("documents", "reasoning_effort"):
-        if not (value := getattr(body, name)):
-            continue
-        if name in template:
-            variables[name] = value
-        elif name == "reasoning_effort" and "enable_thinking" in template:
-            variables["enable_thinking"] = value != "none"
-        elif value != "none" or "<think>" in template:
-            raise RequestError(f"this model's chat template has no use for {name}", name)
-    return variables | (body.chat_template_kwargs or {})
-
-
-@contextmanager
-def blaming(body: Generation) -> Iterator[None]:
-    """Makes an error name the field that the client used."""
-    try:
-        yield
-    except RequestError as error:
-        if error.param == "structured_outputs" and body.constraint_fields:
-            error.param = body.constraint_fields[0]
-        elif error.param == "prompt" and isinstance(body, Chat):
-            error.param = "messages"
-        elif error.param == "max_tokens":
-            lengths = ("max_completion_tokens", "max_tokens", "min_tokens")
-            error.param = next((n for n in lengths if n in body.model_fields_set), error.param)
-        raise
+def _begun(body: Chat) -> str:
+    last = body.messages[-1]
+    return content_text(last.content) if last.role == "assistant" else ""

@@ -62,7 +62,7 @@ def convolve(
         back = tl.arange(0, REACH_UP)[:, None]
         kept = (back < reach) & is_channel
         for stop in range(first_stop, tl.where(start == first, end_stop, first_stop)):
-            until, state = read_stop(stops_ptr, stop)
+            _, until, state = read_stop(stops_ptr, stop)
             tail = _inputs(
                 x_ptr, x_stride, until - reach + back, kept, first, source,
                 pool_ptr, pages_ptr, pool_pages, first_row, PLANES, TOGETHER, STATE_PAGES,

@@ -40,12 +40,12 @@ def step(
     rate = tl.exp(tl.load(log_rates_ptr + head))
     bias = tl.load(step_bias_ptr + head)
     for run in range(tl.program_id(1), tl.load(runs_ptr), tl.num_programs(1)):
-        start, source, first_stop, end_stop = read_run(runs_ptr, run)
+        _, source, first_stop, end_stop = read_run(runs_ptr, run)
         old = locate(source, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
         # No kernel of this step has written it, so it loads while the one before still runs.
         matrix = tl.load(old + column, if_any(source, inside), 0.0)
         for stop in range(first_stop, end_stop):
-            until, state = read_stop(stops_ptr, stop)
+            start, until, state = read_stop(stops_ptr, stop)
             new = locate(state, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
             await_inputs(OVERLAP)
             for each in range(start, until):
@@ -73,7 +73,6 @@ def step(
                     out_ptr + token * (HEADS * VALUE_DIM) + value_at, result, value < VALUE_DIM
                 )
             tl.store(new + column, matrix, if_any(state, inside))
-            start = until
     await_inputs(OVERLAP)
 
 
@@ -142,7 +141,8 @@ def scan(
     pool_ptr, pages_ptr, pool_pages, first_row,
     PLANES: tl.constexpr, TOGETHER: tl.constexpr, STATE_PAGES: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEY_UP: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    KEY_UP: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Tokens are columns here, so that each product's left side is already in registers."""
     head, value = _head_and_values(VALUE_DIM, ROWS)
@@ -160,12 +160,12 @@ def scan(
     narrow: tl.constexpr = qkv_ptr.dtype.element_ty
     await_inputs(OVERLAP)
     for run in range(tl.program_id(1), tl.load(runs_ptr), tl.num_programs(1)):
-        start, source, first_stop, end_stop = read_run(runs_ptr, run)
+        _, source, first_stop, end_stop = read_run(runs_ptr, run)
         old = locate(source, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
         matrix = tl.load(old + column, if_any(source, inside), 0.0)
         for stop in range(first_stop, end_stop):
-            until, state = read_stop(stops_ptr, stop)
-            for first in range(start, until, CHUNK):
+            start, until, state = read_stop(stops_ptr, stop)
+            for first in tl.range(start, until, CHUNK, num_stages=STAGES):
                 live = place < until - first
                 present = live[:, None] & (dim < KEY_DIM)
                 is_value = live[None, :] & (value < VALUE_DIM)[:, None]
@@ -198,7 +198,6 @@ def scan(
                 tl.store(out_ptr + token * (HEADS * VALUE_DIM) + out_cells, result, is_value)
             new = locate(state, row, pool_ptr, pages_ptr, pool_pages, PLANES, TOGETHER, STATE_PAGES)
             tl.store(new + column, matrix, if_any(state, inside))
-            start = until
 
 
 @triton.jit

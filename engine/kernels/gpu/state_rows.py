@@ -14,7 +14,7 @@ from engine.protocol import spec
 
 ROW = tl.constexpr(spec.STATE_ROW)
 RUN = tl.constexpr(4)  # first token, source, first stop, end of its stops
-STOP = tl.constexpr(2)  # the token that it comes before, state
+STOP = tl.constexpr(3)  # first and end token since the stop before, state
 POOL_NUMBERS = ["pool_pages", "first_row"]  # They vary, and no kernel gains from knowing them.
 
 
@@ -50,4 +50,5 @@ def read_run(runs_ptr, run):
 
 @triton.jit
 def read_stop(stops_ptr, stop):
-    return tl.load(stops_ptr + stop * STOP), tl.load(stops_ptr + stop * STOP + 1)
+    stops_ptr += stop * STOP
+    return tl.load(stops_ptr), tl.load(stops_ptr + 1), tl.load(stops_ptr + 2)

@@ -33,10 +33,10 @@ class Tile(NamedTuple):
     warps: int
 
 
-STEP_TILE = Tile(rows=32, warps=4)
+STEP_TILE = Tile(rows=8, warps=1)
 SCAN_TILE = Tile(rows=64, warps=4)
 SHORT_SPAN_TILE = Tile(rows=1, warps=1)
-LONG_SPAN_TILE = Tile(rows=32, warps=4)
+LONG_SPAN_TILE = Tile(rows=16, warps=4)
 
 
 class Table(NamedTuple):
@@ -65,7 +65,9 @@ class TritonRecurrence:
     def plan(self, shape: Shape, runs: Runs, staging: Staging) -> None:
         owners = np.repeat(np.arange(len(runs.sources)), np.diff(runs.first_stops))
         stop_tokens = runs.first_tokens[owners] + runs.stop_offsets
-        stops = np.column_stack([stop_tokens, runs.stop_states])
+        starts = np.roll(stop_tokens, 1)
+        starts[runs.first_stops[:-1]] = runs.first_tokens
+        stops = np.column_stack([starts, stop_tokens, runs.stop_states])
         # A token has a snapshot and a target after it at most.
         self._stops = staging.put(stops, 2 * shape.tokens * STOP.value)
         entries = np.column_stack(
@@ -87,8 +89,6 @@ class TritonRecurrence:
             table = _stage(entries[longest_first], long_runs, MOST_SCANNERS, staging)
             most = long_runs + shape.tokens // SPAN_TOKENS
             spans = _stage(_spans(entries[is_long], counts[is_long]), most, MOST_TAKERS, staging)
-            starts = np.roll(stop_tokens, 1)
-            starts[runs.first_stops[:-1]] = runs.first_tokens
             _, *bounds = _cut(starts[is_long[owners]], stop_tokens[is_long[owners]], CHUNK)
             takers = min(long_runs + shape.tokens // CHUNK, MOST_TAKERS)
             chunks = _stage(np.column_stack(bounds), shape.tokens, takers, staging)
@@ -141,8 +141,9 @@ class TritonRecurrence:
             linear_attention.prepare[rule.heads, work.chunks.programs](
                 qkv, *prepared, work.chunks.entries, *controls, low, high, num_stages=1, **sizes
             )
+            stages = _scan_stages(qkv)
             linear_attention.scan[grid](
-                *common, *prepared, *pool, num_stages=_scan_stages(qkv), **options
+                *common, *prepared, *pool, STAGES=stages, num_stages=stages, **options
             )
         return out
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from engine.config import EngineConfig
     from engine.errors import EngineError, RequestError, StartupError
     from engine.llm import LLM
-    from engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
     from engine.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "ToolCall",
 ]
 
 

@@ -37,6 +37,9 @@ class EngineConfig:
     tokenizer: str | None = option(None, "A folder or Hub name for the tokenizer.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "The chat template's variables, where a request doesn't set them."
+    )
     tool_call_parser: str | None = option(
         None, "The format of tool calls (default: recognised from the chat template)."
     )

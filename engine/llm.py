@@ -13,6 +13,8 @@ from tqdm.auto import tqdm
 from engine.config import EngineConfig
 from engine.driver.loop import Driver
 from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.chat_reader import ChatReader
+from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
 from engine.frontend.intake import Intake
 from engine.frontend.launch import find_launcher
@@ -44,7 +46,9 @@ class LLM:
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Complete one prompt or several: strings, token ids or `{"prompt_token_ids": ids}`."""
-        return self._run(self._intake.requests(prompts, sampling_params), use_tqdm)
+        tokenizer = self._intake.tokenizer
+        requests = self._intake.requests(prompts, sampling_params)
+        return self._run([(r, Collector(r, text, tokenizer)) for text, r in requests], use_tqdm)
 
     def chat(
         self,
@@ -56,19 +60,29 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, a list of messages, or a list of conversations."""
-        requests = self._intake.chat_requests(
+        tokenizer = self._intake.need_tokenizer("messages")
+        requests = chat_requests(
+            self._intake,
             messages,
             sampling_params,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._run(requests, use_tqdm)
+        collected = [
+            (r, Collector(r, text, tokenizer, ChatReader(plan, r, tokenizer)))
+            for text, r, plan in requests
+        ]
+        return self._run(collected, use_tqdm)
 
     def update_weights(self, weights: Any) -> int:
         """Load a folder, a Hub name, or tensors by their checkpoint names; returns the version."""
@@ -105,15 +119,15 @@ class LLM:
         with self._driving() as driver:  # It is idle between calls.
             return driver.control(command)
 
-    def _run(self, requests: list[tuple[str | None, Request]], show: bool) -> list[RequestOutput]:
-        collectors = {r.id: Collector(r, text, self._intake.tokenizer) for text, r in requests}
+    def _run(self, requests: list[tuple[Request, Collector]], show: bool) -> list[RequestOutput]:
+        collectors = {request.id: collector for request, collector in requests}
         failure = None
         with (
             tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not show) as bar,
             _deferred_interrupt() as interrupted,
             self._driving() as driver,
         ):
-            for _, request in requests:
+            for request, _ in requests:
                 driver.add(request)
             while True:
                 for delta in driver.turn():

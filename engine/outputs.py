@@ -40,6 +40,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None  # "stop" or "length"; None while it is still running.
     stop_reason: str | int | None = None  # The user's stop string or id that ended it.
+    # From `chat` alone: the parts of `text`.
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 @dataclass

@@ -75,6 +75,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode | UnsetMode = UNSET_MODE
     structured_outputs: Any = None  # StructuredOutputsParams, a Pydantic model or an outlines type.
+    thinking_token_budget: int | None = None  # Thinking is closed after so many tokens.
     logits_processors: Sequence[LogitsProcessor] | None = None
 
     def __post_init__(self) -> None:
@@ -90,6 +91,7 @@ class SamplingParams:
             "detokenize",
         ):
             settle(name, bool(getattr(self, name)))
+        settle("thinking_token_budget", check_thinking_budget(self.thinking_token_budget))
         if self.stop is not None:
             settle("stop", _items("stop", [self.stop] if isinstance(self.stop, str) else self.stop))
         if self.stop_token_ids is not None:
@@ -154,6 +156,11 @@ _BOUNDS: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (int, 0),
 }
 _OPTIONAL = {"max_tokens", "seed", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
+
+
+def check_thinking_budget(tokens: Any) -> int | None:
+    """As in vLLM, -1 is no limit."""
+    return None if tokens in (None, -1) else _number("thinking_token_budget", tokens, int, 0)
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:

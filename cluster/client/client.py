@@ -27,6 +27,8 @@ TEMPLATE_OPTIONS = {
     "add_generation_prompt",
     "continue_final_message",
     "tools",
+    "tool_choice",
+    "parallel_tool_calls",
     "chat_template_kwargs",
 }
 

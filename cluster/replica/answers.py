@@ -11,9 +11,12 @@ from cluster.link.server import Emit
 from engine.api.call import Call, Tally
 from engine.api.service import Service
 from engine.api.tenants import Keys
+from engine.chat.reply import ReplyPlan
+from engine.frontend.chat_reader import ChatReader
+from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
 from engine.frontend.journal import Journal, Opening
-from engine.outputs import RequestOutput
+from engine.outputs import CompletionOutput, RequestOutput
 from engine.protocol.messages import Request
 
 GATHER_S = 0.02  # A Python client fetches each output with a Ray call, so tokens go in bunches.
@@ -56,8 +59,10 @@ class Answers:
             call.write = None  # Breaks a cycle that would keep the journal until a collection.
 
     async def _complete(self, prompt: Prompt) -> RequestOutput:
-        text, request = await asyncio.to_thread(self._request, prompt)
-        collector = Collector(request, text, self._engine.intake.tokenizer)
+        text, request, plan = await asyncio.to_thread(self._request, prompt)
+        collector = Collector(
+            request, text, self._engine.intake.tokenizer, self._reader(plan, request)
+        )
         async with aclosing(self._engine.generate([request])) as bunches:
             async for deltas in bunches:
                 for delta in deltas:
@@ -66,13 +71,17 @@ class Answers:
 
     async def _stream(self, prompt: Prompt, journal: Journal, emit: Emit) -> None:
         """Each output holds only what is new."""
-        text, fresh = await asyncio.to_thread(self._request, prompt)
+        text, fresh, plan = await asyncio.to_thread(self._request, prompt)
         (request,) = journal.open(Opening([fresh])).requests
+        reader = self._reader(plan, request)
+        if reader is not None:  # Brings its parsers to where the last replica's were.
+            for delta in journal.delivered:
+                reader.add(delta, CompletionOutput(delta.choice, "", []))
         remaining = journal.remaining()
         unfinished = sum(len(rest.choices) for rest in remaining)
         async with aclosing(self._engine.generate(remaining)) as bunches:
             async for deltas in bunches:
-                collector = Collector(request, text, self._engine.intake.tokenizer)
+                collector = Collector(request, text, self._engine.intake.tokenizer, reader)
                 for delta in deltas:
                     collector.add(delta)
                     unfinished -= delta.finish_reason is not None
@@ -81,12 +90,19 @@ class Answers:
                 emit((collector.output, journal.take_entry()))
                 await asyncio.sleep(GATHER_S if unfinished else 0)
 
-    def _request(self, prompt: Prompt) -> tuple[str | None, Request]:
+    def _reader(self, plan: ReplyPlan | None, request: Request) -> ChatReader | None:
+        tokenizer = self._engine.intake.tokenizer
+        return ChatReader(plan, request, tokenizer) if plan and tokenizer else None
+
+    def _request(self, prompt: Prompt) -> tuple[str | None, Request, ReplyPlan | None]:
         intake = self._engine.intake
         options: Any = {"stream": prompt.stream}
+        plan = None
         if prompt.template_options is None:
-            (made,) = intake.requests([prompt.content], prompt.params, **options)
+            ((text, request),) = intake.requests([prompt.content], prompt.params, **options)
         else:
             options |= prompt.template_options
-            (made,) = intake.chat_requests([prompt.content], prompt.params, **options)
-        return made[0], replace(made[1], call=prompt.call)
+            ((text, request, plan),) = chat_requests(
+                intake, [prompt.content], prompt.params, **options
+            )
+        return text, replace(request, call=prompt.call), plan

@@ -22,7 +22,8 @@ class TokenSorter:
         self._tokenizer = turn.tokenizer
         self._writer = ScoreWriter(turn.tokenizer, as_ids=False)
         self._stop_ids = turn.request.stop_ids
-        self._skipped = turn.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        skipped = turn.tokenizer.special_ids - turn.request.kept_tokens
+        self._skipped = skipped if params.skip_special_tokens else frozenset()
         self._parser = turn.plan.parser()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._seen = 0

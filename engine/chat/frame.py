@@ -1,95 +1,104 @@
 """The llguidance Lark around a reply's constraints: thinking, free text and calls' framing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from engine.grammar.regex import Regex, literal
-from engine.text.reasoning import END_THINK, GAP, THINK, Thinking
-from engine.text.tool_calls import CallFormat
+from engine.chat.shape import ReplyShape, Start
+from engine.grammar.builder import ANYTHING, LarkBuilder
+from engine.grammar.regex import literal
+from engine.text.formats import ID, CallFormat
 
-_ANYTHING = "/(?s:.*)/"
 _JSON_LEXEMES = re.compile(r'("[^"]*"|: |, )')
 
 
 class Frame:
-    """Collects rules. Each method adds some, and returns an expression for what it describes.
+    """A reply's grammar. It refers to `@output`, and to tools' arguments as `@tool0` and so on.
 
-    Two facts shape them. The parser reads text, and can't tell a marker's control token from the
+    Two facts shape it. The parser reads text, and can't tell a marker's control token from the
     marker spelled out, so the grammar must take both for the marker. And llguidance's lexer is
     greedy and never goes back, so fixed text is cut where the alternatives beside it are.
     """
 
-    def __init__(self, control_ids: dict[str, int]) -> None:
-        self.used: set[str] = set()  # The markers that appear as control tokens.
-        self._ids = control_ids
-        self._rules: list[str] = []
-
-    def calls(self, form: CallFormat, names: Sequence[str], several: bool) -> str:
-        """Calls of `names`, whose arguments are the grammars `tool0`, `tool1` and so on."""
-        return self._calls(form, form.openings, names, several, like_json=True)
-
-    def text_or_calls(self, form: CallFormat, names: Sequence[str], several: bool) -> str:
-        """Free text, which gives way to calls once one opens. Without `names`, none can open."""
-        banned = [f"{_regex(THINK)} {_ANYTHING}"]
-        openings = form.openings
-        before = ""
-        if form.marker is None:
-            lead = form.header.partition(' "%s')[0]
-            banned += [f"{_regex(opening + lead)} {_ANYTHING}" for opening in openings]
-        elif names:
-            openings = tuple(opening.removeprefix(form.marker) for opening in openings)
-            before = self._until("TEXT", form.marker)
-        else:
-            banned.append(f"{_ANYTHING} {_regex(form.marker)} {_ANYTHING}")
-        self._rules.append(f"TEXT: {_ANYTHING}" + "".join(f" & ~({ban})" for ban in banned))
-        if not names:
-            return "TEXT?"
-        return f"TEXT? | {before} {self._calls(form, openings, names, several, like_json=False)}"
-
-    def reply(self, thinking: Thinking, answers: Sequence[str]) -> str:
-        """The whole grammar: thinking if there may be any, then one of `answers`."""
+    def __init__(
+        self, shape: ReplyShape, control_ids: Mapping[str, int], *, several: bool, output: bool
+    ) -> None:
+        """With `output`, a constrained answer may stand in place of calls."""
+        self._shape = shape
+        self._several = several
+        self._lark = LarkBuilder(control_ids)
+        thought = shape.thought
+        answer = self._messages(output) if thought.answers else self._answer(output)
         start = "answer"
-        if thinking is not Thinking.NEVER:
-            self._rules.append(f"THOUGHT: {_ANYTHING}")
-            start = f"{self._until('THOUGHT', END_THINK)} {literal(GAP)} answer"
-        if thinking is Thinking.MAYBE:
-            start = f"{self._text(THINK)} {start} | answer"
-        return "\n".join([f"start: {start}", f"answer: {' | '.join(answers)}", *self._rules])
+        if shape.start in (Start.THINKING, Start.MAY_THINK):
+            start = f"{self._until(ANYTHING, thought.closing)} {literal(thought.gap)} answer"
+        if shape.start is Start.MAY_THINK:
+            start = f"{self._lark.any_of(thought.openings)} {start} | answer"
+        self.lark = "\n".join([f"start: {start}", f"answer: {answer}", *self._lark.lines])
 
-    def _calls(
-        self,
-        form: CallFormat,
-        openings: Sequence[str],
-        names: Sequence[str],
-        several: bool,
-        like_json: bool,
-    ) -> str:
-        def call(leads: Sequence[str], like_json: bool) -> str:
-            options = (
-                f"{self._text(lead + form.header % name, like_json)} @tool{index}"
-                for lead in leads
-                for index, name in enumerate(names)
+    def _answer(self, output: bool) -> str:
+        shape = self._shape
+        form = shape.form
+        if not shape.free_text:
+            calls = (
+                [self._calls(form, form.openings, like_json=True)] if form and shape.tools else []
             )
-            return f"({' | '.join(options)}) {self._text(form.footer)}"
+            return " | ".join(["@output"] * output + calls)
+        starts = list(shape.thought.openings)
+        banned = []
+        if form and form.marker is None:
+            starts += [o + form.headers[0].partition(' "$name')[0] for o in form.openings]
+        elif form and form.marker and not shape.tools:
+            banned.append(f"({ANYTHING} {literal(form.marker)} {ANYTHING})")
+        # The space is one that SentencePiece drops from the start of a reply.
+        banned += [f'(" "? {literal(start)} {ANYTHING})' for start in starts]
+        text = self._lark.terminal(ANYTHING + "".join(f" & ~{ban}" for ban in banned))
+        if form is None or not shape.tools:
+            return f"{text}?"
+        if form.marker is None:
+            return f"{text}? | {self._calls(form, form.openings)}"
+        rests = [o.removeprefix(form.marker) for o in form.openings if o.startswith(form.marker)]
+        return f"{text}? | {self._until(text, form.marker)} {self._calls(form, rests)}"
+
+    def _messages(self, output: bool) -> str:
+        shape = self._shape
+        form = shape.form
+        opening = self._lark.any_of(shape.thought.answers)
+        first = "" if shape.start is Start.IN_TEXT else opening
+        calls = [self._calls(form, form.openings)] if form and shape.tools else []
+        ended = self._until(ANYTHING, shape.thought.closing)
+        if shape.free_text:
+            text = f"({self._lark.terminal(ANYTHING)}? | {ended} later)"
+            self._lark.lines.append(f"later: {' | '.join([f'{opening} {text}', *calls])}")
+            return "later" if first else text
+        if not first:
+            calls = [f"{self._lark.text(shape.thought.closing)} {call}" for call in calls]
+        return " | ".join([f"{first} @output"] * output + calls)
+
+    def _calls(self, form: CallFormat, openings: Sequence[str], like_json: bool = False) -> str:
+        lark = self._lark
+        id = f"/{ID}/"
+
+        def call(leads: Sequence[str], like_json: bool) -> str:
+            starts = [lead + header for lead in leads for header in form.headers]
+            cut = [_JSON_LEXEMES.split(start) if like_json else [start] for start in starts]
+            options = (
+                " ".join(lark.text(piece, name=literal(name), id=id) for piece in pieces if piece)
+                + f" @tool{index}"
+                for index, name in enumerate(self._shape.tools)
+                for pieces in cut
+            )
+            return f"({' | '.join(options)}) {lark.any_of(form.footers, id=id)}"
 
         first = call(openings, like_json and form.marker is None)
-        more = f"({self._text(form.separator)} {call([''], like_json=False)})*" if several else ""
-        return f"{first} {more} {self._text(form.closing)}"
+        more = ""
+        if self._several and form.separator is not None:
+            more = f"({call([form.separator], like_json=False)})*"
+        return f"{first} {more} {lark.any_of(form.closings)}"
 
     def _until(self, text: str, marker: str) -> str:
-        rule = f"{text.lower()}_and_marker"
-        self._rules.append(f"{rule}[lazy]: {text} {literal(marker)}")
-        return f"({rule} | {text}? {self._text(marker)})" if marker in self._ids else rule
-
-    def _text(self, text: str, like_json: bool = False) -> str:
-        """Fixed text, in which each marker is its control token if the tokenizer has one."""
-        pieces = re.split(f"({'|'.join(map(re.escape, self._ids)) or '(?!)'})", text)
-        self.used.update(pieces[1::2])
-        if like_json:
-            pieces = [lexeme for piece in pieces for lexeme in _JSON_LEXEMES.split(piece)]
-        spelled = [f"<[{self._ids[p]}]>" if p in self._ids else literal(p) for p in pieces if p]
-        return " ".join(spelled) or '""'
-
-
-def _regex(text: str) -> str:
-    return f"/{Regex(re.escape(text)).text}/"
+        """Text that ends with the first `marker`."""
+        rule = f"until{len(self._lark.lines)}"
+        self._lark.lines.append(f"{rule}[lazy]: {text} {literal(marker)}")
+        if not self._lark.has_control(marker):
+            return rule
+        return f"({rule} | {self._lark.terminal(text)}? {self._lark.text(marker)})"

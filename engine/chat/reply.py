@@ -1,85 +1,47 @@
-"""A chat reply's shape (thinking, then an answer or tool calls): its grammar and its parser."""
+"""Plans a chat reply (thinking, then an answer or tool calls): its grammar and its parser."""
 
-import functools
 import json
-import random
-import string
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jinja2
-
-from engine.chat.events import Arguments, CallStart, Event, Text, Thought
 from engine.chat.frame import Frame
-from engine.chat.tools import read_tools
+from engine.chat.parser import ReplyParser
+from engine.chat.shape import ReplyShape, Start, ToolShape, find_start
+from engine.chat.tools import name_of, read_tools
 from engine.errors import RequestError, StartupError
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.constraint import read_constraint
+from engine.grammar.constraint import Calls, Constraint, read_constraint
 from engine.grammar.vocabulary import control_tokens
-from engine.text.reasoning import END_THINK, THINK, ReasoningReader, Thinking
+from engine.params import check_thinking_budget
+from engine.protocol.messages import ThoughtBudget
+from engine.text import history
+from engine.text.chat import plain_conversation
+from engine.text.dialect import Dialect
+from engine.text.formats import ALIASES, ALL_TEXTS, FORMATS, CallFormat, texts_of
 from engine.text.tokenizer import Tokenizer
-from engine.text.tool_calls import (
-    FORMATS,
-    MARKERS,
-    CallFormat,
-    CallReader,
-    describe_tools,
-    recognise_format,
-)
+
+_THINKS = (Start.MAY_THINK, Start.THINKING)
 
 
-class ReplyParser:
-    """Turns one choice's text into events. However the text is cut, they join the same."""
-
-    def __init__(self, thinking: Thinking, calls: CallReader | None, key: str) -> None:
-        self._reasoning = ReasoningReader(thinking)
-        self._calls = calls
-        self._ids = random.Random(key)
-
-    def push(self, text: str, last: bool = False) -> list[Event]:
-        """The events that `text` completes, maybe none. `last` releases what is held back."""
-        thought, content = self._reasoning.push(text, last)
-        calls: list[dict[str, Any]] = []
-        if self._calls:
-            content, calls = self._calls.push(content, last)
-        events: list[Event] = [Thought(thought)] if thought else []
-        if content:
-            events.append(Text(content))
-        for call in calls:
-            if "id" in call:
-                prefix, length = ("call_", 24) if "_" in call["id"] else ("", 9)
-                letters = self._ids.choices(string.ascii_letters + string.digits, k=length)
-                events.append(CallStart(prefix + "".join(letters), call["function"]["name"]))
-            if arguments := call["function"]["arguments"]:
-                events.append(Arguments(arguments))
-        return events
-
-    def finish_reason(self, reason: str) -> str:
-        """The engine's reason, or "tool_calls" for a clean stop after whole calls."""
-        called = self._calls is not None and self._calls.has_whole_calls
-        return "tool_calls" if reason == "stop" and called else reason
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplyPlan:
     """How to run one chat request, and how to read each of its choices."""
 
+    shape: ReplyShape
     grammar: str | None
-    keep_special_tokens: bool  # The parser needs markers that decoding would drop.
-    thinking: Thinking
-    form: CallFormat | None = None
-    names: tuple[str, ...] = ()  # The tools that may be called.
-    free_text: bool = True  # Any text may come before the calls.
-    unenforced: tuple[str, ...] = ()
+    kept_tokens: frozenset[int]  # Markers that the parser needs, and that decoding would drop.
+    thought_budget: ThoughtBudget | None
+    unenforced: tuple[str, ...]  # Each as "tool: keyword".
+
+    @property
+    def opens_text(self) -> bool:
+        """Whether the first word loses the space that SentencePiece writes before it."""
+        return self.shape.free_text and self.shape.start is not Start.IN_TEXT
 
     def parser(self, key: str = "") -> ReplyParser:
         """A parser for one choice. `key` decides the calls' ids, so a replay has the same."""
-        if self.form is None or not self.names:
-            return ReplyParser(self.thinking, None, key)
-        calls = CallReader(self.form, self.names, after_text=self.free_text)
-        return ReplyParser(self.thinking, calls, key)
+        return ReplyParser(self.shape, key)
 
 
 class ReplyPlanner:
@@ -88,15 +50,15 @@ class ReplyPlanner:
     def __init__(
         self, tokenizer: Tokenizer, grammars: GrammarCompiler, tool_call_parser: str | None = None
     ) -> None:
-        if tool_call_parser is not None and tool_call_parser not in FORMATS:
+        if tool_call_parser not in (None, *FORMATS, *ALIASES):
             raise StartupError(
                 f"tool_call_parser must be one of {', '.join(FORMATS)}; got {tool_call_parser!r}"
             )
         self._tokenizer = tokenizer
         self._grammars = grammars
-        self._parser = tool_call_parser
+        self._parser = tool_call_parser and ALIASES.get(tool_call_parser, tool_call_parser)
         controls = control_tokens(json.loads(tokenizer.json))
-        self._markers = {m: controls[m] for m in MARKERS if m in controls}
+        self._controls = {text: token for text, token in controls.items() if text in ALL_TEXTS}
 
     def prepare(
         self,
@@ -105,20 +67,22 @@ class ReplyPlanner:
         tool_choice: Any = None,
         chat_template: str | None = None,
     ) -> list[Any]:
-        """The messages to render. If the template has no tools, they are written in as text."""
-        template = chat_template or self._tokenizer.chat_template or ""
-        if _takes_tools(template):
-            return list(messages)
+        """The messages to render. What the template knows nothing of is written in as text."""
+        dialect = self._tokenizer.dialect(chat_template)
+        conversation = plain_conversation(messages)
+        if not tools and not any("tool_calls" in m or m["role"] == "tool" for m in conversation):
+            return conversation
+        form = self._call_format(dialect) or FORMATS["hermes"]
+        if dialect.tools_variable:
+            is_lost = dialect.ignores_calls
+            return history.with_calls_as_text(conversation, form) if is_lost else conversation
+        if not dialect.writes_calls:
+            conversation = history.with_calls_as_text(conversation, form)
+            conversation = history.with_results_as_text(conversation)
         callable_tools, _ = read_tools(tools, tool_choice)
-        shown = [tool for tool in tools or () if tool["function"]["name"] in callable_tools]
-        form = recognise_format(template, self._parser) or FORMATS["hermes"]
-        try:
-            return describe_tools(messages, shown, form)
-        except (AttributeError, KeyError, TypeError):
-            raise RequestError(
-                "each message needs a role and content, and each tool call a function with a name",
-                "messages",
-            ) from None
+        if shown := [history.as_function(t) for t in tools or () if name_of(t) in callable_tools]:
+            return history.with_tools_described(conversation, shown, form)
+        return conversation
 
     def plan(
         self,
@@ -130,71 +94,129 @@ class ReplyPlanner:
         *,
         continued: str = "",
         stop_ids: Sequence[int] = (),
+        thinking_token_budget: int | None = None,
+        chat_template: str | None = None,
+        start: Start | None = None,
     ) -> ReplyPlan:
         """The plan for a rendered `prompt`, which may end with a reply to be `continued`.
 
-        Blocks if there are tools or a constraint.
+        `start` overrides what the prompt says. Blocks if there are tools, a constraint or a budget.
         """
-        template = self._tokenizer.chat_template or ""
+        dialect = self._tokenizer.dialect(chat_template)
         arguments, choice = read_tools(tools, tool_choice)
-        form = recognise_format(template, self._parser) if tools else None
-        if arguments and form is None:
-            if choice == "auto" and _takes_tools(template):
-                raise RequestError(
-                    "this chat template's format of tool calls isn't known; start the model with "
-                    "tool_call_parser, or set tool_choice to 'required' or a name",
-                    "tool_choice",
-                )
-            form = FORMATS["hermes"]
         must_call = choice in ("required", "named")
         parts = {f"tool{index}": part for index, part in enumerate(arguments.values())}
         if structured_outputs is not None:
             parts["output"] = read_constraint(structured_outputs)
         free_text = not must_call and "output" not in parts
-        thinking = _thinking(prompt, continued, END_THINK in template or free_text)
-
-        frame = Frame(self._markers)
+        form = self._format_for(dialect, choice) if tools else None
+        thought = dialect.thought_format
+        texts = texts_of(thought, *([form] if form else []))
+        controls = {text: token for text, token in self._controls.items() if text in texts}
+        shape = ReplyShape(
+            thought=thought,
+            # A constraint leaves room for thinking only if the model is made for it.
+            start=start
+            or find_start(thought, prompt, continued, dialect.knows_thinking or free_text),
+            form=form,
+            tools={name: ToolShape(custom=part.kind != "json") for name, part in arguments.items()},
+            free_text=free_text,
+            markers=tuple(controls),
+        )
+        if shape.start is Start.BEFORE_GAP and not free_text:
+            shape = replace(shape, start=Start.BEFORE_ANSWER)
+        _check_names(shape)
+        budget = self._budget(shape, check_thinking_budget(thinking_token_budget))
         if parallel_tool_calls is None:
             # A model that was never taught to call tools repeats its call until it is cut off.
-            parallel_tool_calls = _takes_tools(template)
-        names = tuple(arguments)
-        several = parallel_tool_calls and choice != "named"
-        answers = ["@output"] if "output" in parts and not must_call else []
-        if form and free_text:
-            answers.append(frame.text_or_calls(form, names, several))
-        elif form and names:
-            answers.append(frame.calls(form, names, several))
+            parallel_tool_calls = bool(dialect.tools_variable or dialect.writes_calls)
         grammar = None
-        if answers == ["@output"] and thinking is Thinking.NEVER:
-            grammar = self._grammars.combine(parts)
-        elif answers:
-            grammar = self._grammars.combine(parts, frame.reply(thinking, answers))
-        for marker in frame.used:
-            if self._markers[marker] in stop_ids:
-                raise RequestError(
-                    f"stop_token_ids holds {marker}, which this reply's format needs; leave it "
-                    "out, or give it in stop",
-                    "stop_token_ids",
-                )
-        used = frame.used | ({THINK, END_THINK} if thinking is not Thinking.NEVER else set())
-        special = self._tokenizer.special_ids
-        keep = any(self._markers.get(marker) in special for marker in used)
-        return ReplyPlan(grammar, keep, thinking, form, names, free_text)
+        unenforced = []
+        if parts or form or budget:
+            several = parallel_tool_calls and choice != "named"
+            frame = _frame(shape, controls, several, output="output" in parts and not must_call)
+            calls = Calls(form.notation, controls) if form else None
+            translation = self._grammars.combine(_as_calls(parts, calls), frame)
+            grammar = translation.grammar
+            shapes = {}
+            for name, part in zip(arguments, parts, strict=False):
+                shapes[name] = replace(shape.tools[name], types=translation.types.get(part, {}))
+                unenforced += [f"{name}: {word}" for word in translation.unenforced.get(part, ())]
+            shape = replace(shape, tools=shapes)
+            _check_stop_ids(stop_ids, controls, grammar)
+        else:  # Nothing holds the model to its template's gap.
+            shape = replace(shape, thought=replace(thought, gap=thought.gap and "\n\n"))
+        is_parsed = form or thought.answers or shape.start in _THINKS
+        return ReplyPlan(
+            shape=shape,
+            grammar=grammar,
+            kept_tokens=self._tokenizer.special_ids.intersection(
+                controls.values() if is_parsed else ()
+            ),
+            thought_budget=budget,
+            unenforced=tuple(unenforced),
+        )
+
+    def plan_completion(self, prompt: str, structured_outputs: Any, budget: int) -> ReplyPlan:
+        """For a plain prompt with a thinking budget. The prompt may hold some thinking already."""
+        thought = self._tokenizer.dialect().thought_format
+        is_thinking = prompt.rfind(thought.openings[0]) > prompt.rfind(thought.closing)
+        start = Start.THINKING if is_thinking else None
+        return self.plan(
+            prompt, structured_outputs=structured_outputs, thinking_token_budget=budget, start=start
+        )
+
+    def _call_format(self, dialect: Dialect) -> CallFormat | None:
+        if self._parser == "mistral" and "[ARGS]" in dialect.template:
+            return FORMATS["mistral_args"]  # vLLM has one name for both.
+        return FORMATS[self._parser] if self._parser else dialect.call_format
+
+    def _format_for(self, dialect: Dialect, choice: str) -> CallFormat:
+        form = self._call_format(dialect)
+        if form is None and choice == "auto" and dialect.tools_variable:
+            raise RequestError(
+                "this chat template's format of tool calls isn't known; start the model with "
+                "tool_call_parser, or set tool_choice to 'required' or a name",
+                "tool_choice",
+            )
+        return form or FORMATS["hermes"]
+
+    def _budget(self, shape: ReplyShape, tokens: int | None) -> ThoughtBudget | None:
+        if tokens is None or shape.start not in _THINKS:
+            return None
+        thought = shape.thought
+        openings = thought.openings if shape.start is Start.MAY_THINK else ()
+        closing_ids = self._tokenizer.encode(thought.closing, add_special_tokens=False)
+        return ThoughtBudget(tokens, openings, thought.closing, tuple(closing_ids))
 
 
-def _thinking(prompt: str, continued: str, may_think: bool) -> Thinking:
-    """A constraint leaves room for thinking only if the model is made for it."""
-    end = prompt[-64:].rstrip()
-    if end.endswith(THINK) or (continued.lstrip().startswith(THINK) and END_THINK not in continued):
-        return Thinking.OPENED
-    return Thinking.MAYBE if may_think and not end.endswith(END_THINK) else Thinking.NEVER
+def _frame(shape: ReplyShape, controls: dict[str, int], several: bool, output: bool) -> str | None:
+    """None if the constraint is the whole reply."""
+    is_plain = shape.start not in _THINKS and not shape.thought.answers
+    if output and is_plain and not shape.tools:
+        return None
+    return Frame(shape, controls, several=several, output=output).lark
 
 
-@functools.lru_cache(maxsize=8)
-def _takes_tools(template: str) -> bool:
-    """Whether it reads the variable. Phi-4-mini's has only a message's key of that name."""
-    try:
-        words = [(kind, text) for _, kind, text in jinja2.Environment().lex(template)]
-    except jinja2.TemplateSyntaxError:
-        return False  # Rendering reports it.
-    return any(word == ("name", "tools") and before != "." for (_, before), word in pairwise(words))
+def _as_calls(parts: dict[str, Constraint], calls: Calls | None) -> dict[str, Constraint]:
+    return {name: p if name == "output" else p._replace(calls=calls) for name, p in parts.items()}
+
+
+def _check_names(shape: ReplyShape) -> None:
+    """Muse addresses a message to a tool as it does to `user` and `self`."""
+    if shape.form is None or not shape.thought.answers:
+        return
+    for name in shape.tools:
+        header = shape.form.headers[0].replace("$name", name)
+        if header.startswith((*shape.thought.openings, *shape.thought.answers)):
+            raise RequestError(f"this model's format can't call a tool named {name}", "tools")
+
+
+def _check_stop_ids(stop_ids: Sequence[int], controls: dict[str, int], grammar: str) -> None:
+    for marker, token in controls.items():
+        if token in stop_ids and f"<[{token}]>" in grammar:
+            raise RequestError(
+                f"stop_token_ids holds {marker}, which this reply's format needs; leave it "
+                "out, or give it in stop",
+                "stop_token_ids",
+            )

@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from engine.grammar.constraint import Constraint, schema_constraint
 from engine.grammar.limits import MAX_TOOLS
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+NAME = r"[\w.:/-]{1,128}"
 _NO_ARGUMENTS = {"additionalProperties": False}
 
 
@@ -18,43 +18,62 @@ def read_tools(tools: Sequence[Any] | None, tool_choice: Any) -> tuple[dict[str,
         raise RequestError(f"a request may have {MAX_TOOLS} tools at most", "tools")
     arguments: dict[str, Constraint] = {}
     for tool in tools or ():
-        name = _name_of(tool)
-        if name is None or not _NAME.fullmatch(name):
+        name = name_of(tool)
+        if name is None or not re.fullmatch(NAME, name):
             raise RequestError(
-                "each tool must be a function whose name is 1 to 128 letters, digits or "
-                f"characters of '_-.:/'; got {name or tool!r:.80}",
+                "each tool must be a function or a custom tool, whose name is 1 to 128 letters, "
+                f"digits or characters of '_-.:/'; got {name or tool!r:.80}",
                 "tools",
             )
         if name in arguments:
             raise RequestError(f"two tools are named {name}", "tools")
-        arguments[name] = _arguments(name, tool["function"].get("parameters"))
+        is_custom = tool.get("type") == "custom"
+        arguments[name] = _input(tool["custom"]) if is_custom else _arguments(tool["function"])
     if tool_choice == "none" or (tool_choice in (None, "auto") and not arguments):
         return {}, "none"
     if tool_choice in (None, "auto", "required"):
         if not arguments:
             raise RequestError("tool_choice 'required' needs tools", "tool_choice")
         return arguments, tool_choice or "auto"
-    if (name := _name_of(tool_choice)) not in arguments:
+    if (name := name_of(tool_choice)) not in arguments:
         raise RequestError(
-            "tool_choice must be 'none', 'auto', 'required' or a function among the tools; "
+            "tool_choice must be 'none', 'auto', 'required' or one of the tools; "
             f"got {name or tool_choice!r:.80}",
             "tool_choice",
         )
     return {name: arguments[name]}, "named"
 
 
-def _name_of(tool: Any) -> str | None:
+def name_of(tool: Any) -> str | None:
     match tool:
         case {"function": {"name": str(name)}} if tool.get("type", "function") == "function":
+            return name
+        case {"type": "custom", "custom": {"name": str(name)}}:
             return name
     return None
 
 
-def _arguments(name: str, parameters: Any) -> Constraint:
-    subject = f"the schema of the tool {name}"
-    schema = parameters or _NO_ARGUMENTS
+def _arguments(function: dict[str, Any]) -> Constraint:
+    subject = f"the schema of the tool {function['name']}"
+    schema = function.get("parameters") or _NO_ARGUMENTS
     types = schema.get("type", "object") if isinstance(schema, dict) else None
     if "object" not in (types if isinstance(types, list) else [types]):
         raise RequestError(f"{subject} must describe an object", "tools")
     constraint = schema_constraint(schema | {"type": "object"}, param="tools")
-    return constraint._replace(subject=subject)
+    return constraint._replace(subject=subject, lenient=not function.get("strict"))
+
+
+def _input(custom: dict[str, Any]) -> Constraint:
+    subject = f"the grammar of the tool {custom['name']}"
+    match custom.get("format"):
+        case None | {"type": "text"}:
+            return Constraint("regex", "(?s).*", param="tools", subject=subject)
+        case {"type": "grammar", "grammar": {"syntax": "regex", "definition": str(pattern)}}:
+            return Constraint("regex", pattern, param="tools", subject=subject)
+        case {"type": "grammar", "grammar": {"syntax": "lark", "definition": str(grammar)}}:
+            return Constraint("grammar", grammar, param="tools", subject=subject)
+    raise RequestError(
+        f"the format of the tool {custom['name']} must be of the type 'text', or of the type "
+        "'grammar' with a definition whose syntax is 'lark' or 'regex'",
+        "tools",
+    )

@@ -153,8 +153,13 @@ class Choice:
         if self._tokenizer is None:
             return None
         request = self._request
-        verbatim = self.cursor is not None
-        return TextStream(self._tokenizer, request.prompt, request.params, verbatim=verbatim)
+        return TextStream(
+            self._tokenizer,
+            [] if request.opens_text else request.prompt,
+            request.params,
+            verbatim=self.cursor is not None and not request.opens_text,
+            kept=request.kept_tokens,
+        )
 
     def _finish(self, reason: str, more: list[int]) -> None:
         self.finish_reason = reason

@@ -57,7 +57,7 @@ class CursorMaker:
     def _make(self, request: Request) -> dict[int, Cursor]:
         if self._compiler is None or request.grammar is None:
             raise GrammarError("this engine has no tokenizer")
-        grammar = self._compiler.compile(request.grammar, request.stop_ids)
+        grammar = self._compiler.compile(request.grammar, request.stop_ids, request.thought_budget)
         cursors = {}
         for choice, output in request.choices.items():
             cursors[choice] = grammar.cursor()

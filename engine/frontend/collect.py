@@ -2,13 +2,21 @@
 
 import numpy as np
 
+from engine.frontend.chat_reader import ChatReader
 from engine.outputs import CompletionOutput, Logprob, RequestOutput
 from engine.protocol.messages import Delta, Request, Scores
 from engine.text.tokenizer import Tokenizer
 
 
 class Collector:
-    def __init__(self, request: Request, prompt: str | None, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        prompt: str | None,
+        tokenizer: Tokenizer | None,
+        chat: ChatReader | None = None,
+    ) -> None:
+        self._chat = chat
         choices = [CompletionOutput(index, "", []) for index in range(request.params.n)]
         self.output = RequestOutput(request.id, prompt, request.prompt, choices, finished=False)
         self._tokenizer = tokenizer if request.params.detokenize else None
@@ -18,7 +26,10 @@ class Collector:
         delta.raise_error()
         output = self.output
         choice = self.output.outputs[delta.choice]
-        choice.text += delta.text
+        if self._chat is None:
+            choice.text += delta.text
+        else:
+            self._chat.add(delta, choice)
         choice.token_ids += delta.token_ids
         if delta.scores is not None:
             if choice.logprobs is None:

@@ -11,11 +11,11 @@ from typing import Any
 from engine.chat.reply import ReplyPlan, ReplyPlanner
 from engine.errors import ContextError, RequestError
 from engine.frontend.model_info import ModelInfo
-from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
+from engine.frontend.prompts import list_prompts, per_prompt
 from engine.grammar.compiler import GrammarCompiler
 from engine.params import Params, SamplingParams, UnsetMode
 from engine.protocol.messages import DEFAULT_TENANT, Request
-from engine.text.tokenizer import Tokenizer, read_template
+from engine.text.tokenizer import Tokenizer
 
 
 class Intake:
@@ -58,10 +58,6 @@ class Intake:
         With `clip`, an output that would pass the model's context ends there with "length".
         """
         self._check_params(params)
-        if plan is not None:
-            grammar = plan.grammar
-            if plan.keep_special_tokens:
-                params = replace(params, skip_special_tokens=False)
         tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
             room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
@@ -70,6 +66,15 @@ class Intake:
         if params.logprobs is not None and isinstance(params.logprobs_mode, UnsetMode):
             params = replace(params, logprobs_mode=self.info.config.logprobs_mode)
         max_tokens = self._output_length(len(tokens), params, clip)
+        budget = plan.thought_budget if plan else None
+        if plan is not None:
+            grammar = plan.grammar
+        elif params.thinking_token_budget is not None:
+            text = self.need_tokenizer("thinking_token_budget").decode(tokens)
+            limited = self.replies.plan_completion(
+                text, params.structured_outputs, params.thinking_token_budget
+            )
+            grammar, budget = limited.grammar, limited.thought_budget
         if params.structured_outputs is not None:
             grammar = grammar or self.grammars.translate(params.structured_outputs)
             params = replace(params, structured_outputs=None)
@@ -82,6 +87,9 @@ class Intake:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             stop_ids=eos_ids.union(params.stop_token_ids or ()),
             grammar=grammar,
+            thought_budget=budget,
+            kept_tokens=plan.kept_tokens if plan else frozenset(),
+            opens_text=plan is not None and plan.opens_text,
             stream=stream,
             priority=operator.index(priority),
             tenant=tenant,
@@ -112,22 +120,10 @@ class Intake:
                 prompt = prompt.get("prompt_token_ids", text)
             grammar = grammars.get(id(settings.structured_outputs))
             request = self.request(prompt, settings, grammar=grammar, **options | extra)
-            grammars[id(settings.structured_outputs)] = request.grammar
+            if settings.thinking_token_budget is None:
+                grammars[id(settings.structured_outputs)] = request.grammar
             made.append((text, request))
         return made
-
-    def chat_requests(
-        self, messages: Any, params: Params, *, stream: bool = False, **template_options: Any
-    ) -> list[tuple[str | None, Request]]:
-        """One conversation or several."""
-        tokenizer = self.need_tokenizer("messages")
-        conversations = list_conversations(messages)
-        template = read_template(template_options.get("chat_template"))
-        template_options["chat_template"] = template
-        if tools := template_options.get("tools"):
-            conversations = [self.replies.prepare(c, tools, None, template) for c in conversations]
-        prompts = [tokenizer.render_chat(each, **template_options) for each in conversations]
-        return self.requests(prompts, params, stream=stream, add_special_tokens=False)
 
     def need_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:

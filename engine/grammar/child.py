@@ -15,9 +15,12 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 from engine.errors import EngineError, RequestError
+from engine.grammar.constraint import Calls, Constraint, Translation
 from engine.grammar.limits import COMPILE_BYTES, COMPILE_SECONDS
+from engine.text.formats import Notation
 
 _MOST_CHILDREN = 8
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from engine.grammar.child import serve; serve()"
@@ -31,7 +34,7 @@ class Children:
         self._places = threading.Semaphore(_MOST_CHILDREN)
         weakref.finalize(self, _end, self._idle)
 
-    def translate(self, job: str, param: str) -> str:
+    def translate(self, job: str, param: str) -> Translation:
         """`ConstraintTranslator.translate` of the arguments in `job`, one line of JSON."""
         with self._places:
             child = self._take()
@@ -52,10 +55,10 @@ class Children:
             slow = child.returncode == -signal.SIGPROF
             cost = f"{COMPILE_SECONDS:g} s" if slow else "the memory allowed"
             raise RequestError(f"the constraint takes more than {cost} to compile", param)
-        grammar, refusal = json.loads(answer)
+        translation, refusal = json.loads(answer)
         if refusal:
             raise RequestError(*refusal)
-        return grammar
+        return Translation(*translation)
 
     def _take(self) -> subprocess.Popen[bytes]:
         with suppress(IndexError):
@@ -84,9 +87,16 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
             child.kill()
 
 
+def _read(part: Constraint) -> Constraint:
+    """JSON has left a list and a dict in place of its `calls`."""
+    if part.calls is None:
+        return part
+    notation, control_ids = cast(list[Any], part.calls)
+    return part._replace(calls=Calls(Notation(**notation), control_ids))
+
+
 def serve() -> None:
     """What a child runs: a line in, a line out."""
-    from engine.grammar.constraint import Constraint
     from engine.grammar.translate import ConstraintTranslator
 
     translator = ConstraintTranslator()
@@ -99,7 +109,7 @@ def serve() -> None:
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
         given, frame = json.loads(line)
-        parts = {name: Constraint(*part) for name, part in given.items()}
+        parts = {name: _read(Constraint(*part)) for name, part in given.items()}
         try:
             answer: list[object] = [translator.translate(parts, frame), None]
         except RequestError as error:

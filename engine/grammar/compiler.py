@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
@@ -9,9 +10,10 @@ from llguidance import LLMatcher
 
 from engine.errors import GrammarError, RequestError
 from engine.grammar.child import Children
-from engine.grammar.constraint import Constraint, check_size, read_constraint
+from engine.grammar.constraint import Constraint, Translation, check_size, read_constraint
 from engine.grammar.cursor import Grammar
 from engine.grammar.vocabulary import Vocabulary
+from engine.protocol.messages import ThoughtBudget
 
 _CACHED = 128
 
@@ -29,9 +31,9 @@ class GrammarCompiler:
 
     def translate(self, structured_outputs: Any) -> str:
         """llguidance text for anything that `SamplingParams.structured_outputs` takes. Blocks."""
-        return self.combine({"output": read_constraint(structured_outputs)})
+        return self.combine({"output": read_constraint(structured_outputs)}).grammar
 
-    def combine(self, parts: dict[str, Constraint], frame: str | None = None) -> str:
+    def combine(self, parts: dict[str, Constraint], frame: str | None = None) -> Translation:
         """llguidance text for `frame`, llguidance Lark that refers to each part as `@name`."""
         param = next((part.param for part in parts.values()), "tools")
         try:
@@ -41,7 +43,7 @@ class GrammarCompiler:
             raise
         except (TypeError, ValueError) as error:
             raise RequestError(f"the constraint is not JSON data: {error}", param) from None
-        return self._translate(json.dumps([parts, frame]), param)
+        return self._translate(json.dumps([parts, frame], default=asdict), param)
 
     def warm(self) -> Vocabulary:
         """Build the token trie now, so that the first `compile` needn't."""
@@ -50,10 +52,12 @@ class GrammarCompiler:
                 self._vocabulary = Vocabulary(self._tokenizer_json, self._vocab_size)
             return self._vocabulary
 
-    def compile(self, grammar: str, stop_ids: frozenset[int]) -> Grammar:
+    def compile(
+        self, grammar: str, stop_ids: frozenset[int], budget: ThoughtBudget | None = None
+    ) -> Grammar:
         """The matcher of a translated grammar, for outputs that end on `stop_ids`. Blocks."""
         vocabulary = self.warm()
-        return Grammar(self._start(vocabulary, grammar), vocabulary, stop_ids)
+        return Grammar(self._start(vocabulary, grammar), vocabulary, stop_ids, budget)
 
 
 def _start(vocabulary: Vocabulary, grammar: str) -> LLMatcher:

@@ -7,8 +7,16 @@ from typing import Any, Literal, NamedTuple
 from engine.errors import RequestError
 from engine.grammar.limits import MAX_DEPTH, MAX_TEXT
 from engine.params import StructuredOutputsParams
+from engine.text.formats import Notation, ValueTypes
 
 PARAM = "structured_outputs"
+
+
+class Calls(NamedTuple):
+    """How a model writes the arguments of a call."""
+
+    notation: Notation
+    control_ids: dict[str, int]
 
 
 class Constraint(NamedTuple):
@@ -19,10 +27,22 @@ class Constraint(NamedTuple):
     whitespace_pattern: str | None = None
     param: str = PARAM
     subject: str | None = None  # What a refusal calls it, if its kind doesn't say enough.
+    calls: Calls | None = None  # If it is a tool's: a function's schema or a custom tool's grammar.
+    lenient: bool = False  # A schema's keywords that can't be enforced are left out and named.
+
+
+class Translation(NamedTuple):
+    """llguidance's text for some constraints, with notes on them by name."""
+
+    grammar: str
+    unenforced: dict[str, list[str]]
+    types: dict[str, ValueTypes]
 
 
 def read_constraint(given: Any) -> Constraint:
     """The constraint in anything that `SamplingParams.structured_outputs` takes."""
+    if isinstance(given, Constraint):
+        return given
     if isinstance(given, str | dict | list):
         raise RequestError(
             f"structured_outputs can't tell what a {type(given).__name__} stands for; "

@@ -10,13 +10,22 @@ from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from engine.errors import GrammarError
+from engine.grammar.thought_meter import ThoughtMeter
 from engine.grammar.vocabulary import Vocabulary
+from engine.protocol.messages import ThoughtBudget
 
 
 class Grammar:
     """A compiled grammar and the ids that end its outputs. Immutable, so sequences share it."""
 
-    def __init__(self, start: LLMatcher, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        start: LLMatcher,
+        vocabulary: Vocabulary,
+        stop_ids: frozenset[int],
+        budget: ThoughtBudget | None = None,
+    ) -> None:
+        self.budget = budget
         self._start = start
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
@@ -36,7 +45,16 @@ class Cursor:
     again for each mask.
     """
 
-    __slots__ = ("_forced", "_grammar", "_matcher", "_taken", "error", "is_finished", "next_forced")
+    __slots__ = (
+        "_forced",
+        "_grammar",
+        "_matcher",
+        "_meter",
+        "_taken",
+        "error",
+        "is_finished",
+        "next_forced",
+    )
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher, forced: list[int]) -> None:
         self._grammar = grammar
@@ -46,6 +64,8 @@ class Cursor:
         self.next_forced = forced[0] if forced else None  # If the next token is known to be.
         self.error: str | None = None  # Once set, the sequence must end with this error.
         self.is_finished = matcher.is_stopped()  # The output matches, and nothing may follow.
+        self._meter = ThoughtMeter(grammar.budget) if grammar.budget else None
+        self._keep_budget()
 
     @property
     def is_complete(self) -> bool:
@@ -78,9 +98,21 @@ class Cursor:
             self._skip_to(self._taken + 1 if is_on_run else len(self._forced))
         if not consumed:
             return self._fail()
+        if self._meter is not None:
+            self._meter.add(self._grammar.vocabulary.spell(token))
+            self._keep_budget()
         self.is_finished = self._matcher.is_stopped() or (
             not self._grammar.stop_ids and self._can_only_end()
         )
+
+    def _keep_budget(self) -> None:
+        """Force the end of thinking. In the middle of a character, that has to wait."""
+        budget = self._grammar.budget
+        if budget and self._meter and self._meter.is_spent and self.next_forced is None:
+            closing = list(budget.closing_ids)
+            if self._matcher.validate_tokens(closing) == len(closing):
+                self._forced = closing
+                self._skip_to(0)
 
     def _can_only_end(self) -> bool:
         """Some ends show only in the mask, which without stop ids would have no token to offer."""

@@ -7,6 +7,7 @@ doubles in cost with each optional item.
 
 import re
 from collections.abc import Callable
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from lark import Tree, load_grammar
@@ -15,6 +16,7 @@ from lark.lexer import Pattern, PatternStr, TerminalDef
 
 from engine.grammar.limits import MAX_PADDING
 from engine.grammar.regex import Regex, literal
+from engine.text.formats import json_text
 
 _LIBRARIES = ("common.lark", "python.lark", "unicode.lark")
 # How lark's own libraries, and those who copy them, say "up to a quote that is not escaped".
@@ -23,27 +25,50 @@ _STRING_BODY = re.compile(r"(?:\(\?!(?:\"\"|'')\))?" + re.escape(r".*?(?<!\\)(\\
 
 def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
     """The same language for llguidance; `matches_something` judges one terminal's definition."""
+    return "\n".join(_translate(text, matches_something, embedded=False, escaped=False)[1])
+
+
+def embedded_lark(
+    text: str, matches_something: Callable[[str], bool], *, escaped: bool
+) -> tuple[str, list[str]]:
+    """The start symbol and the definitions, for use inside another grammar.
+
+    The symbol is a terminal unless the grammar is recursive. `escaped` is as for `Regex`.
+    """
+    return _translate(text, matches_something, embedded=True, escaped=escaped)
+
+
+def _translate(
+    text: str, matches_something: Callable[[str], bool], *, embedded: bool, escaped: bool
+) -> tuple[str, list[str]]:
     try:
-        rules, terminals, ignored = _load(text)
+        rules, patterns, ignored = _load(text)
     except LarkError as error:
         raise ValueError(f"the Lark grammar is malformed: {str(error).strip()}") from None
-    names = {"start": "start"}  # The symbols in use, under names that llguidance can read.
+
+    def terminal(name: str) -> str:
+        return _terminal(patterns[name], escaped)
+
+    prefix = "R" if embedded and not _is_recursive(rules) else "r"
+    # The symbols in use, under names that llguidance can read.
+    names = {"start": f"{prefix}0" if embedded else "start"}
     waiting = ["start"]
-    ignorable = " | ".join(f"({_terminal(terminals[name])})" for name in ignored)
+    ignorable = " | ".join(f"({terminal(name)})" for name in ignored)
     # lark's ignored text would swallow the start of these, so none may come before them.
     unpadded = {
         name
-        for name in _terminals_in(rules) & terminals.keys()
-        if ignored
-        and matches_something(f"({_terminal(terminals[name])}) & (({ignorable}) /(?s:.*)/)")
+        for name in _terminals_in(rules) & patterns.keys()
+        if ignored and matches_something(f"({terminal(name)}) & (({ignorable}) /(?s:.*)/)")
     }
+
+    pads_each = bool(ignored) and (embedded or bool(unpadded))  # In place of `%ignore`.
 
     def write(node: Any) -> str:
         if not isinstance(node, Tree):
             if node.name not in names:
-                names[node.name] = f"{'T' if node.is_term else 'r'}{len(names)}"
+                names[node.name] = f"{'T' if node.is_term else prefix}{len(names)}"
                 waiting.append(node.name)
-            is_padded = unpadded and node.is_term and node.name not in unpadded
+            is_padded = pads_each and node.is_term and node.name not in unpadded
             return f"(IGNORED? {names[node.name]})" if is_padded else names[node.name]
         first, *rest = node.children or [None]
         match node.data:
@@ -63,8 +88,8 @@ def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
     for name in waiting:
         if name in rules:
             body = write(rules[name])
-        elif name in terminals:
-            body = _terminal(terminals[name])
+        elif name in patterns:
+            body = terminal(name)
             if not body.startswith('"') and not matches_something(body):
                 raise ValueError(f"no text matches the terminal {name}")
         else:
@@ -72,11 +97,12 @@ def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
         lines.append(f"{names[name]}: {body}")
     _check_rules_end({name: rules[name] for name in names if name in rules})
     if ignored:
-        padding = rf"/(?s:.*)\s{{{MAX_PADDING + 1}}}(?s:.*)/"
+        space = Regex(r"\s", escaped=True).text if escaped else r"\s"
+        padding = f"/(?s:.*){space}{{{MAX_PADDING + 1}}}(?s:.*)/"
         lines.append(f"IGNORED: ({ignorable})+ & ~{padding}")
-    if ignored and not unpadded:
+    if ignored and not pads_each:
         lines = ['%llguidance {"ignore_once": true}', *lines, "%ignore IGNORED"]
-    return "\n".join(lines)
+    return names["start"], lines
 
 
 def _load(text: str) -> tuple[dict[str, Tree], dict[str, Pattern], list[str]]:
@@ -116,10 +142,24 @@ def _import_library(base: Any, path: str) -> Any:
     return load_grammar.stdlib_loader(None, path)
 
 
-def _terminal(pattern: Pattern) -> str:
+def _is_recursive(rules: dict[str, Tree]) -> bool:
+    uses = {
+        name: {getattr(leaf, "name", None) for leaf in t.scan_values(bool)}
+        for name, t in rules.items()
+    }
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def _terminal(pattern: Pattern, escaped: bool) -> str:
     if isinstance(pattern, PatternStr) and not pattern.flags:
-        return literal(pattern.value)
-    regex = Regex(_STRING_BODY.sub(r"(?:[^\1\\\\\\n]|\\\\.)*\1", pattern.to_regexp()))
+        return literal(json_text(pattern.value)[1:-1] if escaped else pattern.value)
+    regex = Regex(
+        _STRING_BODY.sub(r"(?:[^\1\\\\\\n]|\\\\.)*\1", pattern.to_regexp()), escaped=escaped
+    )
     body = f"/{regex.text}/"
     # A lazy terminal ends at its first match, so no match may be the start of another.
     return f"{body} & ~({body} /(?s:.+)/)" if regex.is_lazy else body

@@ -8,7 +8,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
-from re import _parser  # type: ignore[attr-defined]
+from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
 # The characters that JSON can write only with \u, which outputs never use.
@@ -34,6 +34,8 @@ _ANCHORS = {"AT_BEGINNING": "^", "AT_BEGINNING_STRING": "^", "AT_END": "$", "AT_
 _FOREIGN = re.compile(
     r"(\\[pP](?:\{[\w =:.&-]+\}|[A-Za-z]))|\\.|\[\^?\]?|\]|\(\?<(?=\w)", re.DOTALL
 )
+_NEEDS_ESCAPE = r'[\x00-\x1f"\\\x7f]'
+_ESCAPABLE = '\b\f\n\r\t"\\'
 _STAND_INS = range(0xF0001, 0xFFFFE)  # Private-use characters.
 
 
@@ -41,10 +43,12 @@ class Regex:
     """A parsed pattern: `text` is llguidance's form, fit to stand between slashes.
 
     `\\d` and `\\s` (and `\\w`, `in_json`) produce ASCII only, while their negations exclude all
-    that Python counts in. So an output matches under either reading.
+    that Python counts in. So an output matches under either reading. With `escaped`, it
+    matches the same texts as they are written between JSON's quotes.
     """
 
-    def __init__(self, pattern: str, *, in_json: bool = False) -> None:
+    def __init__(self, pattern: str, *, in_json: bool = False, escaped: bool = False) -> None:
+        self._escaped = escaped
         self.is_lazy = False
         self._pattern = pattern
         self._in_json = in_json
@@ -75,10 +79,22 @@ class Regex:
 
     def _group(self, items: Any, flags: int, added: int, removed: int, bare: bool = False) -> str:
         flags = (flags | added) & ~removed
-        body = "".join(self._item(str(kind), value, flags) for kind, value in items)
+        body = "".join(self._written(kind, value, flags) for kind, value in items)
         if bare:
             return f"(?i:{body})" if flags & re.IGNORECASE else body
         return f"(?{'i' if added & re.I else '-i' if removed & re.I else ''}:{body})"
+
+    def _written(self, kind: Any, value: Any, flags: int) -> str:
+        text = self._item(str(kind), value, flags)
+        if not self._escaped or str(kind) not in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
+            return text
+        alone = _compiler.compile(_parser.SubPattern(_parser.State(), [(kind, value)]), flags)
+        # Python saw only a stand-in for a Unicode property, so it can't say what that holds.
+        has_property = any(name in text for name in self._properties.values())
+        members = [c for c in _ESCAPABLE if alone.match(c) and (c.isspace() or not has_property)]
+        escapes = ("".join(_character(ord(c)) for c in json.dumps(m)[1:-1]) for m in members)
+        plain = r"[\s\S]" if str(kind) == "ANY" else text
+        return f"(?:[{plain}--{_NEEDS_ESCAPE}]{''.join(f'|(?-i:{each})' for each in escapes)})"
 
     def _item(self, kind: str, value: Any, flags: int) -> str:
         match kind:

@@ -11,7 +11,16 @@ from itertools import pairwise
 from typing import Any
 
 from engine.grammar.regex import UNWRITABLE, Regex
-from engine.grammar.schema import TYPES, Schema, map_subschemas, read_schema, same
+from engine.grammar.schema import (
+    TYPES,
+    Schema,
+    allowed_types,
+    map_subschemas,
+    property_schema,
+    read_schema,
+    same,
+    type_of,
+)
 
 _OPPOSITES = {  # keyword: (the type it applies to, its opposite, what to add to the value)
     "minimum": ("number", "exclusiveMaximum", 0),
@@ -115,7 +124,7 @@ class _Rewriter:
                 scalar = any(self._is_empty([context, one, _OBJECT]) for one in (option, other))
                 if not scalar and self._is_empty([context, option, other, _OBJECT]):
                     # Loses values that are no objects, but of a type that `other` also allows.
-                    shared = _types(self._conjuncts([other])) - {"object"}
+                    shared = allowed_types(self._conjuncts([other])) - {"object"}
                     parts.append({"type": _other_types(shared)})
                 else:
                     parts.append(self._complement(other, "oneOf with options that may overlap"))
@@ -198,10 +207,10 @@ class _Rewriter:
     def _is_empty(self, schemas: list[Schema], depth: int = _PROOF_DEPTH) -> bool:
         """Whether it is certain that no value satisfies all of `schemas`."""
         parts = self._conjuncts(schemas)
-        types = _types(parts)
+        types = allowed_types(parts)
         if enums := [part["enum"] for part in parts if "enum" in part]:
             common = [v for v in enums[0] if all(any(same(v, w) for w in e) for e in enums[1:])]
-            types &= {_type_of(value) for value in common}
+            types &= {type_of(value) for value in common}
         if not types or not depth:
             return not types
         if types == {"string"} and any(part.keys() & {"pattern", "format"} for part in parts):
@@ -210,7 +219,7 @@ class _Rewriter:
                 return True
         if types == {"object"}:
             for name in {name for part in parts for name in part.get("required", ())}:
-                if self._is_empty([_property(part, name) for part in parts], depth - 1):
+                if self._is_empty([property_schema(part, name) for part in parts], depth - 1):
                     return True
         bare = [{k: part[k] for k in part.keys() - _APPLICATORS} for part in parts]
         unions = [part[key] for part in parts for key in ("anyOf", "oneOf") if key in part]
@@ -227,7 +236,7 @@ class _Rewriter:
                 return True
             needed = list(schema.get("allOf", ()))
             if schema.get("type") == ["object"]:
-                needed += [_property(schema, name) for name in schema.get("required", ())]
+                needed += [property_schema(schema, name) for name in schema.get("required", ())]
             if schema.get("type") == ["array"] and (count := schema.get("minItems")):
                 needed += [*schema.get("prefixItems", ()), schema.get("items", True)][:count]
             unions = (schema[key] for key in ("anyOf", "oneOf") if schema.get(key))
@@ -293,35 +302,16 @@ def _counted(schema: dict[str, Any]) -> list[Schema]:
     return []
 
 
-def _property(schema: dict[str, Any], name: str) -> Schema:
-    """What `schema` is sure to ask of the property `name`."""
-    rest = True if "patternProperties" in schema else schema.get("additionalProperties", True)
-    return schema.get("properties", {}).get(name, rest)
-
-
-def _types(parts: list[dict[str, Any]]) -> set[str]:
-    """The types that all of `parts` allow, with integers counted as numbers."""
-    types = set(TYPES) - {"integer"}
-    for part in parts:
-        types &= {"number" if name == "integer" else name for name in part.get("type", TYPES)}
-    return types
-
-
 def _other_types(types: Iterable[str]) -> list[str]:
-    return sorted(_types([]) - _types([{"type": types}]))
-
-
-def _type_of(value: Any) -> str:
-    names = {bool: "boolean", str: "string", list: "array", dict: "object", type(None): "null"}
-    return names.get(type(value), "number")
+    return sorted(allowed_types([]) - allowed_types([{"type": types}]))
 
 
 def _other_values(values: list[Any]) -> list[Schema]:
     """Schemas that together match every value but `values`."""
-    of_type = {name: [value for value in values if _type_of(value) == name] for name in TYPES}
+    of_type = {name: [value for value in values if type_of(value) == name] for name in TYPES}
     if of_type["array"] or of_type["object"]:
         raise _NoComplement("an enum of arrays or objects")
-    ways: list[Schema] = [{"type": _other_types(map(_type_of, values))}]
+    ways: list[Schema] = [{"type": _other_types(map(type_of, values))}]
     if of_type["boolean"]:
         ways.append({"enum": [value for value in (True, False) if value not in of_type["boolean"]]})
     if numbers := sorted(set(of_type["number"])):

@@ -1,7 +1,7 @@
 """A JSON schema of any draft, checked and cut down to the keywords that constrain a value."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from referencing import Registry
@@ -31,6 +31,7 @@ _SHAPES: dict[str, Any] = {
     "type": str | list,
     "uniqueItems": bool,
 }
+KEYWORDS = frozenset(_SHAPES)
 
 
 def map_subschemas(schema: dict[str, Any], change: Callable[[Schema, str], Schema]) -> Schema:
@@ -147,6 +148,25 @@ def _is_sensible(key: str, value: Any) -> bool:
     if key in _BOUNDS.split():
         return not isinstance(value, bool) and (key != "multipleOf" or value > 0)
     return True
+
+
+def property_schema(schema: dict[str, Any], name: str) -> Schema:
+    """What `schema` is sure to ask of the property `name`."""
+    rest = True if "patternProperties" in schema else schema.get("additionalProperties", True)
+    return schema.get("properties", {}).get(name, rest)
+
+
+def allowed_types(parts: Iterable[dict[str, Any]]) -> set[str]:
+    """The types that all of `parts` allow, with integers counted as numbers."""
+    types = set(TYPES) - {"integer"}
+    for part in parts:
+        types &= {"number" if name == "integer" else name for name in part.get("type", TYPES)}
+    return types
+
+
+def type_of(value: Any) -> str:
+    names = {bool: "boolean", str: "string", list: "array", dict: "object", type(None): "null"}
+    return names.get(type(value), "number")
 
 
 def same(first: Any, second: Any) -> bool:

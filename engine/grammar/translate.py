@@ -2,16 +2,21 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
 from engine.errors import RequestError
-from engine.grammar.constraint import Constraint
+from engine.grammar.arguments import ArgumentsGrammar
+from engine.grammar.constraint import Calls, Constraint, Translation
+from engine.grammar.free_input import input_grammar
 from engine.grammar.gbnf import is_gbnf, translate_gbnf
 from engine.grammar.lark import translate_lark
+from engine.grammar.lenience import relaxed
 from engine.grammar.regex import Regex, literal
 from engine.grammar.rewrite import enforceable_schema
+from engine.text.formats import JSON, ValueTypes
 
 _SUBJECTS = {"json": "JSON schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 _STAND_IN = "<[257]>"  # A control token of the byte tokenizer.
@@ -26,19 +31,38 @@ class ConstraintTranslator:
     def __init__(self) -> None:
         self._bytes = LLTokenizer("byte")
 
-    def translate(self, parts: dict[str, Constraint], frame: str | None) -> str:
+    def translate(self, parts: dict[str, Constraint], frame: str | None) -> Translation:
         """The only part's grammar, or `frame`: llguidance Lark that refers to parts as `@name`."""
-        grammars = [{"name": name} | self._part(part) for name, part in parts.items()]
+        grammars = []
+        unenforced = {}
+        types = {}
+        for name, part in parts.items():
+            try:
+                grammar, types[name] = self._part(part)
+            except RequestError:
+                if not part.lenient:
+                    raise
+                schema, unenforced[name] = relaxed(part.value, partial(self._compiles, part))
+                grammar, types[name] = self._part(part._replace(value=schema))
+            grammars.append({"name": name} | grammar)
         if frame is not None:
-            trial = {"lark_grammar": re.sub(r"<\[\d+\]>", _STAND_IN, frame)}
-            if fault := self._fault(trial, *grammars):
-                raise RequestError(f"the tools can't be enforced together: {fault}", "tools")
             grammars.insert(0, {"lark_grammar": frame})
-        return json.dumps({"grammars": grammars})
+            if fault := self._fault(*grammars):
+                raise RequestError(f"the tools can't be enforced together: {fault}", "tools")
+        return Translation(json.dumps({"grammars": grammars}), unenforced, types)
 
-    def _part(self, part: Constraint) -> dict[str, Any]:
+    def _compiles(self, part: Constraint, schema: Any) -> bool:
         try:
-            grammar = self._grammar(part)
+            self._part(part._replace(value=schema))
+        except RequestError:
+            return False
+        return True
+
+    def _part(self, part: Constraint) -> tuple[dict[str, Any], ValueTypes]:
+        try:
+            grammar, types = (
+                self._call(part, part.calls) if part.calls else (self._grammar(part), {})
+            )
             fault = self._fault(grammar)
         except RecursionError:
             fault = "it is nested too deeply"
@@ -47,7 +71,18 @@ class ConstraintTranslator:
         if fault:
             subject = part.subject or f"the {_SUBJECTS[part.kind]}"
             raise RequestError(f"{subject} is refused: {fault:.600}", part.param)
-        return grammar
+        return grammar, types
+
+    def _call(self, part: Constraint, calls: Calls) -> tuple[dict[str, Any], ValueTypes]:
+        if part.kind != "json":
+            lark = input_grammar(part.kind, part.value, *calls, self._matches_something)
+            return {"lark_grammar": lark}, {}
+        if calls.notation == JSON:
+            return self._grammar(part), {}
+        schema = enforceable_schema(part.value, self._is_unsatisfiable)
+        options = self._layout(None) | _ESCAPES
+        arguments = ArgumentsGrammar(schema, *calls, options, self._matches_something)
+        return {"lark_grammar": arguments.lark}, arguments.types
 
     def _grammar(self, part: Constraint) -> dict[str, Any]:
         if part.kind == "json":
@@ -81,7 +116,8 @@ class ConstraintTranslator:
         return self._fault({"json_schema": schema}).startswith(("Unsatisfiable", _EMPTY))
 
     def _fault(self, *grammars: dict[str, Any]) -> str:
-        matcher = LLMatcher(self._bytes, json.dumps({"grammars": grammars}), log_level=0)
+        text = re.sub(r"<\[\d+\]>", _STAND_IN, json.dumps({"grammars": grammars}))
+        matcher = LLMatcher(self._bytes, text, log_level=0)
         matcher.compute_bitmask()
         error = matcher.get_error().partition("<state>")[0]
         if error.startswith("NoExtension"):

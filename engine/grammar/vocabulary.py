@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import LLExecutor, LLTokenizer
 
-from engine.text.tool_calls import MARKERS
+from engine.text.formats import ALL_TEXTS
 
 MOST_THREADS = 8  # For a step's masks, more cost more to wake than they save.
 
@@ -33,13 +33,17 @@ class Vocabulary:
         _hide(tokenizer, controls)
         _encode_exactly(tokenizer)
         # The tokens that no grammar ever allows.
-        self.unused = frozenset(token for text, token in controls.items() if text not in MARKERS)
+        self.unused = frozenset(token for text, token in controls.items() if text not in ALL_TEXTS)
         # llguidance says "the output may end here" by allowing this token. Stop ids differ between
         # requests, so it is only a signal, which `fill_masks` replaces with them.
         self.end = min(self.unused, default=size - 1)
         self.tokenizer = LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=self.end)
         self.size = size
+        self._controls = {token: text.encode() for text, token in controls.items()}
         self.executor = LLExecutor(min(os.cpu_count() or 1, MOST_THREADS))
+
+    def spell(self, token: int) -> bytes:
+        return self._controls.get(token) or self.tokenizer.decode_bytes([token])
 
     @cached_property
     def starting_with(self) -> dict[bytes, list[int]]:

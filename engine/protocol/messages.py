@@ -18,6 +18,16 @@ ERRORS = {
 }
 
 
+@dataclass(frozen=True)
+class ThoughtBudget:
+    """How long an output may think before `closing_ids` are forced on it."""
+
+    tokens: int
+    openings: tuple[str, ...]  # What begins thinking, or nothing if the prompt has begun it.
+    closing: str
+    closing_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One validated prompt. Only `Intake` makes these, so the driver checks nothing again."""
@@ -29,6 +39,9 @@ class Request:
     seed: int
     stop_ids: frozenset[int]  # The user's, and the model's EOS ids unless `ignore_eos`.
     grammar: str | None = None  # In llguidance's form, and known to compile.
+    thought_budget: ThoughtBudget | None = None  # Only with a grammar, whose cursor keeps it.
+    kept_tokens: frozenset[int] = frozenset()  # Special tokens that are text all the same.
+    opens_text: bool = False  # The output is a text of its own, and doesn't continue the prompt's.
     stream: bool = False  # Without it, each choice sends one delta, at its end.
     priority: int = 0  # Lower runs first.
     tenant: str = DEFAULT_TENANT  # Tenants share the engine fairly, and never a cached page.

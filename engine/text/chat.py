@@ -1,67 +1,100 @@
 """Renders a conversation with a chat template, in transformers' Jinja sandbox and on a clock."""
 
+import copy
 import inspect
 import json
 import sys
 import time
-from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from jinja2 import TemplateError
-
 from engine.errors import RequestError
+from engine.text import history
+from engine.text.dialect import Dialect, Message
+from engine.text.formats import INPUT
 
 MAX_TEMPLATE_SECONDS = 10.0
 
 
 def render(
     tokenizer: Any,
-    template: str,
+    dialect: Dialect,
     messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Any] | None,
     variables: Mapping[str, Any],
     **options: Any,
 ) -> str:
     """`tokenizer` is transformers', and `options` are those of its `apply_chat_template`."""
-    if isinstance(messages, str | Mapping) or not messages:
-        raise RequestError("messages must be a list of at least one message", "messages")
+    conversation = plain_conversation(messages)
     if options["add_generation_prompt"] and options["continue_final_message"]:
         raise RequestError(
             "continue_final_message needs add_generation_prompt to be false",
             "continue_final_message",
         )
-    # Variables share a namespace with the options, where one could swap the template itself.
+    check_variables(tokenizer, variables)
+    if "developer" not in dialect.template:
+        conversation = [
+            m | {"role": "system"} if m["role"] == "developer" else m for m in conversation
+        ]
+    options |= {"chat_template": dialect.template, "tokenize": False}
+    shown = [history.as_function(tool) for tool in tools or ()]
+
+    def apply(conversation: list[Message], shown: list[Any]) -> str:
+        given = {dialect.tools_variable or "tools": shown} if shown else {}
+        fitted = history.fit(conversation, dialect)
+        with _time_limit(MAX_TEMPLATE_SECONDS):
+            return tokenizer.apply_chat_template(fitted, **options | given | dict(variables))
+
+    try:
+        try:
+            return apply(conversation, shown)
+        except TimeoutError:
+            raise
+        except Exception:  # Once more, without what templates most often stumble over.
+            if not shown and not any("tool_calls" in message for message in conversation):
+                raise
+            conversation = history.with_object_arguments(conversation)
+            shown = [history.completed(tool) for tool in shown]
+            with suppress(Exception):
+                return apply(conversation, shown)
+            return apply(history.one_call_a_turn(conversation), shown)
+    except Exception as error:  # A template can raise anything.
+        raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
+
+
+def check_variables(tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    """Variables share a namespace with the options, where one could swap the template itself."""
     if variables:
         taken = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         if clashes := sorted(taken & variables.keys()):
             raise RequestError(
                 f"chat_template_kwargs can't set {', '.join(clashes)}", "chat_template_kwargs"
             )
-    conversation = [_plain_message(message, template) for message in messages]
-    options |= {"chat_template": template, "tokenize": False, **variables}
-    try:
-        with _time_limit(MAX_TEMPLATE_SECONDS):
-            try:
-                return tokenizer.apply_chat_template(conversation, **options)
-            except TemplateError:  # Llama 3's refuses the parallel calls that its model writes.
-                if all(len(message.get("tool_calls", ())) < 2 for message in conversation):
-                    raise
-                return tokenizer.apply_chat_template(_one_call_a_turn(conversation), **options)
-    except Exception as error:  # A template can raise anything.
-        raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
 
 
-def _plain_message(message: Any, template: str) -> dict[str, Any]:
-    """An OpenAI message in the form that templates are written for."""
+def try_render(tokenizer: Any, template: str, messages: list[Message], **variables: Any) -> str:
+    """The text, or none if the template refuses."""
+    with suppress(Exception), _time_limit(MAX_TEMPLATE_SECONDS):
+        options = {"chat_template": template, "tokenize": False}
+        return tokenizer.apply_chat_template(copy.deepcopy(messages), **options, **variables)
+    return ""
+
+
+def plain_conversation(messages: Any) -> list[Message]:
+    """OpenAI's messages in the form that most templates are written for."""
+    if isinstance(messages, str | Mapping) or not messages:
+        raise RequestError("messages must be a list of at least one message", "messages")
+    return [_plain_message(message) for message in messages]
+
+
+def _plain_message(message: Any) -> Message:
     if hasattr(message, "model_dump"):
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("each message must be an object with a role", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
     plain["content"] = content_text(plain.get("content"))
-    if plain["role"] == "developer" and "developer" not in template:
-        plain["role"] = "system"
     # Templates test for the key, so an empty list must not stay.
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_plain_call(call) for call in calls]
@@ -85,6 +118,10 @@ def content_text(content: Any) -> str:
 
 def _plain_call(call: Any) -> dict[str, Any]:
     """OpenAI sends arguments as JSON text, and templates expect the object."""
+    match call:
+        case {"custom": {"name": name, "input": text}}:
+            function = {"name": name, "arguments": {INPUT: text}}
+            return {"id": call.get("id"), "type": "function", "function": function}
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         raise RequestError("each tool call must be an object with a function", "messages")
     arguments = call["function"].get("arguments") or {}
@@ -92,25 +129,7 @@ def _plain_call(call: Any) -> dict[str, Any]:
         # A call that max_tokens cut short comes back as it was sent, and stays text.
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _one_call_a_turn(conversation: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The same conversation, with each call in a message of its own and its result after it."""
-    turns: list[list[dict[str, Any]]] = []
-    waiting: defaultdict[str, deque[list[dict[str, Any]]]] = defaultdict(deque)  # By call id.
-    for message in conversation:
-        if calls := message.get("tool_calls"):
-            waiting.clear()
-            for number, call in enumerate(calls):
-                rest = message if number == 0 else {"role": message["role"], "content": ""}
-                turns.append([rest | {"tool_calls": [call]}])
-                waiting[str(call.get("id"))].append(turns[-1])
-        elif message["role"] == "tool" and (callers := waiting[str(message.get("tool_call_id"))]):
-            callers.popleft().append(message)
-        else:
-            turns.append([message])
-    return [message for turn in turns for message in turn]
+    return {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}
 
 
 @contextmanager

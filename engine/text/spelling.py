@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Sequence
 
 import tokenizers
 
@@ -20,7 +21,9 @@ class Spelling(dict[int, bytes]):
     An id that the tokenizer doesn't know is spelt with no bytes.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, skip_special_tokens: bool, kept: frozenset[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._decoder = tokenizer.decoder
         settings = json.loads(self._decoder.__getstate__()) if self._decoder else {}
@@ -29,8 +32,20 @@ class Spelling(dict[int, bytes]):
         self._byte_fallback = "ByteFallback" in kinds
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.skipped: dict[int, str] = {}  # The texts of the tokens that are spelt with no bytes.
         if skip_special_tokens:
-            self.update(dict.fromkeys(self.special_ids, b""))
+            self.skipped = {id: added[id].content for id in self.special_ids - kept}
+            self.update(dict.fromkeys(self.skipped, b""))
+        self._by_first: dict[str, list[int]] = {}
+        for id, text in self.skipped.items():
+            self._by_first.setdefault(text[:1], []).append(id)
+
+    def skipped_in(self, texts: Sequence[str]) -> list[int]:
+        """The skipped tokens that any of `texts` spells, longest first."""
+        joined = "\0".join(texts)
+        found = (id for first in self._by_first.keys() & joined for id in self._by_first[first])
+        named = [id for id in found if self.skipped[id] in joined]
+        return sorted(named, key=lambda id: -len(self.skipped[id]))
 
     def __missing__(self, id: int) -> bytes:
         token = self._tokenizer.id_to_token(id)
@@ -49,7 +64,9 @@ class Spelling(dict[int, bytes]):
         return self._decoder.decode(["a", token])[1:].encode()
 
 
-@functools.lru_cache(maxsize=8)
-def spelling_of(tokenizer: tokenizers.Tokenizer, skip_special_tokens: bool) -> Spelling:
-    """The table that all users of this tokenizer share."""
-    return Spelling(tokenizer, skip_special_tokens)
+@functools.lru_cache(maxsize=16)
+def spelling_of(
+    tokenizer: tokenizers.Tokenizer, skip_special_tokens: bool, kept: frozenset[int] = frozenset()
+) -> Spelling:
+    """The table that all users of this tokenizer share. `kept` are never skipped."""
+    return Spelling(tokenizer, skip_special_tokens, kept)

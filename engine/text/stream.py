@@ -7,7 +7,27 @@ from collections.abc import Sequence
 import tokenizers
 
 from engine.params import SamplingParams
-from engine.text.spelling import spelling_of
+from engine.text.spelling import Spelling, spelling_of
+
+_STAND_INS = range(0xD800, 0xE000)  # Decoded text never holds a surrogate.
+
+
+class _StandIns:
+    """Lets a stop string match the special tokens that it spells, though the text skips them."""
+
+    def __init__(self, spelling: Spelling, stops: Sequence[str]) -> None:
+        named = spelling.skipped_in(stops) if stops else []
+        self.of = {token: chr(code) for code, token in zip(_STAND_INS, named, strict=False)}
+        self._removal = dict.fromkeys(map(ord, self.of.values()))
+        self.stops = {}  # Each stop as it was given, by its spelling with stand-ins.
+        for stop in stops:
+            written = stop
+            for token, stand_in in self.of.items():
+                written = written.replace(spelling.skipped[token], stand_in)
+            self.stops[written] = stop
+
+    def removed(self, text: str) -> str:
+        return text.translate(self._removal) if self.of else text
 
 
 class TextStream:
@@ -20,12 +40,17 @@ class TextStream:
         params: SamplingParams,
         *,
         verbatim: bool = False,
+        kept: frozenset[int] = frozenset(),
     ) -> None:
-        """With `verbatim`, a first token keeps its leading space, as a grammar counts on."""
+        """With `verbatim`, a first token keeps its leading space, as a grammar counts on.
+
+        `kept` are special tokens that are never skipped.
+        """
         self.stop: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
-        self._spelling = spelling_of(tokenizer, skip_special_tokens=params.skip_special_tokens)
-        self._stops = sorted(params.stop_strings)
+        self._spelling = spelling_of(tokenizer, params.skip_special_tokens, kept)
+        self._stand_ins = _StandIns(self._spelling, params.stop_strings)
+        self._stops = sorted({*params.stop_strings, *self._stand_ins.stops})
         self._keep_stop = params.include_stop_str_in_output
         self._tokens_before_stops = params.min_tokens
         self._opens_text = not (verbatim or any(map(self._spelling.__getitem__, reversed(prompt))))
@@ -37,25 +62,34 @@ class TextStream:
         data = self._partial + (self._opening(token) if self._opens_text else self._spelling[token])
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        return self._release(text) if self._stops else text
+        if not self._stops:
+            return text
+        return self._stand_ins.removed(self._release(text + self._stand_ins.of.get(token, "")))
 
     def finish(self, tokens: Sequence[int] = ()) -> str:
         """Adds `tokens` without looking for stops, and returns all text not yet released."""
         if self.stop is not None:
             return ""
-        text = self._held + self._spell(tokens).decode(errors="replace")
+        text = self._stand_ins.removed(self._held) + self._spell(tokens).decode(errors="replace")
         self._partial = b""
         self._held = ""
         return text
 
     def replay(self, tokens: Sequence[int]) -> None:
         """Begin where another stream stood after `tokens`, having released all that it had."""
-        data = self._spell(tokens)
-        text, used = utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
-        self._tokens_before_stops -= len(tokens)
-        if self._stops:
-            self._hold_back(text[-max(map(len, self._stops)) :])
+        # Tokens that may begin a stop go one by one. A character has 4 bytes at most.
+        split = len(tokens)
+        wanted = 4 * max(map(len, self._stops), default=0)
+        while split and wanted > 0:
+            split -= 1
+            wanted -= len(self._spelling[tokens[split]]) + (tokens[split] in self._stand_ins.of)
+        data = self._spell(tokens[:split])
+        self._partial = data[utf_8_decode(data, "replace", False)[1] :]
+        remaining = self._tokens_before_stops - len(tokens)
+        self._tokens_before_stops = len(tokens)  # No stop ended the other stream.
+        for token in tokens[split:]:
+            self.push(token)
+        self._tokens_before_stops = remaining
 
     def _spell(self, tokens: Sequence[int]) -> bytes:
         data = self._partial
@@ -87,8 +121,9 @@ class TextStream:
             ]
             if found:
                 # The stop that ends first wins, so that the cut doesn't depend on the tokenization.
-                end, start, self.stop = min(found)
-                return text[: end if self._keep_stop else start]
+                _, start, stop = min(found)
+                self.stop = self._stand_ins.stops.get(stop, stop)
+                return text[:start] + (self.stop if self._keep_stop else "")
         return self._hold_back(text)
 
     def _hold_back(self, text: str) -> str:

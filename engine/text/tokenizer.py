@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,20 @@ from jinja2 import TemplateSyntaxError
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.text import chat, windows
+from engine.text.dialect import Dialect
 from engine.text.spelling import spelling_of
 
 
 class Tokenizer:
     """Thread-safe. Encoding releases the GIL, so a long text holds up no other thread."""
 
-    def __init__(self, pretrained: Any, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        chat_template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`variables` are the template's, where a request doesn't set them."""
         self._pretrained = pretrained  # transformers' tokenizer, which renders the templates.
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
@@ -30,6 +37,8 @@ class Tokenizer:
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.eos_id: int | None = pretrained.eos_token_id
         self.special_ids = self._spelling.special_ids
+        self._variables = dict(variables or {})
+        self._dialects = lru_cache(maxsize=8)(partial(_dialect, pretrained))
 
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
@@ -46,7 +55,7 @@ class Tokenizer:
             pretrained = AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=False
             )
-            tokenizer = cls(pretrained, template)
+            tokenizer = cls(pretrained, template, config.default_chat_template_kwargs)
             # Given only a config, transformers makes up a tokenizer of special tokens alone.
             if tokenizer.size <= len(tokenizer.special_ids) + 1:
                 raise FileNotFoundError("it has no tokenizer files")
@@ -56,6 +65,10 @@ class Tokenizer:
                 f"can't load a tokenizer from {name} ({cause:.200}); name one with tokenizer, "
                 "or set skip_tokenizer_init to work with token ids"
             ) from error
+        try:
+            chat.check_variables(pretrained, config.default_chat_template_kwargs or {})
+        except RequestError as error:
+            raise StartupError(f"default_{error}") from None
         if template:
             tokenizer._check_template_syntax()
         return tokenizer
@@ -129,6 +142,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens)[0]
 
+    def dialect(self, chat_template: str | None = None) -> Dialect:
+        """Of `chat_template`, or of the model's own."""
+        return self._dialects(chat_template or self.chat_template or "")
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -149,13 +166,18 @@ class Tokenizer:
             )
         return chat.render(
             self._pretrained,
-            template,
+            self.dialect(template),
             messages,
-            chat_template_kwargs or {},
-            tools=tools or None,
+            tools,
+            self._variables | dict(chat_template_kwargs or {}),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+
+
+def _dialect(pretrained: Any, template: str) -> Dialect:
+    render = partial(chat.try_render, pretrained, template)
+    return Dialect(template, render, pretrained.get_added_vocab())
 
 
 @contextmanager

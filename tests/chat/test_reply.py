@@ -11,8 +11,9 @@ from engine.chat.reply import ReplyPlanner
 from engine.errors import RequestError, StartupError
 from engine.grammar.limits import MAX_TOOLS
 from engine.params import StructuredOutputsParams
+from engine.text.chat import plain_conversation
 from engine.text.tokenizer import Tokenizer
-from engine.text.tool_calls import MARKERS
+from tests.chat.families import MARKERS
 from tests.grammar.test_schema import OK
 from tests.grammar.walker import EOS, Walker
 from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -112,7 +113,7 @@ def test_parallel_calls_are_allowed_and_read(markers, family, choice):
     assert reply.accepts(WRITTEN[family])
     assert reply.read(WRITTEN[family]) == (None, None, CALLS)
     assert reply.finish_reason == "tool_calls"
-    assert reply.plan.keep_special_tokens == (markers == "special")
+    assert bool(reply.plan.kept_tokens) == (markers == "special")
     assert reply.accepts("Just text.") == (choice == "auto")
 
 
@@ -227,7 +228,7 @@ def test_the_grammar_starts_after_thinking(markers, constraint, prompt, opening)
     assert not reply.accepts(opening + "no end")
     assert reply.accepts(LAMP) == bool(opening)
     assert reply.read(thought + LAMP) == ("Hm, { </thin k>\n", LAMP, [])
-    assert reply.plan.keep_special_tokens == (markers == "special")
+    assert bool(reply.plan.kept_tokens) == (markers == "special")
 
 
 @pytest.mark.parametrize(
@@ -281,7 +282,10 @@ def function(**fields):
         ({"tools": TOOLS * MAX_TOOLS}, "tools", "at most"),
         ({"tools": [function(name="f", parameters={"type": "array"})]}, "tools", "an object"),
         (
-            {"tools": [function(name="f", parameters={"contains": {}})], "tool_choice": "required"},
+            {
+                "tools": [function(name="f", parameters={"contains": {}}, strict=True)],
+                "tool_choice": "required",
+            },
             "tools",
             "tool f .* contains",
         ),
@@ -320,8 +324,9 @@ def test_a_template_without_tools_is_shown_them_with_past_calls_and_results():
     prompt = tokenizer.render_chat(prepared, tools=TOOLS)
     for shown in (json.dumps(OK), "Lamp on", WRITTEN["hermes"], "lit", "noted"):
         assert shown in prompt
-    assert planner.prepare(messages[:1], TOOLS, "none") == messages[:1]
-    assert planner.prepare(messages, TOOLS, chat_template="{{ tools }}") == messages
+    assert planner.prepare(messages[:1], TOOLS, "none") == [{"role": "user", "content": "Lamp on"}]
+    template = "{{ tools }}{{ messages }}"
+    assert planner.prepare(messages, TOOLS, chat_template=template) == plain_conversation(messages)
 
 
 @pytest.mark.parametrize(
@@ -336,7 +341,7 @@ def test_tools_are_described_unless_the_template_reads_their_variable(start, is_
     planner = planner_for("spelled", start + CHAT_TEMPLATE)
     (message,) = planner.prepare([{"role": "user", "content": "Hi"}], TOOLS)
     assert ("set_note" in message["content"]) == is_described
-    assert planner.plan("Hi", TOOLS).names == tuple(SCHEMAS)
+    assert planner.plan("Hi", TOOLS).shape.tools.keys() == SCHEMAS.keys()
 
 
 def test_a_stop_id_that_the_format_needs_is_refused_up_front():

@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from engine.text.tool_calls import MARKERS
+from tests.chat.families import MARKERS
 from tests.conftest import SMALL_MODEL
 from tests.grammar.test_schema import OK
 from tests.servers import NAME, EngineThread

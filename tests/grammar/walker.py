@@ -18,7 +18,8 @@ VOCAB_SIZE = 301
 class Walker:
     def __init__(self, tokenizer: tokenizers.Tokenizer | None = None):
         self.tokenizer = tokenizer or tiny_tokenizer().backend_tokenizer
-        self.compiler = GrammarCompiler(self.tokenizer.to_str(), VOCAB_SIZE)
+        self.size = max(VOCAB_SIZE, self.tokenizer.get_vocab_size())
+        self.compiler = GrammarCompiler(self.tokenizer.to_str(), self.size)
 
     def grammar(self, stop_ids=(EOS,), **constraint):
         text = self.compiler.translate(StructuredOutputsParams(**constraint))
@@ -29,10 +30,10 @@ class Walker:
 
     def accepts(self, grammar, text):
         tokens = self.encode(text) if isinstance(text, str) else text
-        return follow(grammar, tokens, VOCAB_SIZE)[0]
+        return follow(grammar, tokens, self.size)[0]
 
     def allowed(self, cursor, may_stop=True):
-        mask = np.empty((1, -(-VOCAB_SIZE // 32)), np.int32)
+        mask = np.empty((1, -(-self.size // 32)), np.int32)
         fill_masks([cursor], [may_stop], mask)
         return tokens_in(mask[0])
 

@@ -11,7 +11,8 @@ from engine.text.spelling import spelling_of
 from engine.text.stream import TextStream
 from tests.tiny import tiny_tokenizer
 
-PIECES = ["a", "b", "ab", " ", " the", "\n", "é", "🙂", "語", "<|im_end|>"]
+SPECIAL = "<|im_end|>"
+PIECES = ["a", "b", "ab", " ", " the", "\n", "é", "🙂", "語", SPECIAL]
 
 
 def sentencepiece():
@@ -59,13 +60,19 @@ def test_any_text_streams_whole_and_is_cut_at_its_first_stop(backend):
         skip, keep = rng.random() < 0.5, rng.random() < 0.5
         stops = [text(3) for _ in range(rng.randint(0, 3))]
         prompt, tokens = backend.encode(text(2)).ids, backend.encode(text(12)).ids
-        expected = backend.decode(prompt + tokens, skip)[len(backend.decode(prompt, skip)) :]
+        # A special token is there for a stop that names it, though the text then skips it.
+        is_named = any(SPECIAL in stop for stop in stops)
+        prompt = backend.encode("a").ids + prompt if is_named else prompt
+        hidden = skip and not is_named
+        expected = backend.decode(prompt + tokens, hidden)[len(backend.decode(prompt, hidden)) :]
         cut = None
         for end in range(len(expected) + 1):
             if ending := [stop for stop in stops if expected[:end].endswith(stop)]:
                 cut = max(ending, key=len)
-                expected = expected[: end if keep else end - len(cut)]
+                expected = expected[: end - len(cut)]
                 break
+        expected = expected.replace(SPECIAL, "") if skip else expected
+        expected += cut if cut and keep else ""
         params = SamplingParams(
             stop=stops, skip_special_tokens=skip, include_stop_str_in_output=keep
         )
@@ -108,7 +115,9 @@ def test_a_verbatim_text_keeps_the_space_that_opens_it(backend):
 def test_a_replayed_stream_goes_on_as_the_one_that_was_cut_off(backend, seed):
     draw = random.Random(seed)
     tokens = backend.encode("".join(draw.choices(PIECES, k=12))).ids
-    params = SamplingParams(stop=["ab a", "é🙂x", "語語"], min_tokens=draw.randrange(9))
+    params = SamplingParams(
+        stop=["ab a", "é🙂x", "語語", f"{SPECIAL}a"], min_tokens=draw.randrange(9)
+    )
     stream, pieces = TextStream(backend, [], params), []
     while len(pieces) < len(tokens) and stream.stop is None:
         pieces.append(stream.push(tokens[len(pieces)]))

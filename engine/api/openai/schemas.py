@@ -295,6 +295,7 @@ class Conversation(Body):
 class Chat(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: Int32 = Field(0, ge=0)
+    thinking_token_budget: Int32 | None = None
     parallel_tool_calls: bool | None = None  # The default depends on the chat template.
 
 

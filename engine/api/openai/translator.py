@@ -134,6 +134,7 @@ class Translator:
             body.constraint(),
             continued=_begun(body) if body.continue_final_message else "",
             stop_ids=body.stop_token_ids or (),
+            thinking_token_budget=body.thinking_token_budget,
         )
         prompt_k = k if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
         length = {} if at_most is None else {"max_tokens": None}

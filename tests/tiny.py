@@ -64,12 +64,34 @@ NEMOTRON = GROUPED | {
     "moe_shared_expert_intermediate_size": 64,
     "routed_scaling_factor": 2.5,
 }
+# A token reads 12 to 15 others. With fewer indexer heads, scores would often tie at zero.
+QWEN4 = DELTA_NET | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+    "hc_lowrank": 12,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 20,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 40,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 3,
+}
+QWEN4S = {
+    "qwen4_text": QWEN4 | {"hc_count": 3, "indexer_compress_ratio": 3},
+    "qwen4_exp_text": QWEN4 | SHARED_EXPERT | NGRAMS | {"output_gate_type": "sigmoid"},
+    "qwen4_moe_text": QWEN4 | SHARED_EXPERT | NGRAMS | {"ple_layer_ids": [1, 4]},
+}
 RECURRENT = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
     "qwen3_next": DELTA_NET | SHARED_EXPERT | {"mlp_only_layers": [0]},
     "nemotron_h": NEMOTRON,
-}
+} | {name: sizes for name, sizes in QWEN4S.items() if name in transformers.CONFIG_MAPPING}
 FAMILIES = RECURRENT | {
     "llama": GROUPED,
     "mistral": GROUPED | {"sliding_window": 12},
@@ -110,7 +132,9 @@ def save_tiny(folder, family="llama", *, seed=0, tokenizer=True, **config_overri
 def draw_weights(model, seed=0):
     """Norms and biases are drawn too: at ones and zeros, mixing them up would go unseen."""
     config = model.config.get_text_config()
-    adds_one = any(part in config.model_type for part in ("gemma", "qwen3_5", "qwen3_next"))
+    adds_one = any(
+        part in config.model_type for part in ("gemma", "qwen3_5", "qwen3_next", "qwen4")
+    )
     generator = torch.Generator().manual_seed(seed)
     router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
     for name, weight in sorted([*model.named_parameters(), *router_biases]):

@@ -173,6 +173,9 @@ def _model_findings(config: EngineConfig) -> Iterator[Finding]:
     decoder = Decoder(spec, ops, Group(0, ranks), torch.device("meta"), dtype, length)
     weights = sum(tensor.nbytes for tensor in decoder.shard.tensors)
     if setup.device == "cuda":
+        if on_host := sum(table.rows.nbytes for table in decoder.shard.host_tables):
+            weights -= on_host
+            yield _host_finding(on_host * ranks)
         free, total = torch.cuda.mem_get_info()
         room = min(free, total * config.gpu_memory_utilization) / config.ranks_per_gpu
     else:
@@ -187,6 +190,14 @@ def _model_findings(config: EngineConfig) -> Iterator[Finding]:
         yield verdict, "memory", f"{sizes}; set --max-model-len below {tokens:,}"
     else:
         yield OK, "memory", f"{sizes}, which leaves room for a whole sequence"
+
+
+def _host_finding(table_bytes: int) -> Finding:
+    free = psutil.virtual_memory().available
+    sizes = f"the n-gram tables take {table_bytes / GIB:.1f} of {free / GIB:.1f} GiB"
+    if table_bytes > free:
+        return FAIL, "host memory", f"{sizes}; free memory, or use a checkpoint with them in FP8"
+    return OK, "host memory", sizes
 
 
 def _rank_findings(config: EngineConfig, ranks: int, timeout_s: float) -> Iterator[Finding]:

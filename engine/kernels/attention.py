@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.staging import Staging
+from engine.protocol.spec import IndexerSpec
 
 LEAST_SHARERS = 4  # Of a `SharedPrefix`.
 
@@ -23,6 +24,7 @@ class AttentionSetup:
     scale: float
     cap: float | None
     window: int | None  # Tokens visible, counting the token itself.
+    indexer: IndexerSpec | None = None
     dtype: torch.dtype
     fp8_cache: bool = False
     max_tokens: int

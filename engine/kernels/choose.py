@@ -12,6 +12,7 @@ from engine.kernels.ops import Ops
 from engine.kernels.recurrence import RecurrenceBackend
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.reference.recurrence import TorchRecurrence
+from engine.kernels.reference.sparse_attention import TorchSparseAttention
 from engine.kernels.slot_table import SlotTable
 
 log = logging.getLogger("quire")
@@ -42,7 +43,9 @@ def choose_attention(
     if not table.rows.is_cuda and wanted not in ("auto", "torch"):
         raise StartupError(f"attention_backend {wanted!r} needs a GPU; use 'auto' or 'torch'")
     if wanted == "torch" or not table.rows.is_cuda:
-        return TorchAttention(setup, table)
+        return (TorchSparseAttention if setup.indexer else TorchAttention)(setup, table)
+    if setup.indexer:
+        return _sparse_attention(config, setup, table)
     from engine.kernels.gpu import flashinfer_modules
     from engine.kernels.gpu.flashinfer_attention import FlashInferAttention
     from engine.kernels.gpu.triton_attention import TritonAttention
@@ -77,6 +80,16 @@ def choose_recurrence(
 
 def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+
+
+def _sparse_attention(
+    config: EngineConfig, setup: AttentionSetup, table: SlotTable
+) -> AttentionBackend:
+    if config.attention_backend == "flashinfer":
+        raise StartupError("attention_backend 'flashinfer' has no sparse attention; use 'triton'")
+    from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
+
+    return TritonSparseAttention(setup, table, config.deterministic)
 
 
 def _check_features(config: EngineConfig, device: torch.device) -> None:

@@ -5,9 +5,20 @@ from typing import Protocol
 
 from torch import Tensor
 
+from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import Activations, GroupNorm, Matrix, Packed, Rounding
-from engine.kernels.reference import cap, experts, gates, layers, packed, sampling, slots
-from engine.kernels.slot_table import Inputs, SlotTable
+from engine.kernels.reference import (
+    cap,
+    experts,
+    gates,
+    layers,
+    ngrams,
+    packed,
+    sampling,
+    slots,
+    streams,
+)
+from engine.kernels.slot_table import History, Inputs, SlotTable
 
 
 class LinearOp(Protocol):
@@ -63,6 +74,44 @@ class GateOp(Protocol):
 class AddGatedOp(Protocol):
     def __call__(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor | None) -> None:
         """Add `term` to `total`, weighed by the sigmoid of `x` times `gate` if there is one."""
+
+
+class NormStreamsOp(Protocol):
+    def __call__(
+        self,
+        streams: Tensor,
+        weight: Tensor,
+        eps: float,
+        count: int,
+        branch: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        """Add a gated branch to each stream in place. Return each one's norm, over `count`."""
+
+
+class MixStreamsOp(Protocol):
+    def __call__(
+        self, normed: Tensor, gates: Tensor, count: int, rounding: Rounding | None = None
+    ) -> Activations:
+        """The sum of the streams, each value weighed by the sigmoid of its gate."""
+
+
+class LookUpNgramsOp(Protocol):
+    def __call__(self, table: NgramTable, history: History) -> Tensor:
+        """Each head's embedding of the n-gram that ends at each token."""
+
+
+class AddNgramsOp(Protocol):
+    def __call__(
+        self,
+        streams: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: tuple[Tensor, Tensor],
+        eps: float,
+    ) -> Tensor:
+        """Add the values to each stream as far as its query meets its key. Return that, normed."""
 
 
 class RotateAndStoreOp(Protocol):
@@ -167,6 +216,10 @@ class Ops:
     activate: ActivateOp = layers.activate
     gate: GateOp = gates.gate
     add_gated: AddGatedOp = gates.add_gated
+    norm_streams: NormStreamsOp = streams.norm_streams
+    mix_streams: MixStreamsOp = streams.mix_streams
+    look_up_ngrams: LookUpNgramsOp = ngrams.look_up_ngrams
+    add_ngrams: AddNgramsOp = ngrams.add_ngrams
     rotate_and_store: RotateAndStoreOp = layers.rotate_and_store
     soft_cap: SoftCapOp = cap.soft_cap
     route: RouteOp = experts.route

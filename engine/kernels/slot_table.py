@@ -48,6 +48,14 @@ class Inputs(NamedTuple):
     locations: Tensor  # [cache groups, tokens] Where keys and values go: page * page_size + offset.
 
 
+class History(NamedTuple):
+    """Where a batch's tokens stand in their sequences, for a layer that reads earlier ids."""
+
+    tokens: Tensor  # [slots, length] int32
+    slots: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32
+
+
 class SlotTable:
     """Rows of settings, stop ids, biases, each cache group's pages, and tokens.
 
@@ -57,6 +65,7 @@ class SlotTable:
     def __init__(
         self, slots: int, max_length: int, page_size: int, device: torch.device, groups: int = 1
     ) -> None:
+        self.max_length = max_length
         self.page_size = page_size
         self.padding_slot = slots
         self.most_pages = round_up(max_length // page_size + 1, ALIGNMENT)  # Of one group.

@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from engine.kernels.attention import LayerCache
-from engine.kernels.packed import FP8, Activations
+from engine.kernels.packed import FP8, Activations, also_wide
+from engine.kernels.sparse_attention import IndexedCache
+from engine.models.indexer import Indexer
 from engine.models.parts import Part, by_head, in_a_row
 from engine.models.shard import Shard
 from engine.protocol.spec import AttentionSpec
@@ -40,12 +42,18 @@ class Attention:
         self.norm_kind = shard.spec.norm
         self.rope_table = shard.rope_table(spec.rope) if spec.rope else None
         self.output = shard.by_inputs(prefix + spec.output_name, width, bias=spec.output_bias)
-        self.rounding = self.qkv.rounding
+        self.indexer = Indexer(shard, prefix, spec) if spec.indexer else None
+        self.rounding = also_wide(self.qkv.rounding) if self.indexer else self.qkv.rounding
         module, _, _ = (prefix + spec.output_name).rpartition(".")
         kept_heads = Part(spec.kv_heads, slice(first_kv, first_kv + kv_heads))
         self.kv_scales = shard.kv_scales(module, kept_heads)
 
-    def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+    def forward(
+        self, x: Activations, rope_rows: Tensor, cache: LayerCache | IndexedCache
+    ) -> Tensor:
+        if isinstance(cache, IndexedCache):
+            assert self.indexer is not None
+            cache = self.indexer.narrow(x, rope_rows, cache)
         kv_scales = self.kv_scales if cache.pages.dtype == FP8 else None
         projected = self.qkv(x)
         queries = self.ops.rotate_and_store(

@@ -9,13 +9,18 @@ from torch.nn import functional
 
 from engine.kernels.attention import LayerCache
 from engine.kernels.ops import Ops
-from engine.kernels.packed import Activations, Rounding, wide
+from engine.kernels.packed import wide
 from engine.kernels.recurrence import LayerState
+from engine.kernels.slot_table import History
+from engine.kernels.sparse_attention import IndexedCache
 from engine.models.attention import Attention
 from engine.models.mlp import Mixture, Mlp
+from engine.models.ngrams import Ngrams
 from engine.models.parallel import Group
 from engine.models.recurrence import DeltaNet, Mamba
+from engine.models.residual import Residual
 from engine.models.shard import Norm, Shard
+from engine.models.streams import StreamNorm, Streams
 from engine.protocol.spec import (
     AttentionSpec,
     DeltaNetSpec,
@@ -34,31 +39,12 @@ MODULES: dict[type, Any] = {
     MlpSpec: Mlp,
     MixtureSpec: Mixture,
 }
-Past = LayerCache | LayerState | None  # What a layer has of the cache.
+Past = LayerCache | IndexedCache | LayerState | None  # What a layer has of the cache.
 
 
-class Residual:
-    """The residual stream. What is added joins it inside the next norm, which saves a kernel."""
-
-    def __init__(self, embedded: Tensor) -> None:
-        self._sum = embedded
-        self._added: Tensor | None = None
-
-    def add(self, branch: Tensor) -> None:
-        """Once between two norms."""
-        self._added = branch
-
-    def keep(self, rows: Tensor | None) -> None:
-        """Drop all other tokens, once a branch is added. None keeps them all."""
-        if rows is not None and self._added is not None:
-            self._sum = self._sum.index_select(0, rows)
-            self._added = self._added.index_select(0, rows)
-
-    def normed(self, norm: Norm, rounding: Rounding | None = None) -> Activations:
-        added, self._added = self._added, None
-        if added is None:
-            return norm(self._sum, rounding=rounding)
-        return norm(added, residual=self._sum, rounding=rounding)
+def _reading_norm(shard: Shard, name: str, *, is_final: bool = False) -> Any:
+    """One of the kind that the model's residual takes."""
+    return StreamNorm(shard, name, is_final=is_final) if shard.spec.streams else shard.norm(name)
 
 
 class Layer:
@@ -66,20 +52,34 @@ class Layer:
         def optional_norm(name: str | None) -> Norm | None:
             return shard.norm(prefix + name) if name else None
 
+        def reading_norm(name: str | None) -> Any:
+            return _reading_norm(shard, prefix + name) if name else None
+
         self.group = shard.group
+        self.ngrams = Ngrams(shard, prefix, spec) if spec.ngrams else None
         self.mixer = MODULES[type(spec.mixer)](shard, prefix, spec.mixer) if spec.mixer else None
-        self.mixer_norm = optional_norm(spec.mixer_norm if spec.mixer else None)
+        self.mixer_norm = reading_norm(spec.mixer_norm if spec.mixer else None)
         self.after_mixer_norm = optional_norm(spec.after_mixer_norm)
         self.mlp = MODULES[type(spec.mlp)](shard, prefix, spec.mlp) if spec.mlp else None
-        self.mlp_norm = optional_norm(spec.mlp_norm if spec.mlp else None)
+        self.mlp_norm = reading_norm(spec.mlp_norm if spec.mlp else None)
         self.after_mlp_norm = optional_norm(spec.after_mlp_norm)
         self.mixer_rounding = self.mixer.rounding if self.mixer else None
         if self.mlp and self.mlp_norm is None and self.mlp.rounding != self.mixer_rounding:
             self.mixer_rounding = None  # Both read it, so each rounds for itself.
 
     def forward(
-        self, residual: Residual, rope_rows: Tensor, cache: Past, wanted: Tensor | None
+        self,
+        residual: Residual | Streams,
+        rope_rows: Tensor,
+        cache: Past,
+        wanted: Tensor | None,
+        history: History | None,
     ) -> None:
+        if self.ngrams:
+            assert isinstance(residual, Streams)
+            assert isinstance(cache, LayerState)
+            assert history
+            self.ngrams.add_to(residual, history, cache)
         if self.mixer and self.mixer_norm:
             x = residual.normed(self.mixer_norm, self.mixer_rounding)
             branch = self.mixer.forward(x, rope_rows, cache)
@@ -130,7 +130,7 @@ class Decoder:
             Layer(shard, f"{names.layers}.{index}.", layer)
             for index, layer in enumerate(spec.layers)
         ]
-        self.final_norm = shard.norm(names.final_norm)
+        self.final_norm = _reading_norm(shard, names.final_norm, is_final=True)
         self.head = embedding if spec.tied_head else shard.head(names.head)
         self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if spec.head_bias else None
 
@@ -140,14 +140,18 @@ class Decoder:
         rope_rows: Tensor,  # [tokens] int32: the position, plus `long_rope_offset` if long
         caches: Sequence[Past],
         wanted: Tensor | None = None,  # [rows] int32: some of the tokens
+        history: History | None = None,  # Only n-grams need it.
     ) -> Tensor:
         """The hidden states after the final norm: [tokens, hidden], or only those `wanted`.
 
         No later layer reads the last one's MLP, so that runs for the wanted tokens alone.
         """
-        residual = Residual(self._embed(tokens, rope_rows))
+        embedded = self._embed(tokens, rope_rows)
+        streams = self.spec.streams
+        residual = Streams(self.ops, embedded, streams.count) if streams else Residual(embedded)
         for layer, cache in zip(self.layers, caches, strict=True):
-            layer.forward(residual, rope_rows, cache, wanted if layer is self.layers[-1] else None)
+            kept = wanted if layer is self.layers[-1] else None
+            layer.forward(residual, rope_rows, cache, kept, history)
         return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:

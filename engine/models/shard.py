@@ -1,6 +1,6 @@
 """Allocates one rank's weights, and records which part of the checkpoint fills each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from engine.kernels.ops import Ops
 from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, suited, wide
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Wanted
+from engine.models.formats.host_table import HostTable
 from engine.models.formats.plain import Plain
 from engine.models.formats.sources import Stored
 from engine.models.parallel import Group
@@ -22,6 +23,7 @@ from engine.protocol.quantization import PLAIN, Scheme
 from engine.protocol.spec import ModelSpec, Rope
 
 VOCAB_ALIGNMENT = 16  # Of a rank's slice, for the head's product.
+OUTPUT_ALIGNMENT = 16  # cuBLAS is slow at other widths.
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Shard:
         self.weights: list[Format] = []
         self.destinations: dict[str, Destination] = {}  # By name in the checkpoint.
         self.kv_scale_names: list[str] = []  # Those of them that a checkpoint may lack.
+        self.constants: dict[str, Sequence[int]] = {}  # The config decides them; a copy must agree.
         self.vocab_rows = spec.vocab_size
         if group.size > 1:  # Padding keeps the ranks' slices equal.
             self.vocab_rows = round_up(ceil_div(spec.vocab_size, group.size), VOCAB_ALIGNMENT)
@@ -112,6 +115,10 @@ class Shard:
     @property
     def tensors(self) -> list[Tensor]:
         return [tensor for weight in self.weights for tensor in weight.tensors]
+
+    @property
+    def host_tables(self) -> list[HostTable]:
+        return [weight for weight in self.weights if isinstance(weight, HostTable)]
 
     def rope_table(self, rope: Rope) -> Tensor:
         """Layers that rotate alike share one."""
@@ -162,7 +169,7 @@ class Shard:
     def head(self, module: str) -> Format:
         hidden = self.spec.hidden_size
         kept = self._kept_vocabulary
-        scheme = self.spec.quantization.scheme_of_head(module)
+        scheme = self.spec.quantization.scheme_if_named(module)
         target = self._allocate(module, (self.vocab_rows, hidden), scheme, [kept])
         self._expect(Stored(f"{module}.weight", (self.spec.vocab_size, hidden)), target, kept)
         return target
@@ -172,6 +179,36 @@ class Shard:
         matrix = self._allocate(module, (outputs, inputs), self._scheme_of([module]))
         self._expect(self._matrix(module, outputs, inputs), matrix)
         return Linear(self.ops, matrix, bias=None)
+
+    def stacked(self, outputs: Mapping[str, int], inputs: int) -> Linear:
+        """Some modules as one plain product that every rank computes in full, and then padding."""
+        rows = round_up(sum(outputs.values()), OUTPUT_ALIGNMENT)
+        matrix = self._plain(next(iter(outputs)), (rows, inputs))
+        filled = 0
+        for module, size in outputs.items():
+            self._expect(self._matrix(module, size, inputs), matrix, first_row=filled)
+            filled += size
+        matrix.weight[filled:] = 0
+        return Linear(self.ops, matrix, bias=None)
+
+    def host_table(self, module: str, part: Part, width: int, file_rows: int) -> HostTable:
+        """This rank's rows of embeddings that the checkpoint cuts into tensors of `file_rows`."""
+        kept = part.kept
+        scheme = self.spec.quantization.scheme_if_named(module)
+        shape = part.kept_size, width
+        cuts = tuple(range(-kept.start % file_rows, part.kept_size, file_rows))
+        wanted = Wanted(module, shape, scheme, self.device, self.dtype, cuts)
+        table = HostTable.allocate(wanted)
+        self.weights.append(table)
+        for index, first in enumerate(range(0, part.size, file_rows)):
+            end = min(first + file_rows, part.size)
+            stored = Stored(f"{module}.shard_{index}.weight", (end - first, width))
+            self._know(stored)
+            start, stop = max(first, kept.start), min(end, kept.stop)
+            if start < stop:
+                rows = slice(start - first, stop - first)
+                self._expect(stored, table, rows, first_row=start - kept.start)
+        return table
 
     def by_outputs(self, pieces: Sequence[Piece], *, bias: bool, is_plain: bool = False) -> Linear:
         """A fused product from the hidden state, split by its outputs (column-parallel)."""

@@ -53,9 +53,10 @@ class Quantization:
     def scheme_of(self, module: str) -> Scheme:
         return next((rule.scheme for rule in self.rules if rule.covers(module)), self.default)
 
-    def scheme_of_head(self, module: str) -> Scheme:
-        """Writers leave the head plain unless they name it."""
-        named = (rule for rule in self.rules if module in rule.pattern.pattern)
+    def scheme_if_named(self, module: str) -> Scheme:
+        """Writers leave the head and a table of embeddings plain, unless they name them."""
+        _, _, own_name = module.rpartition(".")
+        named = (rule for rule in self.rules if own_name in rule.pattern.pattern)
         return next((rule.scheme for rule in named if rule.covers(module)), PLAIN)
 
     def all_in_fp8(self) -> "Quantization":

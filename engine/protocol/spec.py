@@ -10,6 +10,7 @@ from engine.errors import StartupError
 from engine.protocol.quantization import UNQUANTIZED, Quantization
 
 STATE_ROW = 128  # A recurrent state is rows of this many float32, which may lie apart in memory.
+LONGEST_REACH = 128  # Of a convolution, in earlier tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +39,36 @@ class CacheSpec(NamedTuple):
     window: int | None  # Tokens that are read, counting the token itself; None for all.
     kv_heads: int
     head_dim: int
+    index_elements: int = 0  # An indexer's key.
 
     @property
     def token_elements(self) -> int:
-        """A token's keys and values."""
-        return 2 * self.kv_heads * self.head_dim
+        return 2 * self.kv_heads * self.head_dim + self.index_elements
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerSpec:
+    """Picks what each token attends to (Qwen's sparse attention, QSA). Every rank has all of it.
+
+    Consecutive tokens form bundles, each with one key. A token reads the whole bundles that it
+    scores highest, and the unfinished one that it is in.
+    """
+
+    heads: int
+    head_dim: int
+    bundle: int  # Tokens in one.
+    kept: int  # Bundles.
+    name: str = "self_attn.indexer"
+
+    @property
+    def dense_length(self) -> int:
+        """So many of a sequence's first tokens read all that is before them."""
+        return (self.kept + 1) * self.bundle - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Grouped-query attention (GQA), over the whole past or a sliding window."""
+    """Grouped-query attention (GQA), over the whole past, a window or an indexer's choice."""
 
     heads: int
     kv_heads: int
@@ -56,6 +77,7 @@ class AttentionSpec:
     rope: Rope | None
     cap: float | None = None
     window: int | None = None  # Tokens visible, counting the token itself.
+    indexer: IndexerSpec | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     gated: bool = False  # Each head's query is followed by a sigmoid gate for its output.
@@ -78,7 +100,8 @@ class AttentionSpec:
         """A window that no sequence outgrows is no window."""
         _, kv_heads = self.local_heads(ranks)
         window = self.window if self.window and self.window < max_length else None
-        return CacheSpec(window, kv_heads, self.head_dim)
+        index_elements = self.indexer.head_dim if self.indexer else 0
+        return CacheSpec(window, kv_heads, self.head_dim, index_elements)
 
 
 def tail_rows(channels: int, reach: int) -> int:
@@ -186,6 +209,50 @@ class MixtureSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StreamsSpec:
+    """Several residual streams (hyper-connections), which a branch reads and joins by gates."""
+
+    count: int
+    gate_rank: int  # Of the two products that make the gates for reading.
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramSpec:
+    """Embeddings of a token's last few tokens, added to the streams (per-layer embeddings, PLE).
+
+    Each length from 2 up has as many heads, and a head hashes into its own rows of one table.
+    """
+
+    multipliers: tuple[int, ...]  # Of the token itself, and then of each before it.
+    head_rows: tuple[int, ...]
+    head_dim: int
+    boundary: int  # The token that no n-gram reaches across.
+    table_rows: int  # With padding.
+    file_rows: int  # Checkpoints cut the table into tensors of so many.
+    channels: int  # All the streams' together.
+    taps: int  # Of its convolution, which lie as far apart as the longest n-gram is long.
+    name: str = "ple"
+
+    def __str__(self) -> str:
+        return f"{len(self.head_rows)} n-gram heads"
+
+    def splits_over(self, ranks: int) -> bool:
+        return len(self.head_rows) % ranks == 0
+
+    @property
+    def longest(self) -> int:
+        return len(self.multipliers)
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.longest
+
+    @property
+    def table_name(self) -> str:
+        return f"{self.name}.ple_embedding.ngram_embedding"
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """A mixer, which reads other tokens, an MLP, or both. A norm without a name does not exist."""
 
@@ -195,6 +262,7 @@ class LayerSpec:
     mlp_norm: str | None = "post_attention_layernorm"  # None: the MLP runs beside the mixer.
     after_mixer_norm: str | None = None
     after_mlp_norm: str | None = None
+    ngrams: NgramSpec | None = None  # Before a recurrent mixer, in a model with streams.
 
     def cache(self, ranks: int, max_length: int) -> CacheSpec | None:
         """What it keeps of each token."""
@@ -202,8 +270,9 @@ class LayerSpec:
         return mixer.cache(ranks, max_length) if isinstance(mixer, AttentionSpec) else None
 
     def state_rows(self, ranks: int) -> int:
-        """What it keeps of each sequence."""
-        return self.mixer.state_rows(ranks) if isinstance(self.mixer, RecurrenceSpec) else 0
+        """What it keeps of each sequence: the mixer's rows, and then the n-grams'."""
+        rows = self.mixer.state_rows(ranks) if isinstance(self.mixer, RecurrenceSpec) else 0
+        return rows + (tail_rows(self.ngrams.channels, self.ngrams.reach) if self.ngrams else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +303,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     norm: str = "rms"  # A `kind` of `ops.norm`; "layer" norms have a bias.
     norm_eps: float
+    streams: StreamsSpec | None = None  # None for a plain residual stream.
     embedding_scale: float = 1.0
     tied_head: bool
     head_bias: bool = False
@@ -248,6 +318,11 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
+    def lookback(self) -> int:
+        """How many ids before a token's own some layer reads."""
+        return max((layer.ngrams.longest - 1 for layer in self.layers if layer.ngrams), default=0)
+
+    @property
     def long_rope_after(self) -> int | None:
         """LongRoPE's L: a longer sequence uses the long factors at every position."""
         rope = self.attentions[0].rope
@@ -255,8 +330,8 @@ class ModelSpec:
 
     def check_split(self, ranks: int) -> None:
         """Refuse a number of ranks that can't share the layers evenly."""
-        halves = (half for layer in self.layers for half in (layer.mixer, layer.mlp))
-        parts = dict.fromkeys(filter(None, halves))
+        each = (part for layer in self.layers for part in (layer.mixer, layer.mlp, layer.ngrams))
+        parts = dict.fromkeys(filter(None, each))
 
         def splits_over(count: int) -> bool:
             return all(part.splits_over(count) for part in parts)

@@ -40,6 +40,8 @@ class WorkerSetup:
         caches = [layer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
         state_rows = sum(layer.state_rows(ranks) for layer in self.spec.layers)
         itemsize = 1 if self.config.kv_cache_dtype == "fp8" else ITEMSIZES[self.dtype]
+        widening = ITEMSIZES[self.dtype] // itemsize  # An indexer's keys keep the model's type.
+        caches = [c and c._replace(index_elements=c.index_elements * widening) for c in caches]
         return CacheLayout.of(caches, self.config.block_size).with_state(state_rows, itemsize)
 
     @property

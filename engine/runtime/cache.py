@@ -1,6 +1,7 @@
 """The KV pool on one device, and the back ends that read it."""
 
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout
 from engine.kernels.choose import choose_attention
-from engine.kernels.recurrence import LayerState
 from engine.kernels.slot_table import SlotTable
+from engine.kernels.sparse_attention import IndexedCache, SparseBackend
 from engine.kernels.staging import Staging
+from engine.models.decoder import Past
 from engine.protocol.spec import AttentionSpec
 from engine.protocol.steps import Step, WorkerSetup
 from engine.runtime.shapes import most_decodes
@@ -36,6 +38,7 @@ class KvCache:
     def __init__(self, setup: WorkerSetup, table: SlotTable) -> None:
         self._layout = setup.cache_layout
         self._dtype = cache_dtype(setup)
+        self._index_dtype = getattr(torch, setup.dtype)
         self._device = table.rows.device
         self._layers = len(setup.spec.layers)
         kinds = {
@@ -53,6 +56,7 @@ class KvCache:
         self.states = StateCache(setup, self._device, OWN_PAGES) if has_state else None
         self.planners = len(self.backends) + has_state
         self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
+        self._index_pages: dict[int, Tensor] = {}  # By layer, for those with an indexer.
         self.allocate(blocks=0)
 
     @property
@@ -81,6 +85,9 @@ class KvCache:
             page = torch.Size([layout.page_size, cache.kv_heads, cache.head_dim])
             for layer, plane in zip(layers, pool, strict=False):
                 self._places[layer] = group, plane[..., : page.numel()].unflatten(-1, page)
+                if size := layout.page_size * cache.index_elements // 2:
+                    halves = plane[..., page.numel() :][..., :size].view(self._index_dtype)
+                    self._index_pages[layer] = halves.unflatten(-1, (layout.page_size, -1))
         if self.states:
             self.states.lie_in(pool.flatten(0, 1))
 
@@ -90,17 +97,24 @@ class KvCache:
         if self.states:
             self.states.plan(step, layout, first_tokens, staging)
 
-    def open(self, locations: Tensor) -> list[LayerCache | LayerState | None]:
+    def open(self, locations: Tensor) -> list[Past]:
         """Begin a forward pass, whose tokens go to `locations`: [groups, tokens]."""
         for backend in self.backends:
             backend.prepare()
         by_group = locations.unbind()
-        caches: list[LayerCache | LayerState | None] = [None] * self._layers
+        caches: list[Past] = [None] * self._layers
         if self.states:
             caches[:] = self.states.layers
         for layer, backend in self._backend_of.items():
             group, pages = self._places[layer]
-            caches[layer] = LayerCache(pages, by_group[group], partial(backend.run, group, pages))
+            attend = partial(backend.run, group, pages)
+            if layer in self._index_pages:
+                select = partial(
+                    cast(SparseBackend, backend).select, group, self._index_pages[layer]
+                )
+                caches[layer] = IndexedCache(pages, by_group[group], attend, select)
+            else:
+                caches[layer] = LayerCache(pages, by_group[group], attend)
         return caches
 
 
@@ -114,6 +128,7 @@ def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec) -> AttentionSetup
         scale=mixer.scale,
         cap=mixer.cap,
         window=mixer.cache(ranks, setup.max_model_len).window,
+        indexer=mixer.indexer,
         dtype=getattr(torch, setup.dtype),
         fp8_cache=setup.config.kv_cache_dtype == "fp8",
         max_tokens=setup.token_budget,

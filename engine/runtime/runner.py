@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.attention import Layout, Shape
-from engine.kernels.slot_table import SlotTable
+from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
@@ -42,7 +42,9 @@ class Runner:
         self.graphs = Graphs()
         self._decoder = decoder
         self._ops = decoder.ops
-        self._writer = SlotWriter(self.table, decoder.long_rope_offset, setup.sampled_vocab)
+        self._writer = SlotWriter(
+            self.table, decoder.long_rope_offset, setup.sampled_vocab, setup.spec.lookback
+        )
         # The first group is one that keeps every token, if any does.
         self._sharing = Sharing(self._writer.pages[:, 0], config.block_size) if shares else None
         staged = STAGED_A_TOKEN * budget + STAGED_A_SAMPLE * samples + STAGED_ANYWAY
@@ -113,5 +115,6 @@ class Runner:
     def _forward(self, slots: Tensor, positions: Tensor, wanted: Tensor | None) -> None:
         inputs = self._ops.gather(self.table, slots, positions)
         caches = self.cache.open(inputs.locations)
-        hidden = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches, wanted)
+        history = History(self.table.tokens, slots, positions)
+        hidden = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches, wanted, history)
         self._hidden[slice(len(slots)) if wanted is None else wanted] = hidden

@@ -13,7 +13,9 @@ LEAST_TOP_P = 1e-20  # Stays above 0 in float32.
 class SlotWriter:
     """Also keeps on the host what planning needs: each slot's pages and its k."""
 
-    def __init__(self, table: SlotTable, long_rope_offset: int, vocab: int) -> None:
+    def __init__(
+        self, table: SlotTable, long_rope_offset: int, vocab: int, lookback: int = 0
+    ) -> None:
         # [slots, cache groups, pages], numbered as on the device.
         self.pages = np.zeros((len(table.rows), len(table.pages), table.most_pages), np.int32)
         self.ks = np.full(len(table.rows), -1, np.int32)  # -1 asks for no scores.
@@ -21,6 +23,7 @@ class SlotWriter:
         self._first_token = table.first_token
         self._long_rope_offset = long_rope_offset
         self._vocab = vocab
+        self._lookback = lookback
 
     def changes(self, step: Step) -> np.ndarray | None:
         """[3, count]: slots, columns and values."""
@@ -43,8 +46,8 @@ class SlotWriter:
         self.ks[slot] = -1 if params.logprobs is None else params.logprobs
         bias = params.logit_bias or {}
         settings = self._settings(admission)
-        # Only penalties read the tokens that are computed already.
-        skipped = 0 if settings[Setting.PENALISED] else admission.computed
+        # Of the tokens that are computed already, penalties read all and n-grams the last few.
+        skipped = 0 if settings[Setting.PENALISED] else max(admission.computed - self._lookback, 0)
         runs: dict[int, np.ndarray | list[int]] = {
             0: settings,
             STOPS: admission.early_stop_ids,

@@ -20,6 +20,8 @@ from tests.kernels.workloads import (
     product,
     recurrence,
     sampling,
+    sparse_attention,
+    streams_and_ngrams,
 )
 
 # (head size, query heads to a KV head). A tile is as wide as the next power of two.
@@ -34,6 +36,7 @@ def largest(dtype):
     """The tiles that come closest to filling a chip."""
     yield partial(attention, dtype=dtype, head_dim=256, group=2, cap=50.0)
     yield partial(recurrence, dtype=dtype)
+    yield partial(sparse_attention, dtype=dtype, heads=16, head_dim=256)
     for tokens in (16, 128, 256, 4096):
         yield partial(
             product, dtype=dtype, scheme=None, tokens=tokens, outputs=4096, deterministic=True
@@ -51,6 +54,10 @@ def everything(half):
         yield partial(layers, dtype=dtype)
         yield partial(recurrence, dtype=dtype)
         yield partial(recurrence, dtype=dtype, is_delta=False)
+        yield partial(streams_and_ngrams, dtype=dtype)
+        yield partial(sparse_attention, dtype=dtype, deterministic=True)
+        yield partial(sparse_attention, dtype=dtype, fp8_cache=True)
+        yield partial(sparse_attention, dtype=dtype, heads=16, head_dim=256)
         for head_dim, group in FAMILIES_HEADS + ODD_HEADS:
             attend = partial(attention, dtype=dtype, head_dim=head_dim, group=group)
             yield attend
@@ -71,6 +78,8 @@ def each_kernel(dtype):
     """Every kernel, and each encoding's assembly, at tiles that an assembler is quick with."""
     yield sampling
     yield partial(layers, dtype=dtype)
+    yield partial(streams_and_ngrams, dtype=dtype)
+    yield partial(sparse_attention, dtype=dtype)
     yield partial(attention, dtype=dtype, head_dim=64, group=3, cap=50.0)
     yield partial(recurrence, dtype=dtype)
     yield partial(product, dtype=dtype, scheme=None, tokens=1, outputs=4096)

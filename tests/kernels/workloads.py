@@ -11,13 +11,17 @@ from engine.kernels.gpu import slots
 from engine.kernels.gpu.ops import gpu_ops
 from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.gpu.triton_recurrence import TritonRecurrence
+from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
+from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import FP8, GroupNorm, Rounding
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
-from engine.kernels.slot_table import SlotTable
+from engine.kernels.slot_table import History, SlotTable
+from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Wanted
 from engine.protocol.quantization import FP8_BY_ROW, Scheme
+from engine.protocol.spec import IndexerSpec
 
 META = torch.device("meta")
 HIDDEN = 4096
@@ -69,6 +73,43 @@ def attention(chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=Fa
     cache = empty(2, 64, PAGE, kv_heads, head_dim, dtype=FP8 if fp8_cache else dtype)
     scales = empty(2, kv_heads, dtype=torch.float32) if fp8_cache else None
     backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), scales)
+
+
+def sparse_attention(chip, dtype, heads=4, head_dim=128, *, fp8_cache=False, deterministic=False):
+    """One decode at a long context. The sizes are the indexer's."""
+    if fp8_cache and not has_fp8(chip):
+        return
+    setup = AttentionSetup(
+        heads=24, kv_heads=2, head_dim=256, scale=0.1, cap=None, window=None, dtype=dtype,
+        indexer=IndexerSpec(heads=heads, head_dim=head_dim, bundle=4, kept=512),
+        fp8_cache=fp8_cache, max_tokens=2048, max_decodes=8, max_prefills=1,
+    )  # fmt: skip
+    backend = TritonSparseAttention(setup, SlotTable(16, 262144, PAGE, META), deterministic)
+    layout = Layout(Shape(1, 1, 0), np.array([0]), np.array([9000]), 1, np.array([], int), [])
+    backend.plan(layout, Staging(1 << 16, META))
+    norm = empty(head_dim, dtype=dtype)
+    projected = empty(1, (heads + 1) * head_dim, dtype=dtype)
+    rope = empty(1024, 64, dtype=torch.float32)
+    inputs = IndexerInputs(projected, empty(1), rope, empty(1), norm, norm, 1e-6)
+    chosen = backend.select(0, empty(2, 64, PAGE, head_dim // 2, dtype=dtype), inputs)
+    cache = empty(2, 64, PAGE, 2, 256, dtype=FP8 if fp8_cache else dtype)
+    scales = empty(2, 2, dtype=torch.float32) if fp8_cache else None
+    backend.run(0, cache, empty(1, 24, 256, dtype=dtype), scales, chosen)
+
+
+def streams_and_ngrams(chip, dtype):
+    ops = gpu_ops()
+    streams = empty(16, 4 * HIDDEN, dtype=dtype)
+    branch = empty(16, HIDDEN, dtype=dtype)
+    ops.norm_streams(streams, streams[0], 1e-6, 4)
+    ops.norm_streams(streams, streams[0], 1e-6, 4, branch, branch[:, :4])
+    for rounding in [None, Rounding(128, keeps_wide=True)] if has_fp8(chip) else [None]:
+        ops.mix_streams(streams, streams, 4, rounding)
+    ops.add_ngrams(streams, streams, streams, streams[:, :HIDDEN], (streams[0], streams[1]), 1e-6)
+    hashes = [empty(*shape, dtype=torch.int64) for shape in [(128,), (3,), (3, 16)]]
+    for held, scales in (dtype, None), (FP8, empty(128, dtype=torch.float32)):
+        table = NgramTable(empty(320_000_000, 160, dtype=held), scales, *hashes, 2, dtype)
+        ops.look_up_ngrams(table, History(empty(16, 1024), empty(16), empty(16)))
 
 
 def recurrence(chip, dtype, *, is_delta=True):

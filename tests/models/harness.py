@@ -8,10 +8,13 @@ import torch
 import transformers
 
 from engine.config import EngineConfig
-from engine.kernels.attention import LayerCache
+from engine.kernels.attention import AttentionSetup, LayerCache, Layout
 from engine.kernels.ops import Ops
 from engine.kernels.recurrence import LayerState, Runs, StatePool
 from engine.kernels.reference.recurrence import TorchRecurrence
+from engine.kernels.reference.sparse_attention import TorchSparseAttention
+from engine.kernels.slot_table import History, SlotTable
+from engine.kernels.sparse_attention import IndexedCache
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
@@ -63,7 +66,7 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
     positions = torch.arange(length, dtype=torch.int32, device=device)
     offset = decoder.long_rope_offset if length > (spec.long_rope_after or length) else 0
 
-    def attend(mixer, cache, rows, queries, kv_scales):
+    def attend(mixer, cache, rows, queries, kv_scales, chosen=None):
         repeats = queries.shape[1] // cache.shape[3]
         held = cache[:, :, 0].float() * (1 if kv_scales is None else kv_scales[:, None, :, None])
         keys, values = held.repeat_interleave(repeats, dim=2)
@@ -72,6 +75,9 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
             scores = (scores / mixer.cap).tanh() * mixer.cap
         age = rows[:, None] - positions
         hidden = (age < 0) | (age >= (mixer.window or length))
+        if chosen is not None:
+            bundles = positions // mixer.indexer.bundle
+            hidden |= (bundles[None, :, None] != chosen[:, None]).all(-1)
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         return torch.einsum("hqk,khd->qhd", weights, values).to(queries.dtype)
 
@@ -81,6 +87,7 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
 
     mixers = enumerate(layer.mixer for layer in spec.layers)
     pools = {at: (m, pool_for(m)) for at, m in mixers if isinstance(m, AttentionSpec)}
+    indexes = {at: _Index(decoder, m, length) for at, (m, _) in pools.items() if m.indexer}
     sizes = [layer.state_rows(decoder.group.size) for layer in spec.layers]
     recurrence = TorchRecurrence(device)
     state = torch.zeros(1, 1, sum(sizes), STATE_ROW, device=device)
@@ -91,9 +98,33 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
         caches = [LayerState(recurrence, sum(sizes[:at])) for at in range(len(sizes))]
         for at, (mixer, pool) in pools.items():
             caches[at] = LayerCache(pool, rows, partial(attend, mixer, pool, rows))
-        states = decoder.forward(ids[rows], rows + offset, caches)
+        for at, index in indexes.items():
+            caches[at] = IndexedCache(*caches[at], index.selector(rows))
+        history = History(ids[None], torch.zeros_like(rows), rows)
+        states = decoder.forward(ids[rows], rows + offset, caches, history=history)
         decoder.logits(states, logits[rows[0] : rows[-1] + 1])
     return logits
+
+
+class _Index:
+    """One sequence's keys for a layer's indexer, a token to a page."""
+
+    def __init__(self, decoder, mixer, length):
+        device, dtype = decoder.shard.device, decoder.shard.dtype
+        table = SlotTable(1, length, 1, device)
+        table.pages[0][0, :length] = torch.arange(length)
+        setup = AttentionSetup(
+            heads=1, kv_heads=1, head_dim=1, scale=1.0, cap=None, window=None, dtype=dtype,
+            indexer=mixer.indexer, max_tokens=length, max_decodes=1, max_prefills=1,
+        )  # fmt: skip
+        self.backend = TorchSparseAttention(setup, table)
+        shape = 2, length, 1, mixer.indexer.head_dim // 2
+        self.pages = torch.zeros(shape, device=device, dtype=dtype)
+
+    def selector(self, rows):
+        positions = rows.cpu().numpy()
+        self.backend.plan(Layout(None, 0 * positions, positions, 0, None, []), None)
+        return partial(self.backend.select, 0, self.pages)
 
 
 def load_reference(folder, dtype=torch.float32):

@@ -79,7 +79,7 @@ def test_gptq_changes_or_skips_the_modules_that_it_names(tmp_path):
     found = spec_with(tmp_path, GPTQ | {"dynamic": dynamic, "lm_head": True}).quantization
     assert found.scheme_of(QUERIES) == PLAIN
     assert found.scheme_of(DOWN).block == (1, 32)
-    assert found.scheme_of_head("lm_head").block == (1, 128)
+    assert found.scheme_if_named("lm_head").block == (1, 128)
     listed = {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]}
     found = spec_with(tmp_path, GPTQ | listed).quantization
     assert [found.scheme_of(name).format for name in (QUERIES, DOWN)] == ["int4", "plain"]
@@ -116,7 +116,7 @@ def test_a_name_beats_a_regex_of_an_earlier_group_and_a_broad_one_spares_the_hea
     config = compressed_int4() | {"config_groups": groups, "ignore": []}
     found = spec_with(tmp_path, config).quantization
     assert [found.scheme_of(name).block for name in (QUERIES, DOWN)] == [(1, 32), (1, 64)]
-    assert found.scheme_of_head("lm_head") == PLAIN
+    assert found.scheme_if_named("lm_head") == PLAIN
 
 
 def test_an_older_compressed_tensors_config_is_read(tmp_path):

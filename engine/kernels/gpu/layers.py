@@ -156,7 +156,7 @@ def _rotate_and_store(
     if part < query_parts:
         head += part * GROUP
         inside = (head < HEADS) & (dim < DIM)
-        x = _rotate(
+        x = rotate(
             qkv_ptr + head * DIM, dim, inside, table_ptr, table_row, query_norm_ptr, eps,
             DIM, ROTARY, PLUS_ONE,
         )  # fmt: skip
@@ -169,7 +169,7 @@ def _rotate_and_store(
         page_start = (location // PAGE).to(tl.int64) * PAGE_STRIDE
         at = page_start + (location % PAGE * KV_HEADS + head) * DIM + dim
         if part < query_parts + kv_parts:
-            x = _rotate(
+            x = rotate(
                 qkv_ptr + (HEADS + head) * DIM, dim, inside, table_ptr, table_row, key_norm_ptr,
                 eps, DIM, ROTARY, PLUS_ONE,
             )  # fmt: skip
@@ -180,7 +180,7 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _rotate(
+def rotate(
     heads_ptr, dim, inside, table_ptr, table_row, norm_ptr, eps,
     DIM: tl.constexpr, ROTARY: tl.constexpr, PLUS_ONE: tl.constexpr,
 ):  # fmt: skip

@@ -2,7 +2,19 @@
 
 from functools import partial
 
-from engine.kernels.gpu import adjust, cap, draw, experts, gates, layers, products, scores, slots
+from engine.kernels.gpu import (
+    adjust,
+    cap,
+    draw,
+    experts,
+    gates,
+    layers,
+    ngrams,
+    products,
+    scores,
+    slots,
+    streams,
+)
 from engine.kernels.gpu.packed_products import PackedProducts
 from engine.kernels.ops import Ops
 
@@ -16,6 +28,10 @@ def gpu_ops(*, deterministic: bool = False, multiplies_fp8: bool = True) -> Ops:
         activate=layers.activate,
         gate=gates.gate,
         add_gated=gates.add_gated,
+        norm_streams=streams.norm_streams,
+        mix_streams=streams.mix_streams,
+        look_up_ngrams=ngrams.look_up_ngrams,
+        add_ngrams=ngrams.add_ngrams,
         rotate_and_store=layers.rotate_and_store,
         soft_cap=cap.soft_cap,
         route=experts.route,

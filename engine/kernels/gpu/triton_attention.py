@@ -58,7 +58,7 @@ class TritonAttention:
         card = INTERPRETER if device.type == "cpu" else describe_card(device)
         processors = card.processors
         self.shares_prefixes = not deterministic and setup.window is None
-        self.decode_tile, self.prefill_tile = _tiles(setup, card, deterministic=deterministic)
+        self.decode_tile, self.prefill_tile = choose_tiles(setup, card, deterministic=deterministic)
         self._setup = setup
         self._table = table
         self._deterministic = deterministic
@@ -199,7 +199,7 @@ class TritonAttention:
         return np.maximum(positions + 1 - self._window, 0) // tile.keys * tile.keys
 
 
-def _tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
+def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
     """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
     least_rows = triton.next_power_of_2(setup.heads // setup.kv_heads)
     key_bytes = triton.next_power_of_2(setup.head_dim) * setup.dtype.itemsize

@@ -40,19 +40,25 @@ class TorchAttention:
     def run(
         self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
     ) -> Tensor:
-        size = self._table.page_size
         out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for tokens, slot, length in self._runs:
             first_query = length - (tokens.stop - tokens.start)
             first_key = max(first_query + 1 - (self._setup.window or length), 0)
-            pages = self._table.pages[group][slot, first_key // size : ceil_div(length, size)]
-            held = cache.index_select(1, pages).flatten(1, 2)
-            seen = held[:, first_key % size :][:, : length - first_key].float()
+            seen = self._read(group, cache, slot, first_key, length)
             keys, values = seen if kv_scales is None else seen * kv_scales[:, None, :, None]
             out[tokens] = self._attend(queries[tokens].float(), keys, values)
         return out
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _read(self, group: int, cache: Tensor, slot: int, start: int, end: int) -> Tensor:
+        """Both planes of some of a slot's positions: [2, end - start, ...] float32."""
+        size = self._table.page_size
+        pages = self._table.pages[group][slot, start // size : ceil_div(end, size)]
+        held = cache.index_select(1, pages).flatten(1, 2)
+        return held[:, start % size :][:, : end - start].float()
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, unread: Tensor | None = None
+    ) -> Tensor:
         """The queries are those of the last positions; keys are [length, kv_heads, head_dim]."""
         setup = self._setup
         grouped = queries.unflatten(1, (setup.kv_heads, -1))
@@ -63,4 +69,6 @@ class TorchAttention:
             positions = torch.arange(len(keys), device=keys.device)
             back = positions[-len(queries) :, None] - positions
             scores.masked_fill_((back < 0) | (back >= (setup.window or len(keys))), -torch.inf)
+        if unread is not None:  # [queries, length]
+            scores.masked_fill_(unread, -torch.inf)
         return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)

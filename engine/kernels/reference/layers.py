@@ -72,8 +72,8 @@ def rotate_and_store(
         keys = wide(norm(keys, head_norms[1], None, eps, norm_kind))
     if table is not None:
         angles = table[table_rows, None]
-        queries = _rotate(queries, angles)
-        keys = _rotate(keys, angles)
+        queries = rotate(queries, angles)
+        keys = rotate(keys, angles)
     if kv_scales is not None:
         keys = keys / kv_scales[0, :, None]
         values = values / kv_scales[1, :, None]
@@ -90,7 +90,7 @@ def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-largest, largest) if dtype.itemsize == 1 else x).to(dtype)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = x.tensor_split([half, 2 * half], dim=-1)

@@ -32,6 +32,7 @@ def match(
 ) -> Matched:
     """`quantization` describes the tensors given, which the shard may hold in another way."""
     tensors = published(shard.spec, given)
+    _take_constants(shard, tensors)
     sources = _take_kv_scales(shard, tensors)
     optional = () if sources else shard.kv_scale_names  # A checkpoint has them all, or none.
     for name, (stored, copies) in shard.destinations.items():
@@ -59,6 +60,15 @@ def match(
 def some_of(names: Collection[str]) -> str:
     hidden = len(names) - NAMES_SHOWN
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _take_constants(shard: Shard, tensors: dict[str, Tensor]) -> None:
+    for name, expected in shard.constants.items():
+        if name in tensors and (found := tensors.pop(name).tolist()) != list(expected):
+            raise StartupError(
+                f"{name} is {found!s:.200} in the checkpoint, and config.json makes it "
+                f"{list(expected)}; use the config that the checkpoint was saved with"
+            )
 
 
 def _take_kv_scales(shard: Shard, tensors: dict[str, Tensor]) -> dict[str, Source]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import StartupError
+from engine.kernels.packed import FP8
 from engine.models.checkpoint.layouts import WIDE_TYPES
 from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
 
@@ -50,6 +51,10 @@ def published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor]
             if name in tensors:
                 raise StartupError(f"weight {name} is given twice, once as {given_name}")
             tensors[name] = tensor
+    for index, layer in enumerate(spec.layers):
+        if layer.ngrams:
+            table = f"{spec.names.layers}.{index}.{layer.ngrams.table_name}"
+            _cut_table(table, layer.ngrams.file_rows, tensors)
     if spec.tied_head:
         _drop_tied_head(spec, tensors)
     return tensors
@@ -80,6 +85,18 @@ def _unstack(mixture: MixtureSpec, found: re.Match[str], stack: Tensor) -> Named
     for role, part in parts.items():
         for expert, matrix in enumerate(part.flatten(2)):
             yield f"{layer}.{mixture.name}.experts.{expert}.{role}.{UNSTACKED[suffix]}", matrix
+
+
+def _cut_table(table: str, file_rows: int, tensors: dict[str, Tensor]) -> None:
+    """transformers holds an n-gram table whole, and saves it in parts that share one scale."""
+    if (whole := tensors.pop(f"{table}.weight", None)) is not None:
+        for index, part in enumerate(torch.atleast_1d(whole).split(file_rows)):
+            if tensors.setdefault(f"{table}.shard_{index}.weight", part) is not part:
+                raise StartupError(f"weight {table}.weight is given twice, whole and in parts")
+    parts = [name for name in tensors if name.startswith(f"{table}.shard_")]
+    scaled = [name for name in parts if tensors[name].dtype == FP8]
+    if scaled and (scale := tensors.pop(f"{table}.weight_scale", None)) is not None:
+        tensors.update({f"{name}_scale": scale for name in scaled})
 
 
 def _drop_tied_head(spec: ModelSpec, tensors: dict[str, Tensor]) -> None:

@@ -20,7 +20,7 @@ from engine.models.checkpoint.matching import Matched, match, some_of
 from engine.models.checkpoint.source import find_model, find_weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
-from engine.models.formats.plain import Plain
+from engine.models.formats.host_table import HostTable
 from engine.models.formats.sources import ALL, Coded, Source, Wide
 from engine.models.shard import Copy, Shard
 from engine.progress import Progress
@@ -39,7 +39,15 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     shard = decoder.shard
     _check_room(shard, config.model)
     if config.load_format == "dummy":
-        return _draw(shard)
+        _draw(shard)
+    else:
+        _read(shard, config)
+    if shard.device.type == "cuda":
+        for table in shard.host_tables:
+            table.pin()
+
+
+def _read(shard: Shard, config: EngineConfig) -> None:
     tensors = open_tensors(find_weights(config.model, config.revision, config.load_format))
     matched = match(shard, tensors, shard.spec.quantization, complete=True)
     if config.quantization == "auto":
@@ -80,7 +88,7 @@ def _check_none_needs_rounding(shard: Shard, matched: Matched) -> None:
         name: copy.target.name
         for name, source in matched.sources.items()
         for copy in shard.destinations[name].copies
-        if isinstance(source, Wide) and not isinstance(copy.target, Plain)
+        if isinstance(source, Wide) and not copy.target.is_wide
     }
     if formats:
         kind = min(formats.values())
@@ -96,7 +104,7 @@ def _tell_of_widened(shard: Shard, matched: Matched) -> None:
         name
         for name, source in matched.sources.items()
         for copy in shard.destinations[name].copies
-        if isinstance(source, Coded) and isinstance(copy.target, Plain)
+        if isinstance(source, Coded) and copy.target.is_wide
     }
     if widened and shard.group.rank == 0:
         log.warning("These quantized weights are held in %s: %s", shard.dtype, some_of(widened))
@@ -108,7 +116,7 @@ def _check_room(shard: Shard, model: str) -> None:
     if needed > (free := psutil.virtual_memory().available):
         narrower = " or dtype 'bfloat16'" if shard.dtype == torch.float32 else ""
         raise StartupError(
-            f"the weights of {model} take {needed / 2**30:.1f} GiB of memory and "
+            f"the weights of {model} take {needed / 2**30:.1f} GiB of host memory and "
             f"{free / 2**30:.1f} GiB is free; use a smaller model{narrower}"
         )
 
@@ -136,6 +144,9 @@ def _draw(shard: Shard) -> None:
     generator = torch.Generator(shard.device)
     for weight in shard.weights:
         generator.manual_seed(DUMMY_SEED)  # Weights that ranks repeat must be equal.
+        if isinstance(weight, HostTable):  # No device has room for its values.
+            weight.draw(DUMMY_SPREAD, DUMMY_SEED)
+            continue
         values = torch.empty(weight.shape, device=shard.device, dtype=shard.dtype)
         values.uniform_(-DUMMY_SPREAD, DUMMY_SPREAD, generator=generator)
         values = values.flatten(0, -2) if values.ndim > 2 else values

@@ -20,6 +20,7 @@ from engine.models.families.llamas import llama, mistral, mixtral
 from engine.models.families.nemotrons import nemotron_h
 from engine.models.families.phis import phi, phi3, phimoe
 from engine.models.families.quantization_config import read_quantization
+from engine.models.families.qwen4 import qwen4_exp_text, qwen4_moe_text, qwen4_text
 from engine.models.families.qwens import qwen2, qwen3, qwen3_moe
 from engine.protocol.spec import ModelSpec
 
@@ -35,6 +36,12 @@ FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
     "qwen3_5_text": qwen3_5_text,
     "qwen3_5_moe": without_tower(qwen3_5_moe_text),
     "qwen3_5_moe_text": qwen3_5_moe_text,
+    "qwen4": without_tower(qwen4_text),
+    "qwen4_text": qwen4_text,
+    "qwen4_exp": without_tower(qwen4_exp_text),
+    "qwen4_exp_text": qwen4_exp_text,
+    "qwen4_moe": without_tower(qwen4_moe_text),
+    "qwen4_moe_text": qwen4_moe_text,
     "nemotron_h": nemotron_h,
     "gemma2": gemma2,
     "gemma3": gemma3,

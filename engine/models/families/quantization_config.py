@@ -25,11 +25,22 @@ MODELOPT_SCHEMES = {
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
 }
+TABLE_IS_FP8 = {"float8_e4m3fn": True, "bfloat16": False, "float16": False, "float32": False}
 
 Rules = list[Rule]
 
 
 def read_quantization(config: ConfigJson, folder: Path) -> Quantization:
+    """An n-gram table in FP8 may be declared apart, beside any writer's format or none."""
+    stored = _read_declared(config, folder)
+    text = ConfigJson(config.get("text_config") or config)
+    if text.get("ple_embedding_dtype") and text.choice("ple_embedding_dtype", TABLE_IS_FP8):
+        rules = *_rules(["ngram_embedding"], Scheme("fp8")), *stored.rules
+        return Quantization(stored.default, rules, stored.origin or "config.json")
+    return stored
+
+
+def _read_declared(config: ConfigJson, folder: Path) -> Quantization:
     declared = (
         config.get("quantization_config")
         or config.get("compression_config")
@@ -69,9 +80,10 @@ def _read_modelopt_file(path: Path) -> dict[str, Any]:
 def _fp8(given: ConfigJson) -> tuple[Scheme, Rules]:
     """As Qwen, DeepSeek and transformers write it."""
     given.with_defaults(fmt="e4m3").choice("fmt", dict.fromkeys(["e4m3", "float8_e4m3fn"]))
-    if not given.get("weight_block_size"):
-        return FP8_BY_ROW, []
-    return replace(FP8_BY_ROW, block=_block(given, "weight_block_size")), []
+    scheme = FP8_BY_ROW
+    if given.get("weight_block_size"):
+        scheme = replace(scheme, block=_block(given, "weight_block_size"))
+    return scheme, _rules(given.names("modules_to_convert"), scheme)  # These are embeddings.
 
 
 def _compressed_tensors(given: ConfigJson) -> tuple[Scheme, Rules]:

@@ -53,6 +53,11 @@ class Format(ABC):
         return tuple(self.matrix.shape)
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it is held in the model's own type."""
+        return isinstance(self.matrix, Tensor) and self.matrix.itemsize > 1
+
+    @property
     def row_step(self) -> int:
         """Rows are filled in multiples of this."""
         return 1

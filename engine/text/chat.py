@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from engine.errors import RequestError
-from engine.text import history
+from engine.text import history, turns
 from engine.text.dialect import Dialect, Message
 from engine.text.formats import INPUT
 
@@ -33,34 +33,41 @@ def render(
             "continue_final_message",
         )
     check_variables(tokenizer, variables)
-    if "developer" not in dialect.template:
-        conversation = [
-            m | {"role": "system"} if m["role"] == "developer" else m for m in conversation
-        ]
     options |= {"chat_template": dialect.template, "tokenize": False}
-    shown = [history.as_function(tool) for tool in tools or ()]
-
-    def apply(conversation: list[Message], shown: list[Any]) -> str:
+    if "enable_thinking" in variables and dialect.thinking_switch:
+        options[dialect.thinking_switch] = variables["enable_thinking"]
+    failure: Exception | None = None
+    for attempt, shown in _attempts(conversation, tools or (), dialect):
         given = {dialect.tools_variable or "tools": shown} if shown else {}
-        fitted = history.fit(conversation, dialect)
-        with _time_limit(MAX_TEMPLATE_SECONDS):
-            return tokenizer.apply_chat_template(fitted, **options | given | dict(variables))
-
-    try:
+        fitted = history.fit(attempt, dialect)
         try:
-            return apply(conversation, shown)
-        except TimeoutError:
-            raise
-        except Exception:  # Once more, without what templates most often stumble over.
-            if not shown and not any("tool_calls" in message for message in conversation):
-                raise
-            conversation = history.with_object_arguments(conversation)
-            shown = [history.completed(tool) for tool in shown]
-            with suppress(Exception):
-                return apply(conversation, shown)
-            return apply(history.one_call_a_turn(conversation), shown)
-    except Exception as error:  # A template can raise anything.
-        raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
+            with _time_limit(MAX_TEMPLATE_SECONDS):
+                return tokenizer.apply_chat_template(fitted, **options | given | dict(variables))
+        except Exception as error:  # A template can raise anything.
+            failure = error
+            if isinstance(error, TimeoutError):
+                break
+    raise RequestError(f"the chat template failed: {failure!s:.500}", "messages") from failure
+
+
+def _attempts(
+    conversation: list[Message], tools: Sequence[Any], dialect: Dialect
+) -> Iterator[tuple[list[Message], list[Any]]]:
+    """The messages and tools, and then each time with less for a template to stumble over."""
+
+    def in_any_turns(messages: list[Message]) -> Iterator[tuple[list[Message], list[Any]]]:
+        yield messages, shown
+        if (alternating := turns.alternating(messages, dialect)) != messages:
+            yield alternating, shown
+
+    conversation = turns.with_known_roles(conversation, dialect)
+    shown = [history.as_function(tool) for tool in tools]
+    yield from in_any_turns(conversation)
+    if shown or any("tool_calls" in message for message in conversation):
+        shown = [history.completed(tool) for tool in shown]
+        conversation = history.with_object_arguments(conversation)
+        yield from in_any_turns(conversation)
+        yield from in_any_turns(history.one_call_a_turn(conversation))
 
 
 def check_variables(tokenizer: Any, variables: Mapping[str, Any]) -> None:

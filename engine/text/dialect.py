@@ -18,6 +18,9 @@ _ARGUMENTS = {"probe_key": "probe value"}
 _TEXT, _THOUGHT = "Probe text.", "Probe thought."
 _QUESTION: Message = {"role": "user", "content": "Probe question?"}
 _ANSWER: Message = {"role": "assistant", "content": _TEXT}
+_INSTRUCTIONS = "Probe instructions."
+_SYSTEM: Message = {"role": "system", "content": _INSTRUCTIONS}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SCHEMA = {
     "type": "object",
     "properties": {"probe_key": {"type": "string", "description": "A key."}},
@@ -49,16 +52,69 @@ class Dialect:
         self._added = added
 
     @cached_property
-    def tools_variable(self) -> str | None:
-        """Phi-4-mini's has only a message's key of that name, and SmolLM3's has `xml_tools`."""
+    def _variables(self) -> set[str]:
+        """The names that it reads, other than as a key: Phi-4-mini's has `message.tools`."""
         try:
             words = [(kind, text) for _, kind, text in jinja2.Environment().lex(self.template)]
         except jinja2.TemplateSyntaxError:
-            return None  # Rendering reports it.
-        read = {
-            text for (_, last), (kind, text) in pairwise(words) if kind == "name" and last != "."
+            return set()  # Rendering reports it.
+        pairs = pairwise(words)
+        return {text for (_, last), (kind, text) in pairs if kind == "name" and last != "."}
+
+    @property
+    def tools_variable(self) -> str | None:
+        return next((name for name in ("tools", "xml_tools") if name in self._variables), None)
+
+    @property
+    def thinking_switch(self) -> str | None:
+        """The variable that turns thinking on and off. `thinking` may also be a template's own."""
+        if "enable_thinking" in self._variables:
+            return "enable_thinking"
+        return "thinking" if re.search(r"\bthinking is (not )?defined", self.template) else None
+
+    def effort_variables(self, effort: str) -> dict[str, Any] | None:
+        """What tells it how hard to think, or None if nothing can."""
+        variables: dict[str, Any] = {}
+        if self.thinking_switch:
+            variables["enable_thinking"] = effort != "none"
+        if self._effort_variable:
+            variables[self._effort_variable] = self._efforts.get(effort, effort)
+        is_met = effort == "none" and not (self.knows_thinking or "<think>" in self.template)
+        return variables if variables or is_met else None
+
+    @property
+    def _effort_variable(self) -> str | None:
+        names = ("reasoning_effort", "reasoning_strength")
+        return next((name for name in names if name in self._variables), None)
+
+    @cached_property
+    def _efforts(self) -> dict[str, str]:
+        """For each level, the next one up that the template takes, or else its highest."""
+        name = self._effort_variable or ""
+        taken = [level for level in _EFFORTS if self._render([_QUESTION], **{name: level})]
+        return {
+            level: next((higher for higher in _EFFORTS[place:] if higher in taken), taken[-1])
+            for place, level in enumerate(_EFFORTS if taken else ())
         }
-        return next((name for name in ("tools", "xml_tools") if name in read), None)
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return self._keeps([_SYSTEM, _QUESTION])
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        return self._keeps([_QUESTION, _ANSWER, _SYSTEM, _QUESTION])
+
+    @cached_property
+    def takes_developer(self) -> bool:
+        later = [_QUESTION, _ANSWER, _SYSTEM | {"role": "developer"}, _QUESTION]
+        return "developer" in self.template and self._keeps(later)
+
+    def _keeps(self, conversation: list[Message]) -> bool:
+        """Whether the instructions in it show. If not even a question does, nothing is known."""
+        return (
+            _INSTRUCTIONS in self._render(conversation) or _QUESTION["content"] not in self._show()
+        )
 
     @property
     def call_format(self) -> CallFormat | None:
@@ -179,8 +235,10 @@ class Dialect:
         return self._render(
             [_QUESTION, *messages],
             add_generation_prompt=add_generation_prompt,
-            enable_thinking=True,
-            **{self.tools_variable or "tools": _TOOLS},
+            **{
+                self.thinking_switch or "enable_thinking": True,
+                self.tools_variable or "tools": _TOOLS,
+            },
         )
 
 

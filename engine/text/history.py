@@ -139,7 +139,8 @@ def completed(tool: Any) -> Any:
     if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
         return tool
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    parameters = _completed_schema({"type": "object", **(function.get("parameters") or {})})
+    given = function.get("parameters")
+    parameters = _completed_schema({"type": "object", **(given if isinstance(given, dict) else {})})
     function |= {"description": function.get("description", ""), "parameters": parameters}
     return {"type": "function", **tool, "function": function}
 

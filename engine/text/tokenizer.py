@@ -52,8 +52,9 @@ class Tokenizer:
         name = config.tokenizer or config.model
         revision = None if config.tokenizer else config.revision
         try:
+            # With mistral-common installed, a tekken.json would give a class of that library.
             pretrained = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=False
+                name, revision=revision, trust_remote_code=False, mistral_format=False
             )
             tokenizer = cls(pretrained, template, config.default_chat_template_kwargs)
             # Given only a config, transformers makes up a tokenizer of special tokens alone.

@@ -8,6 +8,13 @@ import pytest
 import transformers
 
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
+from engine.frontend.chat_reader import ChatReader
+from engine.frontend.chats import chat_requests
+from engine.frontend.collect import Collector
+from engine.frontend.intake import Intake
+from engine.frontend.model_info import ModelInfo
+from engine.protocol.messages import Delta
+from engine.text.formats import FORMATS
 from tests.chat.families import SMALL, tool
 from tests.grammar.test_schema import OK
 from tests.servers import NAME, EngineThread
@@ -100,6 +107,19 @@ def test_chat_leaves_calls_of_an_unknown_format_in_the_text_unless_told_to_choos
     assert "tool calls stay in the text" in caplog.text
     with pytest.raises(RequestError, match="isn't known"):
         llm.chat(HELLO, tool_choice="auto", **options)
+
+
+def test_a_python_stream_gives_each_piece_of_a_call_its_id(llm):
+    intake = Intake(ModelInfo.load(llm.config), 2048)
+    ((prompt, request, plan),) = chat_requests(intake, HELLO, None, tools=[LAMP], stream=True)
+    reader = ChatReader(plan, request, intake.tokenizer)
+    calls = []
+    for text in FORMATS["qwen3_coder"].write([("set_lamp", {"ok": True})]).splitlines(True):
+        collector = Collector(request, prompt, intake.tokenizer, reader)
+        collector.add(Delta(request.id, 0, text=text))
+        calls += collector.output.outputs[0].tool_calls
+    assert (len(calls) > 1, len({(call.id, call.name) for call in calls})) == (True, 1)
+    assert "".join(call.arguments for call in calls) == '{"ok": true}'
 
 
 def test_a_constraint_in_python_starts_at_the_first_token_unless_there_is_a_budget(llm, tokenizer):

@@ -1,6 +1,8 @@
 """The tokenizer and its chat templates, against transformers."""
 
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -10,7 +12,7 @@ from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.text import chat, windows
 from engine.text.tokenizer import Tokenizer
-from tests.tiny import BOS, EOS, tiny_tokenizer
+from tests.tiny import BOS, EOS, save_tiny, tiny_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -165,3 +167,10 @@ def test_a_run_that_fits_no_window_is_refused(tokenizer, monkeypatch):
     assert sum(map(len, tokenizer.encode_in_parts("a" * 2**18, False))) == 2**18
     with pytest.raises(RequestError, match="run of spaces"):
         list(tokenizer.encode_in_parts(" " * 2**18, False))
+
+
+def test_a_folder_with_tekken_json_loads_though_mistral_common_is_installed(tmp_path):
+    library = pytest.importorskip("mistral_common")
+    folder = save_tiny(tmp_path, "mistral")
+    shutil.copy(Path(library.__file__).parent / "data/tekken_240718.json", folder / "tekken.json")
+    assert Tokenizer.load(EngineConfig(model=folder)).encode("Hi") == tiny_tokenizer().encode("Hi")

@@ -9,6 +9,7 @@ from engine.api.openai.schemas import Conversation
 from engine.chat.reply import ReplyPlanner
 from engine.errors import RequestError
 from engine.text.chat import content_text
+from engine.text.dialect import Dialect
 from engine.text.tokenizer import Tokenizer
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -26,28 +27,20 @@ def render(body: Conversation, tokenizer: Tokenizer, replies: ReplyPlanner) -> s
         tools=body.tools,
         add_generation_prompt=not body.continue_final_message if is_open is None else is_open,
         continue_final_message=body.continue_final_message,
-        chat_template_kwargs=_template_variables(body, tokenizer.chat_template or ""),
+        chat_template_kwargs=_template_variables(body, tokenizer.dialect()),
     )
     _check_own_roles(messages, prompt)
     return prompt
 
 
-def effort_variables(effort: str, template: str) -> dict[str, Any] | None:
-    """What tells this template how hard to think, or None if nothing can."""
-    if "reasoning_effort" in template:
-        return {"reasoning_effort": effort}
-    if "enable_thinking" in template:
-        return {"enable_thinking": effort != "none"}
-    return {} if effort == "none" and "<think>" not in template else None
-
-
-def _template_variables(body: Conversation, template: str) -> dict[str, Any]:
+def _template_variables(body: Conversation, dialect: Dialect) -> dict[str, Any]:
     """Fields that only a template can honour are refused if it doesn't read them."""
     wanted: dict[str, dict[str, Any] | None] = {}
     if body.documents:
-        wanted["documents"] = {"documents": body.documents} if "documents" in template else None
+        is_read = "documents" in dialect.template
+        wanted["documents"] = {"documents": body.documents} if is_read else None
     if body.reasoning_effort:
-        wanted["reasoning_effort"] = effort_variables(body.reasoning_effort, template)
+        wanted["reasoning_effort"] = dialect.effort_variables(body.reasoning_effort)
     variables: dict[str, Any] = {}
     for name, found in wanted.items():
         if found is None:

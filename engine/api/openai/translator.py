@@ -14,7 +14,7 @@ from engine.api.conversation import Turn, renaming
 from engine.api.limits import check_limit
 from engine.api.openai.fitting import overlong_ending, shortened
 from engine.api.openai.footprint import Repeats, check_cursors
-from engine.api.openai.rendering import effort_variables, render
+from engine.api.openai.rendering import render
 from engine.api.openai.replies import ChatReply, CompletionReply
 from engine.api.openai.schemas import (
     Chat,
@@ -161,7 +161,7 @@ class Translator:
         return len(self._tokenizer().encode(text, add_special_tokens=False)) <= tokens
 
     def takes_effort(self, effort: str) -> bool:
-        return effort_variables(effort, self._tokenizer().chat_template or "") is not None
+        return self._tokenizer().dialect().effort_variables(effort) is not None
 
     def tokenize(self, body: Tokenize, call: Call) -> bytes:
         if (body.prompt is None) == (not body.messages):

@@ -167,6 +167,24 @@ def test_tool_choice(agent_server, choice, tools, called):
     assert getattr(block, "name", None) == called
 
 
+@pytest.mark.parametrize(("budget", "thought"), [(1, "Hmm,"), (1024, THOUGHT)])
+def test_thinking_ends_at_its_budget(agent_server, budget, thought):
+    thinking, text = ask(
+        agent_server, thinking={"type": "enabled", "budget_tokens": budget}
+    ).content
+    assert (thinking.thinking.strip(), text.text) == (thought, ANSWER)
+
+
+def test_the_server_may_turn_thinking_on_for_those_who_do_not_say(agent_thread):
+    folder = agent_thread.engine.config.model
+    with (
+        EngineThread(folder, default_chat_template_kwargs={"enable_thinking": True}) as thread,
+        thread.serve() as server,
+    ):
+        assert ask(server).content[0].type == "thinking"
+        assert ask(server, thinking={"type": "disabled"}).content[0].type == "text"
+
+
 def test_a_request_shaped_as_a_coding_agents(agent_server):
     schema = CITY | {"$schema": "http://json-schema.org/draft-07/schema#"}
     tools = [{"name": f"mcp__sky__{n}", "input_schema": schema} for n in range(40)]

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Literal
 
+import lark
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
@@ -14,6 +15,7 @@ from tests.servers import NAME, named_events
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
 CLOCK = {"type": "function", "name": "clock", "parameters": None, "strict": False}
+SUM = 'start: DIGIT " + " DIGIT\nDIGIT: "1" | "2"'
 SCORED = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -169,6 +171,30 @@ def test_tool_choice(agent_server, choice, called):
     assert output[-1].get("name") == called
 
 
+@pytest.mark.parametrize(
+    ("syntax", "definition", "matches"),
+    [
+        ("regex", r'"[ab]{3}\n\\', re.compile(r'"[ab]{3}\n\\').fullmatch),
+        ("lark", SUM, lark.Lark(SUM).parse),
+    ],
+    ids=["regex", "lark"],
+)
+def test_a_custom_tools_input_keeps_to_its_grammar(agent_server, syntax, definition, matches):
+    form = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tools = [{"type": "custom", "name": "run", "format": form}]
+    *events, last = stream(agent_server, tools=tools, tool_choice={"type": "custom", "name": "run"})
+    call = last["response"]["output"][-1]
+    assert (call["type"], call["name"], call["status"]) == ("custom_tool_call", "run", "completed")
+    assert matches(call["input"])
+    deltas = [event for event in events if event["type"].endswith("custom_tool_call_input.delta")]
+    assert "".join(event["delta"] for event in deltas) == call["input"]
+    result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "3"}
+    after = ask(
+        agent_server, input=[result], tools=tools, previous_response_id=last["response"]["id"]
+    )
+    assert after["output"][-1]["content"][0]["text"] == ANSWER
+
+
 def test_a_tool_in_a_namespace_is_called_under_both_names(agent_server):
     tools = [{"type": "namespace", "name": "sky", "description": "Above.", "tools": [WEATHER]}]
     call = ask(agent_server, tools=tools)["output"][-1]
@@ -219,6 +245,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:
         ({"tools": [{"type": "mcp", "server_label": "a"}]}, "tools", "'mcp' is hosted"),
         ({"tools": [{"type": "function"}]}, "tools", "name"),
         ({"tools": [{"type": "namespace", "name": "a", "tools": [1]}]}, "tools", "needs a name"),
+        ({"tools": [{"type": "namespace", "name": "a" * 999, "tools": []}]}, "tools", "can't be"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [CLOCK]}},
          "tool_choice", "'clock'"),

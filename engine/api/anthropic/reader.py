@@ -78,7 +78,8 @@ class Reader:
         body = self._body
         thinking = body.thinking
         thinks = thinking is not None and thinking.type != "disabled"
-        switch = {"enable_thinking": thinks}
+        is_servers = thinking is None and "enable_thinking" in self._translator.default_variables
+        switch = {} if is_servers else {"enable_thinking": thinks}
         fields: Json = {"chat_template_kwargs": switch | (body.chat_template_kwargs or {})}
         if thinking:
             fields["thinking_token_budget"] = thinking.budget_tokens if thinks else 0

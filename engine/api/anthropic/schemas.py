@@ -79,4 +79,4 @@ class Messages(CountTokens):
 
     @property
     def needs_grammar(self) -> bool:
-        return bool(self.tools or self.output_format or self.output_config.format)
+        return bool(self.tools or self.thinking or self.output_format or self.output_config.format)

@@ -43,7 +43,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }  # fmt: skip
 _MOST_ENTRIES = {
     "logit_bias": MAX_LOGIT_BIAS,
-    "input": MAX_MESSAGES,
     "messages": MAX_MESSAGES,
     "stop": MAX_STOP_STRINGS,
     "stop_sequences": MAX_STOP_STRINGS,
@@ -210,7 +209,7 @@ class Generation(Sampling):
 
     @property
     def needs_grammar(self) -> bool:
-        return bool(self.constraint_fields or getattr(self, "tools", None))
+        return bool(self.constraint_fields)
 
     @property
     def constraint_fields(self) -> list[str]:
@@ -297,6 +296,10 @@ class Chat(Generation, Conversation):
     top_logprobs: Int32 = Field(0, ge=0)
     thinking_token_budget: Int32 | None = None
     parallel_tool_calls: bool | None = None  # The default depends on the chat template.
+
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.constraint_fields or self.tools) or self.thinking_token_budget is not None
 
 
 class Tokenize(Conversation):

@@ -66,6 +66,7 @@ class Translator:
         self._config = config
         self._intake = intake
         self.max_model_len = intake.max_model_len
+        self.default_variables = config.default_chat_template_kwargs or {}
         self._ids = list(range(intake.info.setup.spec.vocab_size))
         if intake.tokenizer:  # Built now, so that no request waits for them.
             _ = intake.replies, intake.tokenizer.token_texts

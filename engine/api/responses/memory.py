@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from engine.api.batches.disk import is_disk_full
 from engine.api.call import Call, Run
 from engine.api.errors import ApiError
 from engine.api.http.gate import credentials
@@ -117,7 +118,8 @@ class Memory:
         except OSError as error:
             log.error("The store of responses failed: %s", error)
             message = f"the store of responses failed ({error.strerror}); send store as false"
-            raise ApiError(500, message, "store", "store_failed") from None
+            status = 503 if is_disk_full(error) else 500  # A batch waits for room.
+            raise ApiError(status, message, "store", "store_failed") from None
 
 
 def _save(

@@ -62,7 +62,7 @@ class InputTokens(Sampling):
 
 class Responses(InputTokens):
     max_output_tokens: Int32 | None = Field(None, ge=1)
-    thinking_token_budget: Int32 | None = Field(None, ge=0)
+    thinking_token_budget: Int32 | None = None
     top_logprobs: Int32 = Field(0, ge=0)
     include: Items[str] = Field([])
     store: bool = True
@@ -71,4 +71,5 @@ class Responses(InputTokens):
 
     @property
     def needs_grammar(self) -> bool:
-        return bool(self.tools) or self.text.format.type != "text"
+        has_budget = self.thinking_token_budget is not None
+        return bool(self.tools) or has_budget or self.text.format.type != "text"

@@ -1,9 +1,11 @@
 """Reads the tools of a Responses body, and its choice among them, as a `Chat` has them."""
 
+import re
 from typing import Any
 
 from engine.api.conversation import function_tool
 from engine.api.reply import Json
+from engine.chat.tools import NAME
 from engine.errors import RequestError
 
 
@@ -16,8 +18,7 @@ class Toolbox:
         for tool in tools:
             match tool:
                 case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
-                    for member in members:
-                        self._add_member(namespace, tool.get("description"), member)
+                    self._add_namespace(namespace, tool.get("description"), members)
                 case _:
                     self._tools.append(_tool(tool))
 
@@ -47,17 +48,19 @@ class Toolbox:
                 )
         return {"tools": tools or None, "tool_choice": choice}
 
-    def _add_member(self, namespace: str, about: Any, member: Any) -> None:
-        if not isinstance(member, dict) or not isinstance(member.get("name"), str):
-            raise RequestError(
-                f"each tool in the namespace {namespace!r:.60} needs a name", "tools"
-            )
-        public = {"name": member["name"], "namespace": namespace}
-        self._namespaced[flat_name(public)] = public
-        shown = member | {"name": flat_name(public)}
-        if about and not any(_name(tool).startswith(f"{namespace}.") for tool in self._tools[-1:]):
-            shown["description"] = f"{about}\n{member.get('description') or ''}".strip()
-        self._tools.append(_tool(shown))
+    def _add_namespace(self, namespace: str, about: Any, members: list[Any]) -> None:
+        """Its description goes before that of its first tool."""
+        if not re.fullmatch(NAME, namespace):
+            raise RequestError(f"{namespace!r:.60} can't be a namespace's name", "tools")
+        for place, member in enumerate(members):
+            if not isinstance(member, dict) or not isinstance(member.get("name"), str):
+                raise RequestError(f"each tool in the namespace {namespace} needs a name", "tools")
+            public = {"name": member["name"], "namespace": namespace}
+            self._namespaced[flat_name(public)] = public
+            shown = member | {"name": flat_name(public)}
+            if about and place == 0:
+                shown["description"] = f"{about}\n{member.get('description') or ''}".strip()
+            self._tools.append(_tool(shown))
 
     def _only(self, allowed: list[Any]) -> list[Json]:
         names = {flat_name(each) if isinstance(each, dict) else "" for each in allowed}

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import LLM
 from tests.models.harness import edit_config, load_reference, long_rope, random_tokens
+from tests.models.packing import read, write
 from tests.models.scores import CANDIDATES, as_table, expected_scores, generate
 from tests.tiny import FAMILIES, save_tiny
 
@@ -56,6 +57,8 @@ def save(folder, name):
     save_tiny(folder, family, tokenizer=False, **SHAPE | overrides)
     if "num_experts_per_tok" in FAMILIES[family] | overrides:
         keep_routing_from_ties(folder / "model.safetensors", EXPERTS["num_local_experts"])
+    # The truth has rounded weights, and we would keep a recurrence's rates as they are stored.
+    write(folder, {name: tensor.bfloat16().float() for name, tensor in read(folder).items()})
     return folder
 
 

@@ -144,7 +144,7 @@ def scan(
     KEY_UP: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Tokens are columns here, so that each product's left side is already in registers."""
+    """A program takes ROWS rows of one head's matrix. Tokens are the columns of its products."""
     head, value = _head_and_values(VALUE_DIM, ROWS)
     place = tl.arange(0, CHUNK)
     dim = tl.arange(0, KEYS)[None, :]
@@ -182,7 +182,8 @@ def scan(
                     writes = tl.load(
                         writes_ptr + token * HEADS * CHUNK + square, live[:, None], 0.0
                     )
-                    written = tl.dot(written.to(narrow), tl.trans(writes), input_precision="ieee")
+                    wrong = written.to(writes.dtype)
+                    written = tl.dot(wrong, tl.trans(writes), input_precision="ieee")
                 whole = written.to(narrow)
                 decayed = written * tl.load(own_ptr + 2 * tokens + place, live, 0.0)[None, :]
                 matrix *= tl.min(tl.load(own_ptr + 3 * tokens + place, live, 1.0))

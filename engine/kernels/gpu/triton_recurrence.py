@@ -22,7 +22,7 @@ CHUNK = linear_attention.CHUNK.value
 SPAN_TOKENS = 128  # No convolution reaches further back.
 LEAST_DOT = 16
 # Programs along a grid's second axis. More would mostly find no work in a padded batch.
-MOST_STEPPERS = 64
+MOST_STEPPERS = 32
 MOST_SCANNERS = 16
 MOST_TAKERS = 256
 DEEP_PIPELINE_BYTES = 200 << 10  # Of shared memory.
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 
 
 STEP_TILE = Tile(rows=8, warps=1)
-SCAN_TILE = Tile(rows=64, warps=4)
+SCAN_TILE = Tile(rows=32, warps=4)
 SHORT_SPAN_TILE = Tile(rows=1, warps=1)
 LONG_SPAN_TILE = Tile(rows=16, warps=4)
 
@@ -82,7 +82,7 @@ class TritonRecurrence:
             short = entries[~is_long]
             table = _stage(short, short_runs, MOST_STEPPERS, staging)
             most = short_runs + shape.tokens // SPAN_TOKENS
-            spans = _stage(_spans(short, counts[~is_long]), most, MOST_STEPPERS, staging)
+            spans = _stage(_spans(short, counts[~is_long]), most, MOST_TAKERS, staging)
             self._work.append(Work(table, spans))
         if long_runs:
             longest_first = np.flatnonzero(is_long)[np.argsort(-counts[is_long])]
@@ -135,7 +135,9 @@ class TritonRecurrence:
                 linear_attention.step[grid](*common, *controls, low, high, *pool, **options)
                 continue
             reads = qkv.new_empty(tokens, rule.heads, CHUNK)
-            writes = None if strengths is None else torch.empty_like(reads)
+            # Where keys repeat its terms cancel, which bfloat16 is too coarse for.
+            fine = torch.float16 if qkv.itemsize == 2 else qkv.dtype
+            writes = None if strengths is None else torch.empty_like(reads, dtype=fine)
             factors = rule.log_rates.new_empty(rule.heads, linear_attention.FACTORS.value, tokens)
             prepared = reads, writes, factors, tokens
             linear_attention.prepare[rule.heads, work.chunks.programs](

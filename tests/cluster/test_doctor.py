@@ -17,6 +17,8 @@ from engine.models.parallel import Group
 from engine.runtime.worker import Worker
 from tests.cluster import jobs
 from tests.cluster.running import eventually, quire
+from tests.models.harness import edit_config
+from tests.tiny import save_tiny
 
 GPU_SETTINGS = [["--kv-cache-dtype", "fp8"], ["--deterministic"]]
 
@@ -51,6 +53,19 @@ def test_a_gpus_settings_pass_on_a_gpu_and_fail_on_a_cpu(checkpoints, capsys, mo
         code, output = doctor(capsys, *model, *flags, "--device", "cpu")
         assert code == 1
         assert re.search("^FAIL .* needs a GPU", output, re.M)
+
+
+@pytest.mark.parametrize(("rows", "verdict"), [(200, "ok"), (10**11, "FAIL")])
+def test_an_ngram_table_counts_against_the_host_and_not_the_card(
+    tmp_path, capsys, monkeypatch, rows, verdict
+):
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        pretend_card(monkeypatch, (9, 0))
+    edit_config(save_tiny(tmp_path, "qwen4_exp_text"), ngram_vocab_size_base=rows)
+    _, output = doctor(capsys, str(tmp_path))
+    assert re.search(f"^{verdict} +host memory +the n-gram tables take", output, re.M)
+    assert re.search("^ok +memory +a rank's weights take 0.0 of", output, re.M)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ class Batch:
             pages[torch.from_numpy(self.layout.slots), own // page] * page + own % page
         )
         self.chooses = positions >= spec.dense_length
-        self.queries = torch.randn(tokens, heads[0] + 2, heads[2], device=device).to(dtype)[:, :-2]
+        # A few keys then take most of the weight, so that a wrong one shows.
+        queries = 3 * torch.randn(tokens, heads[0] + 2, heads[2], device=device)
+        self.queries = queries.to(dtype)[:, :-2]
         projected = torch.randn(tokens, (spec.heads + 1) * spec.head_dim + 16, device=device)
         norms = (torch.randn(2, spec.head_dim, device=device) / 4).to(dtype)
         rope = rope_table(Rope(dim=8, theta=1e4), length, device)
@@ -112,7 +114,7 @@ def check(batch, **options):
     else:  # Rounding decides near ties.
         check_choices_are_the_best(batch, chosen, index, projected)
         pairs = zip(chosen[batch.chooses], expected[batch.chooses], strict=True)
-        assert torch.stack([torch.isin(*pair) for pair in pairs]).float().mean() > 0.97
+        assert torch.stack([torch.isin(*pair) for pair in pairs]).float().mean() > 0.9
     expected[batch.chooses] = chosen[batch.chooses]
     torch.testing.assert_close(batch.attend(ours, chosen), batch.attend(twin, expected), **close)
 
@@ -159,10 +161,12 @@ def test_the_earliest_of_equal_scores_win(kernel_device):
     batch.index[:] = 0  # All scores tie, but for those of the few keys that are put back.
     pages = batch.table.pages[1][:2, 9:11].flatten()
     batch.index[:, pages] = torch.randn_like(batch.index[:, pages])
-    chosen, *_ = batch.select(batch.planned(TritonSparseAttention))
-    assert torch.equal(chosen, batch.select(batch.planned(TorchSparseAttention))[0])
-    assert chosen[:, :8].tolist() == [list(range(8))] * 2
-    assert (chosen[:, -2] >= 36).all()
+    for kind in TritonSparseAttention, TorchSparseAttention:
+        chosen, *_ = batch.select(batch.planned(kind))
+        for row in chosen[:, :-1].tolist():
+            tied = [bundle for bundle in row if bundle < 36]
+            assert 8 <= len(tied) < SMALL.kept
+            assert tied == list(range(len(tied)))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """What is Qwen4's own, against transformers. `test_recurrent.py` has it under each feature."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.kernels.ops import Ops
 from engine.kernels.reference.sparse_attention import TorchSparseAttention
+from engine.kernels.slot_table import SlotTable
 from engine.models.checkpoint import weights
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
@@ -176,6 +176,13 @@ def test_options_equal_transformers(tmp_path, overrides):
     assert distance_from_transformers(tmp_path) < TOLERANCE
 
 
+@pytest.mark.parametrize("kind", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_each_name_of_an_indexed_layer_means_the_same(folder, kind):
+    spec = read_spec(folder)
+    edit_config(folder, layer_types=["linear_attention", kind, *["linear_attention"] * 2])
+    assert read_spec(folder) == spec
+
+
 def test_experts_and_the_table_load_whole_and_in_parts(saved, folder):
     _, model = saved
     names = " ".join(read(folder))
@@ -256,14 +263,16 @@ def test_the_published_sizes_give_the_published_table(folder):
 
 
 def test_the_indexers_keys_keep_their_type_beside_an_fp8_cache(folder):
-    config = EngineConfig(model=str(folder))
+    config = EngineConfig(model=str(folder), kv_cache_dtype="fp8", max_num_seqs=1)
     setup = WorkerSetup(
-        config=config, spec=read_spec(folder), device="cuda", dtype="bfloat16", max_model_len=64,
+        config=config, spec=read_spec(folder), device="cpu", dtype="bfloat16", max_model_len=64,
         token_budget=64, sampled_vocab=285,
     )  # fmt: skip
-    narrow = replace(setup, config=replace(config, kv_cache_dtype="fp8"))
-    elements = [each.cache_layout.groups[0].cache.index_elements for each in (setup, narrow)]
-    assert elements == [20, 40]
+    cache = KvCache(setup, SlotTable(1, 64, config.block_size, torch.device("cpu")))
+    (_, pages), index = cache._places[1], cache._index_pages[1]
+    assert (pages.dtype, index.dtype, index.shape[2:]) == (FP8, torch.bfloat16, (16, 10))
+    index.fill_(3)
+    assert not pages.float().any()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ INDEXER_DEFAULTS = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
+# Releases of transformers save these in place of Qwen's own name.
+RESPELLED = dict.fromkeys(["indexed_attention", "qwen_sparse_attention"], "full_attention")
 GATES = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
@@ -35,8 +37,8 @@ def qwen4_exp_text(config: ConfigJson) -> ModelSpec:
 
 def _dense(config: ConfigJson) -> ModelSpec:
     config = config.with_defaults(partial_rotary_factor=1.0)
-    if kinds := config.names("layer_types"):  # transformers saves another name than Qwen's.
-        config["layer_types"] = [kind.replace("indexed_", "full_") for kind in kinds]
+    if kinds := config.names("layer_types"):
+        config["layer_types"] = [RESPELLED.get(kind, kind) for kind in kinds]
     spec = hybrid(config)
     recurs = [isinstance(layer.mixer, DeltaNetSpec) for layer in spec.layers]
     if config.get("output_gate_type"):

@@ -118,15 +118,25 @@ def test_thinking_that_the_template_opens_comes_before_the_constrained_answer(ch
         assert "".join(getattr(delta, key, "") or "" for delta in deltas) == getattr(message, key)
 
 
-def test_the_examples_in_the_manual_run(server, model):
-    page = (Path(__file__).parents[2] / "docs/structured-output.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+def run_examples(page, server, model):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     code = code.replace("http://127.0.0.1:8000", server.url).replace(SMALL_MODEL, str(model))
     names = {"__name__": __name__}
     exec(code, names)
+    return names
+
+
+def test_the_examples_of_structured_output_run(server, model):
+    names = run_examples("structured-output.md", server, model)
     assert type(names["review"]) is names["Review"]
     assert [query[:7] for query in names["queries"]] == ["SELECT "] * 10
     assert re.fullmatch("[1-5] stars", names["stars"])
     assert len(set(names["unrepeated"])) == len(names["unrepeated"])
-    names["Review"].model_validate_json(names["call"].function.arguments)
+
+
+def test_the_examples_of_tool_calls_run(server, model):
+    names = run_examples("tools.md", server, model)
+    for arguments in (names["call"].function.arguments, names["rating"].arguments):
+        jsonschema.validate(json.loads(arguments), names["schema"])
     assert names["answer"].choices[0].message.tool_calls is None

@@ -30,7 +30,8 @@ class Arguments:
     text: str
 
 
-# A reply is thoughts, then text, then calls. No event's text is empty.
+# A reply is thoughts, then text, then calls, though one made of messages may think again after
+# text. No event's text is empty.
 Event = Thought | Text | CallStart | Arguments
 
 

@@ -1,7 +1,7 @@
 """The llguidance Lark around a reply's constraints: thinking, free text and calls' framing."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from engine.chat.shape import ReplyShape, Start
 from engine.grammar.builder import ANYTHING, LarkBuilder
@@ -19,13 +19,11 @@ class Frame:
     greedy and never goes back, so fixed text is cut where the alternatives beside it are.
     """
 
-    def __init__(
-        self, shape: ReplyShape, control_ids: Mapping[str, int], *, several: bool, output: bool
-    ) -> None:
+    def __init__(self, shape: ReplyShape, *, several: bool, output: bool) -> None:
         """With `output`, a constrained answer may stand in place of calls."""
         self._shape = shape
         self._several = several
-        self._lark = LarkBuilder(control_ids)
+        self._lark = LarkBuilder(shape.markers)
         thought = shape.thought
         answer = self._messages(output) if thought.answers else self._answer(output)
         start = "answer"

@@ -41,8 +41,10 @@ class ReplyParser:
         source.has_ended = last
         with suppress(EndOfText):
             next(self._reading, None)
-        if last and self._leftover and not source.text.lstrip().startswith(self._shape.markers):
-            self._emit(self._leftover, source.take(len(source.text)))
+        if last and self._leftover:
+            rest = source.take(len(source.text))
+            if not rest.lstrip().startswith(tuple(self._shape.markers)):  # Else framing, cut short.
+                self._emit(self._leftover, rest)
         events, self._events = self._events, []
         return events
 

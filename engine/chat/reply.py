@@ -18,7 +18,7 @@ from engine.protocol.messages import ThoughtBudget
 from engine.text import history
 from engine.text.chat import plain_conversation
 from engine.text.dialect import Dialect
-from engine.text.formats import ALIASES, ALL_TEXTS, FORMATS, CallFormat, texts_of
+from engine.text.formats import ALIASES, ALL_TEXTS, FORMATS, THINK, CallFormat, texts_of
 from engine.text.tokenizer import Tokenizer
 
 _THINKS = (Start.MAY_THINK, Start.THINKING)
@@ -29,10 +29,10 @@ class ReplyPlan:
     """How to run one chat request, and how to read each of its choices."""
 
     shape: ReplyShape
-    grammar: str | None
+    grammar: str | None = None
     kept_tokens: frozenset[int]  # Markers that the parser needs, and that decoding would drop.
     thought_budget: ThoughtBudget | None
-    unenforced: tuple[str, ...]  # Each as "tool: keyword".
+    unenforced: tuple[str, ...] = ()  # Each as "tool: keyword".
 
     @property
     def opens_text(self) -> bool:
@@ -104,58 +104,64 @@ class ReplyPlanner:
         """
         dialect = self._tokenizer.dialect(chat_template)
         arguments, choice = read_tools(tools, tool_choice)
+        output = None if structured_outputs is None else read_constraint(structured_outputs)
         must_call = choice in ("required", "named")
-        parts = {f"tool{index}": part for index, part in enumerate(arguments.values())}
-        if structured_outputs is not None:
-            parts["output"] = read_constraint(structured_outputs)
-        free_text = not must_call and "output" not in parts
+        free_text = not must_call and output is None
         form = self._format_for(dialect, choice) if tools else None
         thought = dialect.thought_format
-        texts = texts_of(thought, *([form] if form else []))
-        controls = {text: token for text, token in self._controls.items() if text in texts}
+        # A constraint leaves room for thinking only if the model is made for it.
+        start = start or find_start(thought, prompt, continued, dialect.knows_thinking or free_text)
+        if start is Start.BEFORE_GAP and not free_text:
+            start = Start.BEFORE_ANSWER
+        texts = texts_of(thought, form) if form else texts_of(thought)
         shape = ReplyShape(
             thought=thought,
-            # A constraint leaves room for thinking only if the model is made for it.
-            start=start
-            or find_start(thought, prompt, continued, dialect.knows_thinking or free_text),
+            start=start,
             form=form,
             tools={name: ToolShape(custom=part.kind != "json") for name, part in arguments.items()},
             free_text=free_text,
-            markers=tuple(controls),
+            markers={text: token for text, token in self._controls.items() if text in texts},
         )
-        if shape.start is Start.BEFORE_GAP and not free_text:
-            shape = replace(shape, start=Start.BEFORE_ANSWER)
-        _check_names(shape)
+        is_parsed = form or thought.answers or start in _THINKS
+        kept = self._tokenizer.special_ids.intersection(shape.markers.values() if is_parsed else ())
         budget = self._budget(shape, check_thinking_budget(thinking_token_budget))
+        plan = ReplyPlan(shape=shape, kept_tokens=kept, thought_budget=budget)
+        if not (output or form or budget):  # Nothing holds the model to its template's gap.
+            loose = replace(thought, gap=thought.gap and THINK.gap)
+            return replace(plan, shape=replace(shape, thought=loose))
         if parallel_tool_calls is None:
             # A model that was never taught to call tools repeats its call until it is cut off.
             parallel_tool_calls = bool(dialect.tools_variable or dialect.writes_calls)
-        grammar = None
-        unenforced = []
-        if parts or form or budget:
-            several = parallel_tool_calls and choice != "named"
-            frame = _frame(shape, controls, several, output="output" in parts and not must_call)
-            calls = Calls(form.notation, controls) if form else None
-            translation = self._grammars.combine(_as_calls(parts, calls), frame)
-            grammar = translation.grammar
-            shapes = {}
-            for name, part in zip(arguments, parts, strict=False):
-                shapes[name] = replace(shape.tools[name], types=translation.types.get(part, {}))
-                unenforced += [f"{name}: {word}" for word in translation.unenforced.get(part, ())]
-            shape = replace(shape, tools=shapes)
-            _check_stop_ids(stop_ids, controls, grammar)
-        else:  # Nothing holds the model to its template's gap.
-            shape = replace(shape, thought=replace(thought, gap=thought.gap and "\n\n"))
-        is_parsed = form or thought.answers or shape.start in _THINKS
-        return ReplyPlan(
-            shape=shape,
-            grammar=grammar,
-            kept_tokens=self._tokenizer.special_ids.intersection(
-                controls.values() if is_parsed else ()
-            ),
-            thought_budget=budget,
-            unenforced=tuple(unenforced),
+        several = parallel_tool_calls and choice != "named"
+        frame = _frame(shape, several, output=output is not None and not must_call)
+        plan = self._with_grammar(plan, frame, arguments, output)
+        _check_names(shape)
+        _check_stop_ids(stop_ids, plan)
+        return plan
+
+    def _with_grammar(
+        self,
+        plan: ReplyPlan,
+        frame: str | None,
+        arguments: dict[str, Constraint],
+        output: Constraint | None,
+    ) -> ReplyPlan:
+        shape = plan.shape
+        calls = Calls(shape.form.notation, shape.markers) if shape.form else None
+        names = {f"tool{index}": name for index, name in enumerate(arguments)}
+        parts = {part: arguments[name]._replace(calls=calls) for part, name in names.items()}
+        translation = self._grammars.combine(parts | ({"output": output} if output else {}), frame)
+        tools = {
+            name: replace(shape.tools[name], types=translation.types[part])
+            for part, name in names.items()
+        }
+        unenforced = tuple(
+            f"{names[part]}: {keyword}"
+            for part, keywords in translation.unenforced.items()
+            for keyword in keywords
         )
+        shape = replace(shape, tools=tools)
+        return replace(plan, shape=shape, grammar=translation.grammar, unenforced=unenforced)
 
     def plan_completion(self, prompt: str, structured_outputs: Any, budget: int) -> ReplyPlan:
         """For a plain prompt with a thinking budget. The prompt may hold some thinking already."""
@@ -190,16 +196,12 @@ class ReplyPlanner:
         return ThoughtBudget(tokens, openings, thought.closing, tuple(closing_ids))
 
 
-def _frame(shape: ReplyShape, controls: dict[str, int], several: bool, output: bool) -> str | None:
+def _frame(shape: ReplyShape, several: bool, output: bool) -> str | None:
     """None if the constraint is the whole reply."""
     is_plain = shape.start not in _THINKS and not shape.thought.answers
     if output and is_plain and not shape.tools:
         return None
-    return Frame(shape, controls, several=several, output=output).lark
-
-
-def _as_calls(parts: dict[str, Constraint], calls: Calls | None) -> dict[str, Constraint]:
-    return {name: p if name == "output" else p._replace(calls=calls) for name, p in parts.items()}
+    return Frame(shape, several=several, output=output).lark
 
 
 def _check_names(shape: ReplyShape) -> None:
@@ -212,9 +214,9 @@ def _check_names(shape: ReplyShape) -> None:
             raise RequestError(f"this model's format can't call a tool named {name}", "tools")
 
 
-def _check_stop_ids(stop_ids: Sequence[int], controls: dict[str, int], grammar: str) -> None:
-    for marker, token in controls.items():
-        if token in stop_ids and f"<[{token}]>" in grammar:
+def _check_stop_ids(stop_ids: Sequence[int], plan: ReplyPlan) -> None:
+    for marker, token in plan.shape.markers.items():
+        if token in stop_ids and f"<[{token}]>" in (plan.grammar or ""):
             raise RequestError(
                 f"stop_token_ids holds {marker}, which this reply's format needs; leave it "
                 "out, or give it in stop",

@@ -30,7 +30,7 @@ class ReplyShape:
     form: CallFormat | None = None
     tools: Mapping[str, ToolShape] = field(default_factory=dict)  # Those that may be called.
     free_text: bool = True  # Any text may come before the calls.
-    markers: tuple[str, ...] = ()  # The control tokens of its formats.
+    markers: dict[str, int] = field(default_factory=dict)  # The control tokens of its formats.
 
 
 def find_start(thought: ThoughtFormat, prompt: str, continued: str, may_think: bool) -> Start:

@@ -8,7 +8,17 @@ from engine.grammar.schema import KEYWORDS, Schema
 Place = tuple[str | int, ...]  # The path to a keyword.
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_PARTS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_PARTS = (
+    "items",
+    "prefixItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "then",
+    "else",
+    "additionalItems",
+)
 # Leaving out a keyword inside `not` or `if` could forbid more, so those go whole.
 _FRAMEWORK = {"properties", "items", "prefixItems", "allOf", "anyOf", "then", "else"}
 # These can be enforced or not depending on the others, so they are the ones to go.

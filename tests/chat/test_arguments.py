@@ -214,6 +214,7 @@ def test_a_tool_that_is_not_strict_keeps_all_that_can_be_enforced(name):
     ("schema", "keyword", "valid"),
     [
         ({"oneOf": [{"type": "string", "pattern": "a"}, {"pattern": "b"}]}, "oneOf", "a"),
+        ({"if": {"type": "array"}, "then": {"uniqueItems": True}}, "uniqueItems", [1]),
         ({"not": {"pattern": "a"}}, "not", "b"),
         ({"type": "int", "minimum": 0}, "type", 1),
         (

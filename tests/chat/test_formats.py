@@ -5,13 +5,16 @@ import re
 
 import pytest
 
+from engine.chat.reply import ReplyPlanner
 from engine.errors import RequestError
 from engine.grammar.limits import MAX_TOOLS
 from engine.params import StructuredOutputsParams
 from engine.text.formats import FORMATS
+from engine.text.tokenizer import Tokenizer
 from tests.chat.families import REAL, SMALL, Model, model_of, read, template_of, tool
 from tests.grammar.test_schema import OK
-from tests.tiny import CHAT_TEMPLATE
+from tests.grammar.walker import Walker
+from tests.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
 
 def described(**schema):
@@ -234,6 +237,15 @@ def test_a_prefilled_answer_goes_on_as_text(name):
     assert model.accepts(plan, " yes.")
     assert read(plan, " yes.").content == " yes."
     assert not plan.opens_text
+
+
+def test_thinking_is_known_by_its_special_tokens_where_the_template_never_mentions_it():
+    pretrained = tiny_tokenizer()
+    pretrained.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    planner = ReplyPlanner(Tokenizer(pretrained), Walker(pretrained.backend_tokenizer).compiler)
+    plan = planner.plan("Hi")
+    parsed = read(plan, "[THINK]maybe[/THINK]Yes")
+    assert (parsed.reasoning, parsed.content, len(plan.kept_tokens)) == ("maybe", "Yes", 2)
 
 
 def test_muse_has_no_way_to_call_a_tool_named_user():

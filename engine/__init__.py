@@ -7,7 +7,13 @@ if TYPE_CHECKING:
     from engine.config import EngineConfig
     from engine.errors import EngineError, RequestError, StartupError
     from engine.llm import LLM
-    from engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+    from engine.outputs import (
+        CompletionOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        ToolCall,
+    )
     from engine.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -16,6 +22,7 @@ __all__ = [
     "EngineConfig",
     "EngineError",
     "Logprob",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -34,6 +34,9 @@ class EngineConfig:
     hf_overrides: dict[str, Any] | None = option(
         None, "A JSON object whose values replace those in the model's config.json."
     )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "'pooling' embeds with any model, and 'generate' reads no pooling files."
+    )
     tokenizer: str | None = option(None, "A folder or Hub name for the tokenizer.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")

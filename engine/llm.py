@@ -3,7 +3,8 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, Self
@@ -16,15 +17,23 @@ from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.chat_reader import ChatReader
 from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
+from engine.frontend.embedder import Cut, Embedder, pair_up
 from engine.frontend.intake import Intake
 from engine.frontend.launch import find_launcher
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.new_weights import read_new_weights
+from engine.frontend.prompts import list_prompts
 from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
-from engine.outputs import RequestOutput
+from engine.outputs import (
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from engine.params import Params
 from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
-from engine.protocol.messages import Request, Stats
+from engine.protocol.messages import Delta, Request, Stats
 
 log = logging.getLogger("quire")
 
@@ -84,6 +93,42 @@ class LLM:
         ]
         return self._run(collected, use_tqdm)
 
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Embed one prompt or several, as the model's sentence-transformers files say."""
+        embedder = Embedder(self._intake, Cut(truncate_prompt_tokens), call=uuid.uuid4().hex)
+        embedder.check_embeds(dimensions)
+        prompt = embedder.prompt_named(prompt_name)
+        requests = [embedder.text_request(text, prompt) for text in list_prompts(prompts)]
+        return [
+            _pooled(EmbeddingOutput(embedder.vector(*done, dimensions).tolist()), *done)
+            for done in self._pool(requests, use_tqdm)
+        ]
+
+    def score(
+        self,
+        queries: str | list[str],
+        documents: str | list[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document answers one query, or its own."""
+        embedder = Embedder(self._intake, Cut(truncate_prompt_tokens), call=uuid.uuid4().hex)
+        pairs = pair_up(queries, documents)
+        done = self._pool(list(embedder.pair_requests(pairs, instruction)), use_tqdm)
+        scores = embedder.scores(pairs, [embedder.vector(*each) for each in done])
+        with_documents = zip(scores, done[-len(pairs) :], strict=True)
+        return [_pooled(ScoringOutput(score), *each) for score, each in with_documents]
+
     def update_weights(self, weights: Any) -> int:
         """Load a folder, a Hub name, or tensors by their checkpoint names; returns the version."""
         weights = read_new_weights(weights)
@@ -121,31 +166,50 @@ class LLM:
 
     def _run(self, requests: list[tuple[Request, Collector]], show: bool) -> list[RequestOutput]:
         collectors = {request.id: collector for request, collector in requests}
+
+        def take(delta: Delta) -> bool:
+            collectors[delta.request_id].add(delta)
+            return collectors[delta.request_id].output.finished
+
+        self._drive([request for request, _ in requests], take, "Generating", show)
+        return [collector.output for collector in collectors.values()]
+
+    def _pool(self, requests: list[Request], show: bool) -> list[tuple[Request, Delta]]:
+        deltas = {}
+
+        def take(delta: Delta) -> bool:
+            deltas[delta.request_id] = delta
+            return True
+
+        self._drive(requests, take, "Reading", show)
+        return [(request, deltas[request.id]) for request in requests]
+
+    def _drive(
+        self, requests: list[Request], take: Callable[[Delta], bool], title: str, show: bool
+    ) -> None:
+        """`take` gets each delta, and says whether its request is finished."""
+        ids = [request.id for request in requests]
         failure = None
         with (
-            tqdm(total=len(requests), desc="Generating", unit="prompt", disable=not show) as bar,
+            tqdm(total=len(requests), desc=title, unit="prompt", disable=not show) as bar,
             _deferred_interrupt() as interrupted,
             self._driving() as driver,
         ):
-            for request, _ in requests:
+            for request in requests:
                 driver.add(request)
             while True:
                 for delta in driver.turn():
-                    if delta.error is not None:
-                        failure = (
-                            f"prompt {list(collectors).index(delta.request_id)}: {delta.error}"
-                        )
-                        continue
-                    collectors[delta.request_id].add(delta)
-                    bar.update(collectors[delta.request_id].output.finished)
+                    if delta.error is None:
+                        bar.update(take(delta))
+                    else:
+                        failure = f"prompt {ids.index(delta.request_id)}: {delta.error}"
                 if not driver.busy:
                     break
                 if failure or interrupted.is_set():
-                    for request_id in collectors:
+                    for request_id in ids:
                         driver.abort(request_id)
         if failure:
             raise EngineError(failure)
-        return [collector.output for collector in collectors.values()]
 
     @contextmanager
     def _driving(self) -> Iterator[Driver]:
@@ -160,6 +224,12 @@ class LLM:
             except BaseException:
                 self.close()
                 raise
+
+
+def _pooled(outputs: Pooled, request: Request, delta: Delta) -> PoolingRequestOutput[Pooled]:
+    return PoolingRequestOutput(
+        request.id, outputs, request.prompt, delta.cached_tokens, delta.weights_version
+    )
 
 
 def _known(settings: dict[str, Any]) -> dict[str, Any]:

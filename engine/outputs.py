@@ -1,9 +1,11 @@
 """The results of `LLM` and the Ray client, under vLLM's names."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
+
+Pooled = TypeVar("Pooled", "EmbeddingOutput", "ScoringOutput")
 
 
 class Logprob(msgspec.Struct, gc=False):
@@ -58,3 +60,25 @@ class RequestOutput:
     finished: bool = True
     num_cached_tokens: int = 0
     weights_version: int = 0
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    """The embedding of one prompt, or the score of one pair."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    weights_version: int = 0
+    finished: bool = True

@@ -70,6 +70,7 @@ class Glance(msgspec.Struct):
     input: msgspec.Raw = msgspec.Raw()
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
+    query: msgspec.Raw = msgspec.Raw()
 
     @classmethod
     def at(cls, body: bytes) -> "Glance":
@@ -97,7 +98,7 @@ class Glance(msgspec.Struct):
     def text(self) -> bytes:
         system = _BILLING.sub(b"", bytes(self.system), count=1)
         parts: Any = [self.cache_salt, self.tools, system, self.instructions]
-        return b"".join([*parts, self.input, self.messages, self.prompt])
+        return b"".join([*parts, self.input, self.messages, self.prompt, self.query])
 
 
 C = TypeVar("C", bound=Candidate)

@@ -9,6 +9,8 @@ from engine.api.anthropic.schemas import CountTokens, Messages
 from engine.api.call import Call
 from engine.api.openai.schemas import Body, Chat, Completion, Detokenize, Tokenize
 from engine.api.openai.translator import Translator
+from engine.api.pooling import routes as pooling
+from engine.api.pooling.schemas import Embeddings, Rerank, Score
 from engine.api.reply import Reply
 from engine.api.responses import routes as responses
 from engine.api.responses.schemas import CREATE, INPUT_TOKENS, InputTokens, Responses
@@ -30,6 +32,9 @@ ENDPOINTS = {
     INPUT_TOKENS: Endpoint(InputTokens, responses.count_tokens),
     "/v1/messages": Endpoint(Messages, anthropic.create),
     "/v1/messages/count_tokens": Endpoint(CountTokens, anthropic.count_tokens),
+    "/v1/embeddings": Endpoint(Embeddings, pooling.embed, in_batches=True),
+    **dict.fromkeys(["/score", "/v1/score"], Endpoint(Score, pooling.score)),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], Endpoint(Rerank, pooling.rerank)),
     "/tokenize": Endpoint(Tokenize, Translator.tokenize),
     "/detokenize": Endpoint(Detokenize, Translator.detokenize, renders=False),
 }

@@ -22,6 +22,7 @@ from engine.api.openai.models import model_card
 from engine.api.openai.parsing import parse
 from engine.api.openai.schemas import Body, Sampling
 from engine.api.openai.translator import Translator
+from engine.api.pooling.schemas import Pooled
 from engine.api.reply import Reply
 from engine.api.tenants import Tenant
 from engine.errors import EngineError, RequestError, StartupError
@@ -146,7 +147,7 @@ class Service:
         self._note_unknown_fields(call, body)
         if body.model and body.model not in self.engine.config.names:
             raise unknown_model(body.model, self.engine.config.names)
-        if isinstance(body, Sampling):
+        if isinstance(body, Sampling | Pooled):
             _settle_priority(body, call)
         if body.needs_grammar:
             pool = self._slow
@@ -220,7 +221,7 @@ class Service:
         return internal_error()
 
 
-def _settle_priority(body: Sampling, call: Call) -> None:
+def _settle_priority(body: Sampling | Pooled, call: Call) -> None:
     asked = body.priority if "priority" in body.model_fields_set else None
     body.priority = call.tenant.priority_for(asked)
     if call.is_line:

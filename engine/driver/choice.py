@@ -128,6 +128,10 @@ class Choice:
                 raise NotANumberError
             delta.prompt_scores = Scores(table.shape[1] - 1, table[1:].tobytes())
             sequence.prompt_scores = None
+        if sequence.pooled:
+            if not np.isfinite(sequence.pooled).all():
+                raise NotANumberError
+            delta.pooled = sequence.pooled[0].tobytes()
         self._tokens = []
         self._text = []
         self.score_bytes.clear()

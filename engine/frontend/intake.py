@@ -14,7 +14,7 @@ from engine.frontend.model_info import ModelInfo
 from engine.frontend.prompts import list_prompts, per_prompt
 from engine.grammar.compiler import GrammarCompiler
 from engine.params import Params, SamplingParams, UnsetMode
-from engine.protocol.messages import DEFAULT_TENANT, Request
+from engine.protocol.messages import DEFAULT_TENANT, Pooling, Request
 from engine.text.tokenizer import Tokenizer
 
 
@@ -52,11 +52,14 @@ class Intake:
         grammar: str | None = None,
         plan: ReplyPlan | None = None,
         clip: bool = True,
+        pooling: Pooling | None = None,
     ) -> Request:
         """`grammar` replaces `params.structured_outputs`, and so does a chat reply's `plan`.
 
         With `clip`, an output that would pass the model's context ends there with "length".
         """
+        if pooling is None and not self.info.setup.spec.has_head:
+            raise RequestError("this model only embeds or scores: it has no head for text", "model")
         self._check_params(params)
         tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
@@ -90,6 +93,7 @@ class Intake:
             thought_budget=budget,
             kept_tokens=plan.kept_tokens if plan else frozenset(),
             opens_text=plan is not None and plan.opens_text,
+            pooling=pooling,
             stream=stream,
             priority=operator.index(priority),
             tenant=tenant,

@@ -10,8 +10,9 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.driver.loop import DriverSetup
 from engine.errors import RequestError, StartupError
+from engine.frontend.recipe import Recipe, read_recipe
 from engine.models.checkpoint.hub import patiently
-from engine.models.checkpoint.source import find_model, locate, pin_commits
+from engine.models.checkpoint.source import find_model, list_weights, locate, pin_commits
 from engine.models.families import read_spec
 from engine.params import SamplingParams
 from engine.protocol.spec import ModelSpec
@@ -40,6 +41,7 @@ class ModelInfo:
     setup: WorkerSetup
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    recipe: Recipe | None = None  # If it embeds or scores.
 
     @property
     def driver_setup(self) -> DriverSetup:
@@ -62,6 +64,9 @@ class ModelInfo:
                 "positions; lower it"
             )
         tokenizer = None if config.skip_tokenizer_init else _load_tokenizer(config)
+        recipe = read_recipe(config, folder, spec, tokenizer)
+        if recipe and not recipe.reranks and _lacks_head(config, spec):
+            spec = replace(spec, has_head=False)
         device = device or find_device(config)
         setup = WorkerSetup(
             config=config,
@@ -71,6 +76,7 @@ class ModelInfo:
             max_model_len=config.max_model_len or spec.max_positions,
             token_budget=config.max_num_batched_tokens or TOKEN_BUDGETS[device],
             sampled_vocab=min(spec.vocab_size, tokenizer.size if tokenizer else spec.vocab_size),
+            verdict_ids=recipe.verdict_ids if recipe else (),
         )
         eos_ids = {tokenizer.eos_id} if tokenizer else set()
         described = _read_json(folder / "config.json") | overrides
@@ -78,7 +84,15 @@ class ModelInfo:
             ids = values.get("eos_token_id")
             eos_ids.update(ids if isinstance(ids, list) else [ids])
         known = frozenset(i for i in eos_ids if isinstance(i, int) and 0 <= i < setup.sampled_vocab)
-        return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder))
+        return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder), recipe)
+
+
+def _lacks_head(config: EngineConfig, spec: ModelSpec) -> bool:
+    """An embedding model may be saved without the head that its config names."""
+    if spec.tied_head or not spec.has_head or config.load_format == "dummy":
+        return False
+    names = list_weights(config.model, config.revision, config.load_format)
+    return not any(f"{spec.names.head}." in name for name in names)
 
 
 def _warn_of_idle_overrides(config: EngineConfig, folder: Path, spec: ModelSpec) -> None:

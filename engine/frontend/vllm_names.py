@@ -38,7 +38,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "calculate_kv_scales": (False,),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
+    "convert": ("auto", "none", "embed", "classify"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "decode_context_parallel_size": (1,),
@@ -53,7 +53,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "response_role": ("assistant",),
     "return_tokens_as_token_ids": (False,),
-    "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs", "priority"),
     "stream_interval": (1,),
     "task": ("auto", "generate"),
@@ -63,6 +62,8 @@ VLLM_ONLY = frozenset(NEEDLESS | NEUTRAL)
 INSTEAD = {
     "data_parallel_size": "min_replicas",
     "pipeline_parallel_size": "tensor_parallel_size, which can span nodes",
+    "task": "runner",
+    "pooler_config": "the model's sentence-transformers files",
     "speculative_config": "prompt_lookup",
     "download_dir": "the Hub's own variable, HF_HUB_CACHE",
 }

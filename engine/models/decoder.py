@@ -131,8 +131,13 @@ class Decoder:
             for index, layer in enumerate(spec.layers)
         ]
         self.final_norm = _reading_norm(shard, names.final_norm, is_final=True)
-        self.head = embedding if spec.tied_head else shard.head(names.head)
-        self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if spec.head_bias else None
+        # Without a head, the one token that a pooling request samples and drops may be any.
+        self.head = shard.head(names.head) if spec.has_head and not spec.tied_head else embedding
+        self.classifier = None
+        if spec.classifier_name:
+            self.classifier = shard.whole(f"{spec.classifier_name}.weight", 1, hidden)
+        has_bias = spec.head_bias and spec.has_head
+        self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if has_bias else None
 
     def forward(
         self,

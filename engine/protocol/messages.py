@@ -28,6 +28,14 @@ class ThoughtBudget:
     closing_ids: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """Asks for the sum of a prompt's last hidden states. A reranker gives its logits instead."""
+
+    start: int  # The first position in the sum.
+    by_position: bool = False  # Each is multiplied by its position, counted from 1.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One validated prompt. Only `Intake` makes these, so the driver checks nothing again."""
@@ -42,6 +50,7 @@ class Request:
     thought_budget: ThoughtBudget | None = None  # Only with a grammar, whose cursor keeps it.
     kept_tokens: frozenset[int] = frozenset()  # Special tokens that are text all the same.
     opens_text: bool = False  # The output is a text of its own, and doesn't continue the prompt's.
+    pooling: Pooling | None = None  # Only with one choice, and no output.
     stream: bool = False  # Without it, each choice sends one delta, at its end.
     priority: int = 0  # Lower runs first.
     tenant: str = DEFAULT_TENANT  # Tenants share the engine fairly, and never a cached page.
@@ -112,6 +121,7 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     first_token_time: float = 0.0  # By `time.monotonic`, which a node's processes share.
     error: str | None = None
     error_kind: str | None = None  # A key of `ERRORS`. Otherwise it is a plain `EngineError`.
+    pooled: bytes | None = None  # Float64 values, for a request's `pooling`.
 
     @classmethod
     def failure(cls, request_id: str, error: EngineError) -> "Delta":

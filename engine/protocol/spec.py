@@ -290,7 +290,8 @@ class Names:
 def unwrapped(name: str) -> str:
     """A name as `Names` has it, without what a model around the decoder puts before it."""
     name = re.sub(r"^backbone(?=\.)", "model", name)
-    return re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
+    name = re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
+    return re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", name)  # Saved without a head.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,6 +307,8 @@ class ModelSpec:
     streams: StreamsSpec | None = None  # None for a plain residual stream.
     embedding_scale: float = 1.0
     tied_head: bool
+    has_head: bool = True  # Without one it can't generate.
+    classifier_name: str | None = None  # Of a reranker's one row of weights.
     head_bias: bool = False
     final_cap: float | None = None
     names: Names = Names()

@@ -32,6 +32,7 @@ class WorkerSetup:
     max_model_len: int
     token_budget: int
     sampled_vocab: int  # Ids from here on have no text, and are never sampled.
+    verdict_ids: tuple[int, ...] = ()  # A reranker's tokens, whose logits a pooling gives.
     build_kernels: bool = False  # Compile even those that take minutes.
 
     @cached_property
@@ -85,6 +86,16 @@ class PromptScoring:
     k: int
 
 
+@dataclass(frozen=True, slots=True)
+class PromptPooling:
+    """Add up the hidden states of `count` positions of a step's row, from `start` on."""
+
+    row: int
+    start: int
+    count: int
+    by_position: bool
+
+
 class PageChange(NamedTuple):
     slot: int
     group: int
@@ -132,6 +143,7 @@ class Step:
     new_pages: list[PageChange] = field(default_factory=list)
     new_tokens: list[TokenChange] = field(default_factory=list)
     scorings: list[PromptScoring] = field(default_factory=list)
+    poolings: list[PromptPooling] = field(default_factory=list)
     states: StateMoves | None = None  # None if no row has a state.
 
 
@@ -150,6 +162,7 @@ class StepResult:
 
     samples: np.ndarray  # [samples, 1 + k]
     prompt_scores: list[np.ndarray]  # For each `PromptScoring`, [count, 1 + k].
+    pooled: list[np.ndarray] = field(default_factory=list)  # For each `PromptPooling`, in float64.
 
 
 class WorkersLost(Exception):

@@ -14,6 +14,7 @@ from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import lay_out
+from engine.runtime.pooler import Pooler
 from engine.runtime.sampler import Pending, Sampler, Targets
 from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
@@ -51,7 +52,8 @@ class Runner:
         self._staging = Staging(staged * self.cache.planners + STAGED_CHANGES, device)
         self._hidden = decoder.embedding.new_zeros(budget, setup.spec.hidden_size)
         self.sampler = Sampler(setup, decoder, self.table, self._hidden, self.graphs)
-        self._unsampled: tuple[Step, Targets] | None = None
+        self._pooler = Pooler(decoder, self._hidden, setup.verdict_ids)
+        self._unsampled: tuple[Step, Targets, Tensor | None] | None = None
         self._pending: deque[Pending] = deque()
 
     def forward(self, step: Step, forced_layout: Layout | None = None) -> None:
@@ -72,6 +74,7 @@ class Runner:
         positions = staging.put(layout.positions, layout.shape.tokens)
         self.cache.plan(step, layout, first_tokens, staging)
         scorings = sampler.stage_scorings(step, first_tokens, staging) if step.scorings else None
+        firsts = self._pooler.stage(step, first_tokens, staging) if step.poolings else None
         staged_changes = None if changes is None else staging.put_any(changes)
         if states := self.cache.states:
             states.stage_new_states(step, staging)
@@ -81,22 +84,23 @@ class Runner:
             self._ops.write(self.table, staged_changes)
         if states:
             states.write_new_states()
-        wanted = self._wanted_rows(layout.shape, samples) if scorings is None else None
+        wanted = self._wanted_rows(layout.shape, samples) if _reads_only_samples(step) else None
         self.graphs.run(layout.shape, partial(self._forward, slots, positions, wanted))
         if scorings is not None:
             sampler.score_prompts(scorings)
-        self._unsampled = step, samples
+        pooled = None if firsts is None else self._pooler.pool(step, first_tokens, firsts)
+        self._unsampled = step, samples, pooled
         if not step.guided.any():
             self.sample(guidance=None)
 
     def sample(self, guidance: Guidance | None) -> None:
         assert self._unsampled is not None
-        step, samples = self._unsampled
+        step, samples, pooled = self._unsampled
         self._unsampled = None
         if len(samples.slots):
             self.sampler.sample(step, samples, guidance)
         k = max(int(self._writer.ks[step.slots].max()), 0)
-        self._pending.append(self.sampler.copy_out(step, k, self._staging.turn))
+        self._pending.append(self.sampler.copy_out(step, k, self._staging.turn, pooled))
 
     @property
     def has_result(self) -> bool:
@@ -118,3 +122,9 @@ class Runner:
         history = History(self.table.tokens, slots, positions)
         hidden = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches, wanted, history)
         self._hidden[slice(len(slots)) if wanted is None else wanted] = hidden
+
+
+def _reads_only_samples(step: Step) -> bool:
+    """Whether no other token's hidden state is scored or pooled."""
+    is_last = (each.count == 1 and step.samples[each.row] for each in step.poolings)
+    return not step.scorings and all(is_last)

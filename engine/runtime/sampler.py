@@ -43,6 +43,7 @@ class Pending:
     k: int
     host: np.ndarray
     first_prompt_row: int
+    pooled: Tensor | None  # On the host.
     copied: torch.cuda.Event | None
 
     @property
@@ -57,7 +58,9 @@ class Pending:
         for scoring in self.step.scorings:
             prompt_scores.append(self._table(start, scoring.count, scoring.k))
             start += scoring.count
-        return StepResult(self._table(0, int(self.step.samples.sum()), self.k), prompt_scores)
+        samples = self._table(0, int(self.step.samples.sum()), self.k)
+        pooled = [] if self.pooled is None else [row.copy() for row in self.pooled.numpy()]
+        return StepResult(samples, prompt_scores, pooled)
 
     def _table(self, start: int, count: int, k: int) -> np.ndarray:
         return self.host[start : start + count, : 1 + k].copy().view(SCORE)[..., 0]
@@ -148,7 +151,7 @@ class Sampler:
         else:
             self._graphs.run(len(targets.slots), partial(self._sample, targets, {}))
 
-    def copy_out(self, step: Step, k: int, turn: int) -> Pending:
+    def copy_out(self, step: Step, k: int, turn: int, pooled: Tensor | None) -> Pending:
         prompt_rows = sum(scoring.count for scoring in step.scorings)
         end = self._rows + prompt_rows if prompt_rows else int(step.samples.sum())
         self._hosts[turn][:end].copy_(self._results[:end], non_blocking=True)
@@ -156,7 +159,7 @@ class Sampler:
         if self._results.is_cuda:
             copied = torch.cuda.Event()
             copied.record()
-        return Pending(step, k, self._hosts[turn].numpy(), self._rows, copied)
+        return Pending(step, k, self._hosts[turn].numpy(), self._rows, pooled, copied)
 
     def _stage_masks(
         self, mask_rows: np.ndarray, masks: np.ndarray, count: int

@@ -6,6 +6,7 @@ import numpy as np
 
 from engine.protocol.steps import Admission, Step
 from engine.scheduling.callers import TenantCaller
+from engine.scheduling.pooling import Poolings
 from engine.scheduling.prompt_scores import ScoreMoves
 from engine.scheduling.sequence import Sequence, Slots
 
@@ -26,6 +27,7 @@ class Outline:
         self.counts: list[np.ndarray] = []
         self.size = 0
         self.admissions: list[Admission] = []
+        self.poolings = Poolings()
 
     def add(self, slots: np.ndarray, counts: np.ndarray) -> None:
         self.slots.append(slots)
@@ -61,6 +63,7 @@ class Plan:
     epochs: np.ndarray  # [rows]
     drafts: dict[int, np.ndarray]  # By row: the guessed tokens that end it.
     score_moves: ScoreMoves
+    poolings: Poolings
 
     def is_awaited(self, slots: Slots, positions: np.ndarray) -> np.ndarray:
         """By row, whether its sequence is still there and its next token is at `positions`."""

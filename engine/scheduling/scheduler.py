@@ -28,6 +28,7 @@ from engine.scheduling.drafts import (
 from engine.scheduling.hashes import Chain, PromptHashes, Scope
 from engine.scheduling.line import Line
 from engine.scheduling.plan import Committed, Outline, Plan
+from engine.scheduling.pooling import first_unpooled
 from engine.scheduling.prompt_scores import PromptScores
 from engine.scheduling.regimes import Regimes
 from engine.scheduling.sequence import Sequence, Slots, Urgency
@@ -137,6 +138,8 @@ class Scheduler:
             self._requeue(slot)
         for sequence in self.waiting:
             sequence.scored = 1
+            sequence.pooled_to = 0
+            sequence.pooled.clear()
         self._scores.take_moves()
         self.cache.forget()
 
@@ -183,6 +186,7 @@ class Scheduler:
         slots = self.slots
         step = plan.step
         plan.score_moves.finish(result.prompt_scores)
+        plan.poolings.finish(result.pooled)
         sampled = result.samples["token"][:, 0]
         first_samples = np.cumsum(step.samples) - step.samples
         first_positions = step.starts + step.counts - step.samples + 1
@@ -306,7 +310,7 @@ class Scheduler:
         """Look a sequence up in the prefix cache. It keeps the scores, even if it can't enter."""
         self._regimes.assign(sequence)
         hashes = sequence.chain.covering(sequence.tokens)
-        skippable = self._scores.recall(sequence, hashes)
+        skippable = min(self._scores.recall(sequence, hashes), first_unpooled(sequence))
         return self.cache.look_up(sequence, hashes[: skippable // self.cache.page_size])
 
     def _make_way(self, outline: Outline, sequence: Sequence) -> Hit | None:
@@ -343,6 +347,7 @@ class Scheduler:
         if start < sequence.prompt_length:
             end = min(start + count, sequence.prompt_length)
             self._scores.ask(sequence, row=outline.size, end=end)
+            outline.poolings.ask(sequence, row=outline.size, end=end)
             self._publish(slot, end)
         self.waiting.charge(sequence, count, is_done=count == self.slots.behind(sequence))
         outline.add_chunk(sequence, slot, count)
@@ -372,10 +377,11 @@ class Scheduler:
             new_pages=self.cache.take_changes(),
             new_tokens=[change for changes in self._new_tokens.values() for change in changes],
             scorings=score_moves.scorings,
+            poolings=outline.poolings.asked,
             states=self._states.move(slots, without_guesses) if self._states else None,
         )
         self._new_tokens.clear()
-        return Plan(step, self.slots.epoch[slots], row_drafts, score_moves)
+        return Plan(step, self.slots.epoch[slots], row_drafts, score_moves, outline.poolings)
 
     def _write(self, slot: int, start: int, tokens: list[int]) -> None:
         self.slots.tokens[slot, start : start + len(tokens)] = tokens
@@ -416,6 +422,7 @@ class Scheduler:
         self.preemptions += 1
         if (row := outline.withdraw(slot)) is not None:
             self._scores.withdraw(row)
+            outline.poolings.withdraw(row)
         self._requeue(slot)
 
 

@@ -1,7 +1,7 @@
 """A sequence, and the arrays that hold the counters of the running ones."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Sequence:
     cached_tokens: int | None = None  # What its first admission found in the prefix cache.
     prompt_scores: np.ndarray | None = None  # [prompt tokens, 1 + k], until they are sent.
     scored: int = 1  # The first prompt token whose score is not yet on its way.
+    pooled: list[np.ndarray] = field(default_factory=list)  # The sum so far, once there is one.
+    pooled_to: int = 0  # The end of the positions that are in it, or on their way.
     resumed: int = 0  # Output tokens that it arrived with.
     suspicions: int = 0  # How often it has come under suspicion of crashing the workers.
     cleared_at: int = 0  # The length that ends the latest one.

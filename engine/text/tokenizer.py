@@ -147,6 +147,11 @@ class Tokenizer:
         """Of `chat_template`, or of the model's own."""
         return self._dialects(chat_template or self.chat_template or "")
 
+    def render_as_given(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        """With any roles, such as a reranker's. It is empty if the template refuses them."""
+        variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+        return chat.try_render(self._pretrained, self._templates["default"], messages, **variables)
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -59,7 +59,7 @@ def test_bad_lines_get_their_own_rows_and_the_rest_run(engine_thread, server, tm
         line("streamed", stream=True),
         "",
         line("good"),
-        line("elsewhere", url="/v1/embeddings"),
+        line("elsewhere", url="/v1/moderations"),
         "[1]",
         line("other", model="other"),
         json.dumps({"custom_id": "chat", "url": "/v1/chat/completions", "body": chat}),
@@ -76,7 +76,7 @@ def test_bad_lines_get_their_own_rows_and_the_rest_run(engine_thread, server, tm
         ("cut", 3, None, "JSON"),
         ("streamed", 4, 400, "streamed"),
         ("good", 6, None, "line 1 has the same custom_id"),
-        ("elsewhere", 7, None, "/v1/embeddings"),
+        ("elsewhere", 7, None, "/v1/moderations"),
         (None, 8, None, "object"),
         ("other", 9, 404, "other"),
     ]

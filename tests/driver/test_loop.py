@@ -2,11 +2,13 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
 from engine.driver import guidance
 from engine.protocol.commands import UpdateWeights
+from engine.protocol.messages import Pooling
 from engine.scheduling import partings, states
 from tests.driver import toy
 from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start
@@ -67,6 +69,9 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
             logprobs=draw.choice([None, 0]),
             prompt_logprobs=draw.choice([None, 0]),
         )
+        if requests[name].max_tokens == 0 and requests[name].params.n == 1:
+            pooling = Pooling(start=(seed + int(name)) % len(prompt))
+            requests[name] = replace(requests[name], pooling=pooling)
         add(driver, requests[name])
         for _ in range(draw.choice([0, 0, 1, 9])):
             deltas += driver.turn()

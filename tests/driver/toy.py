@@ -45,6 +45,10 @@ def score(context, long_rope):
     return -(zlib.crc32(repr((context, long_rope)).encode()) % 1000)
 
 
+def hidden_sum(contexts):
+    return np.array([sum(score(context, False) for context in contexts)], np.float64)
+
+
 def nearest(token, allowed):
     return token if allowed is None else min(allowed, key=lambda other: abs(other - token))
 
@@ -91,6 +95,11 @@ class ToyWorker:
             self.table([self.scored(rows[each.row], each.start + 1 + n) for n in range(each.count)])
             for each in step.scorings
         ]
+        self.pooled = []
+        for each in step.poolings:
+            assert step.starts[each.row] <= each.start < each.start + each.count <= ends[each.row]
+            lengths = range(each.start + 1, each.start + each.count + 1)
+            self.pooled.append(hidden_sum(self.context(rows[each.row], n) for n in lengths))
         self.unsampled = step, rows, ends, prompt_scores
         if self.poison([self.context(row, end) for row, end in zip(rows, ends, strict=True)]):
             self.results.append(None)
@@ -162,7 +171,7 @@ class ToyWorker:
                 token = next_token(self.context(row, at), row.entry.long_rope, row.entry.key)
                 row.tokens[at] = nearest(token, allowed)
                 samples.append(self.scored(row, at))
-        self.results.append(StepResult(self.table(samples), prompt_scores))
+        self.results.append(StepResult(self.table(samples), prompt_scores, self.pooled))
 
     def place(self, row, group, at):
         page = row.pages[group][at // self.size]
@@ -301,6 +310,9 @@ def check_choice(request, choice, deltas, after):
     assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + [reason]
     if request.params.logprobs is not None:
         assert [x for delta in deltas for x in delta.scores.table["logprob"][:, 0]] == scores
+    if request.pooling:
+        lengths = range(request.pooling.start + 1, len(request.prompt) + 1)
+        assert deltas[0].pooled == hidden_sum(request.prompt[:n] for n in lengths).tobytes()
     prompt_scores = [delta.prompt_scores for delta in deltas if delta.prompt_scores]
     assert len(prompt_scores) == (request.params.prompt_logprobs is not None and choice == 0)
     for sent in prompt_scores:

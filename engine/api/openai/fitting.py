@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from engine.api.openai.schemas import Chat, Generation, Message
+from engine.api.pooling.schemas import Pooled
 from engine.errors import ContextError
 from engine.frontend.intake import Intake
 from engine.text.chat import content_text
@@ -17,7 +18,7 @@ _REPLY_SHARE = 4  # Dropping turns frees up to this part of the context.
 _CUT = 128  # Tokens next to a cut, which it may have changed.
 
 
-def shortened(text: str, body: Generation, intake: Intake) -> str:
+def shortened(text: str, body: Generation | Pooled, intake: Intake) -> str:
     """Refuses a text far past the context, or keeps enough of the end that is to stay."""
     context = intake.max_model_len
     usual = _LONG_TOKEN * context

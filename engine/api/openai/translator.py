@@ -64,7 +64,7 @@ class Translator:
 
     def __init__(self, config: EngineConfig, intake: Intake) -> None:
         self._config = config
-        self._intake = intake
+        self.intake = intake
         self.max_model_len = intake.max_model_len
         self.default_variables = config.default_chat_template_kwargs or {}
         self._ids = list(range(intake.info.setup.spec.vocab_size))
@@ -84,7 +84,7 @@ class Translator:
         grammar = None
         if constraint := body.constraint():
             self._tokenizer()
-            grammar = self._intake.grammars.translate(constraint)
+            grammar = self.intake.grammars.translate(constraint)
         check_cursors(grammar, len(prompts) * body.n)
         # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
         order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
@@ -106,7 +106,7 @@ class Translator:
         repeats.check()
         id = body.request_id or call.id
         return CompletionReply(
-            body, requests, self._intake.tokenizer, id, self._config.name, repeats, echoes
+            body, requests, self.intake.tokenizer, id, self._config.name, repeats, echoes
         )
 
     @blaming
@@ -127,7 +127,7 @@ class Translator:
         self._check_logprobs("top_logprobs", body.top_logprobs)
         k = body.top_logprobs if body.logprobs else None
         prompt = self._prompt(body)
-        plan = self._intake.replies.plan(
+        plan = self.intake.replies.plan(
             prompt,
             body.tools,
             body.tool_choice,
@@ -156,7 +156,7 @@ class Translator:
     def fits(self, body: Chat, tokens: int) -> bool:
         """Whether its prompt has at most so many."""
         try:
-            text = shortened(self._prompt(body), body, self._intake)
+            text = shortened(self._prompt(body), body, self.intake)
         except ContextError:
             return False
         return len(self._tokenizer().encode(text, add_special_tokens=False)) <= tokens
@@ -182,7 +182,7 @@ class Translator:
             if body.return_token_strs:
                 names += _items([tokenizer.token_name(id) for id in ids])
                 texts += _items([tokenizer.token_texts[id] for id in ids])
-        reply = {"count": count, "max_model_len": self._intake.max_model_len, "tokens": tokens}
+        reply = {"count": count, "max_model_len": self.intake.max_model_len, "tokens": tokens}
         spelt = {"token_strs": names, "token_texts": texts}
         return msgspec.json.encode(
             reply | (spelt if body.return_token_strs else dict.fromkeys(spelt))
@@ -190,14 +190,14 @@ class Translator:
 
     def detokenize(self, body: Detokenize, call: Call) -> bytes:
         tokenizer = self._tokenizer()
-        size = max(tokenizer.size, self._intake.info.setup.spec.vocab_size)
+        size = max(tokenizer.size, self.intake.info.setup.spec.vocab_size)
         if (largest := max(body.tokens, default=0)) >= size:
             raise RequestError(f"token id {largest} is outside the vocabulary of {size}", "tokens")
         text = tokenizer.decode(body.tokens, body.skip_special_tokens)
         return msgspec.json.encode({"prompt": text})
 
     def _echo(self, body: Completion, prompt: Any, request: Request) -> Echo:
-        if (tokenizer := self._intake.tokenizer) is None:
+        if (tokenizer := self.intake.tokenizer) is None:
             return Echo(b"")
         if not isinstance(prompt, str) or body.truncate_prompt_tokens is not None:
             return Echo(tokenizer.decode(request.prompt).encode())
@@ -211,13 +211,11 @@ class Translator:
         """Spares the template the rest of a conversation whose last turns alone are too long."""
         ending = overlong_ending(body.messages, self.max_model_len)
         if ending and body.truncate_prompt_tokens is None:
-            shortened(
-                self._render(body.model_copy(update={"messages": ending})), body, self._intake
-            )
+            shortened(self._render(body.model_copy(update={"messages": ending})), body, self.intake)
         return self._render(body)
 
     def _render(self, body: Conversation) -> str:
-        return render(body, self._tokenizer(), self._intake.replies)
+        return render(body, self._tokenizer(), self.intake.replies)
 
     def _params(self, body: Generation, **settings: Any) -> SamplingParams:
         """The model's defaults, then what the body gives, then `settings`."""
@@ -229,13 +227,13 @@ class Translator:
         if body.logit_bias:
             given["logit_bias"] = {int(id): bias for id, bias in body.logit_bias.items()}
         length: dict[str, Any] = {"max_tokens": None} if isinstance(body, Chat) else {}
-        return SamplingParams(**length | self._intake.info.sampling_defaults | given | settings)
+        return SamplingParams(**length | self.intake.info.sampling_defaults | given | settings)
 
     def _request(
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, **options: Any
     ) -> Request:
-        request = self._intake.request(
-            shortened(prompt, body, self._intake) if isinstance(prompt, str) else prompt,
+        request = self.intake.request(
+            shortened(prompt, body, self.intake) if isinstance(prompt, str) else prompt,
             params,
             stream=body.stream,
             priority=body.priority,
@@ -253,9 +251,9 @@ class Translator:
             raise RequestError(f"{name} is {k}; this server allows {most} (max_logprobs)", name)
 
     def _tokenizer(self) -> Tokenizer:
-        if self._intake.tokenizer is None:
+        if self.intake.tokenizer is None:
             raise RequestError("this needs a tokenizer, and skip_tokenizer_init is set")
-        return self._intake.tokenizer
+        return self.intake.tokenizer
 
 
 def _items(values: list[Any]) -> list[msgspec.Raw]:

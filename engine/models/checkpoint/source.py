@@ -9,7 +9,7 @@ from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.models.checkpoint.hub import download, find_commit, newest_commit, split_pin
 
-CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json", "modules.json"]
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
@@ -70,6 +70,21 @@ def find_model(model: str, revision: str | None = None) -> Path:
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json; give a model in transformers' format")
     return folder
+
+
+def find_file(model: str, revision: str | None, name: str) -> Path | None:
+    path = _fetch(model, revision, [name]) / name
+    return path if path.is_file() else None
+
+
+def list_weights(model: str, revision: str | None, load_format: str) -> set[str]:
+    """The tensors' names. If they are in shards, this fetches only the index."""
+    for name in WEIGHT_FILES.values():
+        if index := find_file(model, revision, f"{name}.index.json"):
+            return set().union(*_list_shards(index).values())
+    from engine.models.checkpoint.files import open_tensors  # It imports torch.
+
+    return set(open_tensors(find_weights(model, revision, load_format)))
 
 
 def find_weights(

@@ -123,6 +123,7 @@ def _check_room(shard: Shard, model: str) -> None:
 
 def _check_same_model(ours: ModelSpec, theirs: ModelSpec) -> None:
     theirs = replace(theirs, quantization=ours.quantization, checkpoint_dtype=ours.checkpoint_dtype)
+    theirs = replace(theirs, has_head=ours.has_head)  # Its tensors tell.
     if changed := dict.fromkeys(_differences("model", ours, theirs)):
         raise StartupError(f"the new config.json differs in {', '.join(changed)}; restart instead")
 

@@ -1,6 +1,7 @@
 """Each family is a function from `config.json` to a `ModelSpec`, with transformers' defaults."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -69,7 +70,7 @@ def read_spec(
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"{path} is not a readable model config: {error}") from error
     return replace(
-        spec,
+        _with_its_head(spec, config),
         quantization=stored if quantization == "auto" else stored.all_in_fp8(),
         checkpoint_dtype=config.get("dtype") or config.get("torch_dtype"),
     )
@@ -79,11 +80,30 @@ def _family_of(config: ConfigJson, folder: Path) -> Callable[[ConfigJson], Model
     if config.get("model_type") == "phi3small":
         raise StartupError("Phi-3-small's block-sparse attention is not supported")
     architectures = config.get("architectures") or []
-    if architectures and not any(name.endswith(GENERATORS) for name in architectures):
-        raise StartupError(f"{architectures[0]} is not supported: use a causal language model")
     if config.get("is_causal") is False:
         raise StartupError("config.json: is_causal=False is not supported")
     try:
         return config.choice("model_type", FAMILIES)
     except StartupError as error:
         raise StartupError(f"can't run {', '.join(architectures) or folder}: {error}") from None
+
+
+def _with_its_head(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
+    """vLLM's `classifier_from_token` makes a reranker of a language model, which keeps its head."""
+    architectures = config.names("architectures")
+    generates = any(name.endswith(GENERATORS) for name in architectures)
+    if generates or not architectures or config.get("classifier_from_token"):
+        return spec
+    name = architectures[0]
+    # Another class may let tokens see later ones, as those with "Bi" in their names do.
+    family = re.sub("_|text", "", config["model_type"])
+    kind = re.sub("_|text", "", name.lower()).removeprefix(family)
+    if kind == "model":
+        return replace(spec, has_head=False)
+    labels = config.get("num_labels") or len(config.get("id2label") or "01")
+    if kind == "forsequenceclassification" and labels == 1:
+        return replace(spec, has_head=False, classifier_name="score")
+    raise StartupError(
+        f"{name} is not supported: use a causal language model, one without its head, or a "
+        "classifier with one label"
+    )

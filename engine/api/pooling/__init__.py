@@ -1,0 +1,1 @@
+"""Embeddings, scores of pairs and reranking, in the shapes of OpenAI, vLLM and Cohere."""

@@ -64,6 +64,7 @@ def test_the_stated_limits_are_the_enforced_ones():
         "JSON strings": limits.MAX_JSON_STRINGS,
         "Fields of the body, or of one message": limits.MAX_FIELDS,
         "Prompts": limits.MAX_PROMPTS,
+        "Texts times the size of their embeddings": limits.MAX_EMBEDDED_VALUES,
         "Prompts times `n`": limits.MAX_SEQUENCES,
         "Tokens in all prompts": limits.MAX_PROMPT_TOKENS,
         "Prompt scores among those": limits.MAX_PROMPT_SCORES,

@@ -16,10 +16,10 @@ from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.gpu.state_rows import STOP, pool_arguments
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
 from engine.kernels.staging import Staging
-from engine.protocol.spec import STATE_ROW
+from engine.protocol.spec import LONGEST_REACH, STATE_ROW
 
 CHUNK = linear_attention.CHUNK.value
-SPAN_TOKENS = 128  # No convolution reaches further back.
+SPAN_TOKENS = LONGEST_REACH  # So that only a run's first span reads its source.
 LEAST_DOT = 16
 # Programs along a grid's second axis. More would mostly find no work in a padded batch.
 MOST_STEPPERS = 32
@@ -95,7 +95,6 @@ class TritonRecurrence:
             self._work.append(Work(table, spans, chunks))
 
     def convolve(self, row: int, x: Tensor, weights: Convolution) -> Tensor:
-        assert weights.reach <= SPAN_TOKENS
         channels, _, taps = weights.taps.shape
         out = x.new_empty(x.shape)
         for work in self._work:

@@ -146,8 +146,8 @@ def test_an_experts_two_products_may_differ_in_format(tmp_path):
     config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     pack(folder, "nvfp4", only=("w1", "w3"))
     twin = pack(folder, "fp8 by tensor", only=("w2",), config=config)
-    mixture = (decoder := load(folder)).layers[0].mlp
-    assert (mixture.gate_up.name, mixture.down.name) == ("nvfp4", "fp8")
+    experts = (decoder := load(folder)).layers[0].mlp.experts
+    assert (experts.up.name, experts.down.name) == ("nvfp4", "fp8")
     assert error(decoder, twin) < TOLERANCE
 
 

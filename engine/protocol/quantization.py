@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 from engine.errors import StartupError
+
+WRAPPERS = ("language_model", "transformer", "backbone")
 
 
 @dataclass(frozen=True)
@@ -23,19 +26,39 @@ PLAIN = Scheme()
 FP8_BY_ROW = Scheme("fp8", rounds_inputs=True)
 
 
-class Rule(NamedTuple):
+class NameRule(NamedTuple):
+    """A writer may list every expert, and a regex would try all the names for each of them."""
+
+    names: frozenset[str]  # Each is one or more whole parts of a module's name, in a row.
+    scheme: Scheme
+
+    def mentions(self, word: str) -> bool:
+        return any(word in name for name in self.names)
+
+    def covers(self, module: str) -> bool:
+        parts = module.split(".")
+        spans = combinations(range(len(parts) + 1), 2)
+        return any(".".join(parts[start:end]) in self.names for start, end in spans)
+
+
+class PatternRule(NamedTuple):
     pattern: re.Pattern[str]  # For the start of a module's name.
     scheme: Scheme
 
+    def mentions(self, word: str) -> bool:
+        return word in self.pattern.pattern
+
     def covers(self, module: str) -> bool:
         """A writer's regex may spell out what a model around the decoder puts in the name."""
-        text = self.pattern.pattern
-        if not any(wrapper in text for wrapper in ("language_model", "transformer", "backbone")):
+        if not any(map(self.mentions, WRAPPERS)):
             return self.pattern.match(module) is not None
         inner = module.replace("model.", "model.language_model.", 1)
         renamed = module.replace("model.", "backbone.", 1)
         spellings = module, inner, renamed, f"language_model.{module}", f"transformer.{module}"
         return any(map(self.pattern.match, spellings))
+
+
+Rule = NameRule | PatternRule
 
 
 @dataclass(frozen=True)
@@ -56,7 +79,7 @@ class Quantization:
     def scheme_if_named(self, module: str) -> Scheme:
         """Writers leave the head and a table of embeddings plain, unless they name them."""
         _, _, own_name = module.rpartition(".")
-        named = (rule for rule in self.rules if own_name in rule.pattern.pattern)
+        named = (rule for rule in self.rules if rule.mentions(own_name))
         return next((rule.scheme for rule in named if rule.covers(module)), PLAIN)
 
     def all_in_fp8(self) -> "Quantization":

@@ -1,6 +1,7 @@
 """What a config says of its quantization, before any weight is fetched."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -100,6 +101,7 @@ def test_a_regex_may_spell_out_the_wrapper_of_a_multimodal_model(tmp_path, entry
         (AWQ, "mlp.down"),
         (BLOCKS, r".*layers\.3\.mlp"),
         (GPTQ, "3.mlp."),
+        (GPTQ, "down_proj"),
     ],
 )
 def test_a_list_of_unquantized_modules_is_read_as_its_writer_reads_it(tmp_path, config, entry):
@@ -117,6 +119,18 @@ def test_a_name_beats_a_regex_of_an_earlier_group_and_a_broad_one_spares_the_hea
     found = spec_with(tmp_path, config).quantization
     assert [found.scheme_of(name).block for name in (QUERIES, DOWN)] == [(1, 32), (1, 64)]
     assert found.scheme_if_named("lm_head") == PLAIN
+
+
+def test_a_list_of_every_expert_takes_no_longer_for_each_than_a_short_one(tmp_path):
+    """ModelOpt lists 41,000 modules for Nemotron-3-Super. One regex of these took a minute."""
+    experts = [f"layers.{n // 500}.mixer.experts.{n % 500}.up_proj" for n in range(20_000)]
+    layers = {f"backbone.{name}": {"quant_algo": "NVFP4"} for name in experts}
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    found = spec_with(tmp_path, config).quantization
+    start = time.process_time()
+    assert {found.scheme_of(f"model.{name}").format for name in experts} == {"nvfp4"}
+    assert time.process_time() - start < 5
+    assert found.scheme_of("model.layers.1.mixer.experts.500.up_proj") == PLAIN
 
 
 def test_an_older_compressed_tensors_config_is_read(tmp_path):

@@ -219,6 +219,17 @@ def test_quantized_weights_equal_transformers_on_their_values(tmp_path, family, 
     assert distance(decoder_logits(decoder), reference_logits(load_reference(twin))) < TOLERANCE
 
 
+def test_qwens_own_gptq_config_leaves_the_head_plain(tmp_path):
+    """Its `dynamic` lists the head without a minus, and nothing switches the head on."""
+    folder = save_tiny(tmp_path / "model", "qwen3_5_text", tokenizer=False)
+    entries = ["lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*mtp.*"]
+    gptq, _ = LAYOUTS["gptq desc_act"]
+    config = gptq | {"dynamic": {entry: {} for entry in entries}}
+    twin = pack(folder, "gptq desc_act", only=("gate_proj", "up_proj", "down_proj"), config=config)
+    logits = decoder_logits(load_decoder(folder, ops=WEIGHT_ONLY))
+    assert distance(logits, reference_logits(load_reference(twin))) < TOLERANCE
+
+
 def test_inputs_are_rounded_for_each_product_that_takes_fp8(saved):
     folder, _ = saved
     exact = decoder_logits(load_decoder(folder, ops=WEIGHT_ONLY, quantization="fp8"))

@@ -9,7 +9,17 @@ from typing import Any
 
 from engine.errors import StartupError
 from engine.models.families.config_json import ConfigJson
-from engine.protocol.quantization import FP8_BY_ROW, PLAIN, UNQUANTIZED, Quantization, Rule, Scheme
+from engine.protocol.quantization import (
+    FP8_BY_ROW,
+    PLAIN,
+    UNQUANTIZED,
+    WRAPPERS,
+    NameRule,
+    PatternRule,
+    Quantization,
+    Rule,
+    Scheme,
+)
 from engine.protocol.spec import unwrapped
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -180,7 +190,8 @@ def _gptq(given: ConfigJson) -> tuple[Scheme, Rules]:
     given["checkpoint_format"] = given.get("checkpoint_format") or given.get("format") or "gptq"
     layout = given.choice("checkpoint_format", {"gptq": "gptq", "gptq_v2": "gptq_v2"})
     scheme = _int4(given, layout=layout)
-    rules: Rules = []
+    # `dynamic` only changes what is quantized anyway, and Qwen's lists a head that is not.
+    rules = [] if given.get("lm_head") else _rules(["lm_head"], PLAIN)
     for entry, changes in (given.get("dynamic") or {}).items():
         is_left_out = entry.startswith("-:")
         changed = PLAIN if is_left_out else _int4(ConfigJson(given | changes), layout=layout)
@@ -256,19 +267,23 @@ def _check_kv_cache_scheme(given: ConfigJson) -> None:
 
 def _rules(entries: Iterable[str], scheme: Scheme) -> Rules:
     """An entry is a regex, or else a module's name or its end, perhaps with stars."""
-    names = []
+    names = set()
+    starred = []
     patterns = []
     for entry in entries:
+        name = unwrapped(entry.removeprefix("*")).removesuffix(".")
         if _is_regex(entry):
             patterns.append(entry.removeprefix("re:"))
+        elif "*" in entry or any(wrapper in name for wrapper in WRAPPERS):
+            before = ".*" if entry.startswith("*") else ""
+            starred.append(before + ".*".join(map(re.escape, name.split("*"))))
         else:
-            name = unwrapped(entry.removeprefix("*")).removesuffix(".")
-            name = ".*".join(map(re.escape, name.split("*")))
-            names.append(f".*{name}" if entry.startswith("*") else name)
-    if names:
-        patterns.insert(0, rf"(.*\.)?({'|'.join(names)})(\.|$)")
+            names.add(name)
+    if starred:
+        patterns.insert(0, rf"(.*\.)?({'|'.join(starred)})(\.|$)")
+    rules: Rules = [NameRule(frozenset(names), scheme)] if names else []
     try:
-        return [Rule(re.compile(pattern), scheme) for pattern in patterns]
+        return rules + [PatternRule(re.compile(pattern), scheme) for pattern in patterns]
     except re.error as error:
         raise StartupError(f"config.json: {error.pattern!r} is not a regex: {error}") from None
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from engine.frontend.recipe import Recipe, read_recipe
 from engine.models.checkpoint.hub import patiently
 from engine.models.checkpoint.source import find_model, list_weights, locate, pin_commits
 from engine.models.families import read_spec
+from engine.models.families.config_json import ConfigJson
 from engine.params import SamplingParams
 from engine.protocol.spec import ModelSpec
 from engine.protocol.steps import WorkerSetup
@@ -78,13 +80,18 @@ class ModelInfo:
             sampled_vocab=min(spec.vocab_size, tokenizer.size if tokenizer else spec.vocab_size),
             verdict_ids=recipe.verdict_ids if recipe else (),
         )
-        eos_ids = {tokenizer.eos_id} if tokenizer else set()
-        described = _read_json(folder / "config.json") | overrides
-        for values in (described, _read_json(folder / "generation_config.json")):
-            ids = values.get("eos_token_id")
-            eos_ids.update(ids if isinstance(ids, list) else [ids])
+        eos_ids = [tokenizer.eos_id if tokenizer else None, *_stated_eos_ids(folder, overrides)]
         known = frozenset(i for i in eos_ids if isinstance(i, int) and 0 <= i < setup.sampled_vocab)
         return cls(config, tokenizer, setup, known, _sampling_defaults(config, folder), recipe)
+
+
+def _stated_eos_ids(folder: Path, overrides: Mapping[str, Any]) -> Iterator[object]:
+    """A model that also sees images may have them only in its `text_config`."""
+    described = ConfigJson(_read_json(folder / "config.json")).overridden(overrides)
+    generation = _read_json(folder / "generation_config.json")
+    for values in (described, described.get("text_config") or {}, generation):
+        ids = values.get("eos_token_id")
+        yield from ids if isinstance(ids, list) else [ids]
 
 
 def _lacks_head(config: EngineConfig, spec: ModelSpec) -> bool:
@@ -98,8 +105,11 @@ def _lacks_head(config: EngineConfig, spec: ModelSpec) -> bool:
 def _warn_of_idle_overrides(config: EngineConfig, folder: Path, spec: ModelSpec) -> None:
     """A key that is misspelt, or belongs inside `text_config`, would go unnoticed."""
     overrides = config.hf_overrides or {}
+    eos_ids = list(_stated_eos_ids(folder, overrides))
     for key in sorted(overrides.keys() - {"eos_token_id"}):
         others = {name: value for name, value in overrides.items() if name != key}
+        if list(_stated_eos_ids(folder, others)) != eos_ids:
+            continue
         with suppress(StartupError):
             if read_spec(folder, config.quantization, others) == spec:
                 log.warning("hf_overrides: %a changes nothing in this model", key)

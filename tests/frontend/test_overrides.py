@@ -9,7 +9,7 @@ import transformers
 from engine import LLM, EngineConfig, SamplingParams, StartupError
 from engine.frontend.model_info import ModelInfo
 from engine.models.families import read_spec
-from tests.tiny import save_tiny
+from tests.tiny import COMMON, FAMILIES, save_tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -60,6 +60,37 @@ def test_a_text_config_is_merged(tmp_path):
     )
     spec = read_spec(tmp_path, overrides={"text_config": {"max_position_embeddings": 99}})
     assert (spec.max_positions, spec.hidden_size) == (99, 64)
+
+
+def with_tower(folder, inner, outer):
+    text = COMMON | FAMILIES["qwen3_5_text"] | inner
+    config = {"model_type": "qwen3_5", "text_config": text} | outer
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("outer", "overrides", "expected"),
+    [
+        ({}, {}, {40}),
+        ({"eos_token_id": [41]}, {}, {40, 41}),
+        ({}, {"text_config": {"eos_token_id": 42}}, {42}),
+        ({}, {"text_config": {"rms_norm_eps": 0.1}}, {40}),
+    ],
+)
+def test_a_text_configs_eos_ids_count(tmp_path, outer, overrides, expected, caplog):
+    folder = with_tower(tmp_path, {"eos_token_id": 40}, outer)
+    settings = {"device": "cpu", "skip_tokenizer_init": True, "hf_overrides": overrides}
+    assert ModelInfo.load(EngineConfig(model=folder, **settings)).eos_ids == expected
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("outer", [None, False, True])
+@pytest.mark.parametrize("inner", [False, True])
+def test_the_outer_config_decides_whether_the_head_is_tied(tmp_path, inner, outer):
+    folder = with_tower(tmp_path, {"tie_word_embeddings": inner}, {})
+    overrides = {} if outer is None else {"tie_word_embeddings": outer}
+    assert read_spec(folder, overrides=overrides).tied_head == (inner if outer is None else outer)
 
 
 def test_eos_ids_are_overridden_and_an_idle_key_is_named(folder, caplog):

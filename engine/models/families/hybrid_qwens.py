@@ -43,7 +43,7 @@ def without_tower(text_family: Family) -> Family:
 
     def family(config: ConfigJson) -> ModelSpec:
         spec = text_family(ConfigJson(config.get("text_config") or {}))
-        return replace(spec, tied_head=spec.tied_head or bool(config.get("tie_word_embeddings")))
+        return replace(spec, tied_head=bool(config.get("tie_word_embeddings", spec.tied_head)))
 
     return family
 

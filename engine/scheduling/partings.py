@@ -13,6 +13,7 @@ import numpy as np
 from engine.scheduling.sequence import Sequence
 
 LOOK_AHEAD = 1024  # Requests.
+LOOK_AHEAD_PAGES = 1 << 17  # Different ones. No step is launched while they are hashed.
 MOST_SHARED = 4  # Snapshots that one prompt takes for those that wait.
 # A chat template may spell a prompt's last tokens otherwise in the next turn, as when it drops the
 # opening of the model's thinking.
@@ -93,7 +94,7 @@ class Partings:
         arrival = sequence.urgency.arrival
         if arrival in self._unseen:
             self._see(arrival)
-        while self._unseen and len(self._seen) < LOOK_AHEAD:
+        while self._unseen and self._may_look_further():
             self._see(next(iter(self._unseen)))
         own = self._seen.get(arrival)
         is_alone = own is not None and own.sequences == {sequence}
@@ -101,6 +102,9 @@ class Partings:
         leaving = -np.diff(sharers.clip(min=0))
         places = np.flatnonzero(leaving) + 1
         return places[np.argsort(-places * leaving[places - 1], kind="stable")].tolist()
+
+    def _may_look_further(self) -> bool:
+        return len(self._seen) < LOOK_AHEAD and len(self._counts) < LOOK_AHEAD_PAGES
 
     def _end_of_first_turn(self, sequence: Sequence) -> int:
         """Mostly that of a system prompt, which requests that come later will share."""

@@ -85,7 +85,7 @@ class States:
             _, source = self.look_up([digest])
             self._pool.hold([source])
             self._read.append(source)
-            self._keep_if_wanted(slot, digest, source)
+            self._keep_if_wanted(slot, digest)
             keys.insert(0, digest + TAG)
         missing = {
             length: digest
@@ -123,7 +123,7 @@ class States:
             digest = hashes[length // self._page_size - 1]
             self._pool.publish(state, digest + TAG, scores=None)
             self._end_promise(holding, length)
-            self._keep_if_wanted(slot, digest, state)
+            self._keep_if_wanted(slot, digest)
             self._pool.release([state])
             if length > holding.sequence.prompt_length:
                 if holding.latest is not None:
@@ -192,9 +192,10 @@ class States:
         if digest is not None and self._promises.get(digest) is holding.sequence:
             del self._promises[digest]
 
-    def _keep_if_wanted(self, slot: int, digest: bytes, state: int) -> None:
-        """It keeps one, the latest."""
+    def _keep_if_wanted(self, slot: int, digest: bytes) -> None:
+        """It keeps one, the latest. If another wrote the same first, the cache has that one."""
         if self.partings.is_wanted(digest):
+            _, state = self.look_up([digest])
             self._pool.hold([state])
             self._stop_keeping(slot)
             self._kept[slot] = digest, state

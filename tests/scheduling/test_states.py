@@ -14,6 +14,7 @@ from engine.protocol.messages import SCORE
 from engine.protocol.steps import StepResult
 from engine.runtime.cache import block_bytes
 from engine.runtime.memory import GIB, count_slots
+from engine.scheduling import partings
 from tests.driver.toy import EOS, drain, request
 
 HYBRID = "qwen3.5-35b-a3b-fp8"
@@ -26,7 +27,7 @@ class Talker:
 
     def __init__(self, setup):
         self.blocks = setup.config.num_gpu_blocks_override
-        self.slots = 256
+        self.slots = setup.config.max_num_seqs or 256
         self.results = []
 
     def send(self, step):
@@ -44,9 +45,9 @@ class Talker:
 
 @pytest.fixture
 def start(tmp_path):
-    def start(shape, blocks=50_000):
+    def start(shape, blocks=50_000, **settings):
         folder = save_shape(shape, tmp_path / shape)
-        settings = {"skip_tokenizer_init": True, "max_model_len": 32768}
+        settings |= {"skip_tokenizer_init": True, "max_model_len": 32768}
         config = EngineConfig(model=folder, num_gpu_blocks_override=blocks, **settings)
         return Driver(ModelInfo.load(config, "cuda").driver_setup, Talker)
 
@@ -126,6 +127,30 @@ def test_an_urgent_request_does_not_wait_for_a_patient_ones_snapshot(start):
     driver.turn()
     driver.add(request("urgent", text(20_000, 0), 1))
     assert [delta.request_id for delta in drain(driver)] == ["urgent", "patient"]
+
+
+def test_of_two_equal_snapshots_the_one_that_can_be_found_is_kept(start):
+    driver = start(HYBRID, max_num_seqs=2)
+    prompt = text(10_000, 0)
+    driver.add(request("patient", prompt, 50, priority=1))
+    driver.add(request("waiting", prompt, 1, priority=2))
+    driver.turn()
+    driver.add(request("urgent", prompt, 50))  # It won't await the patient one's snapshot.
+    for _ in range(10):
+        driver.turn()
+    stats = driver.stats()
+    assert (stats.running, stats.waiting) == (2, 1)
+    pages = (2 * 10_000 - 8192) // 16  # The urgent one began at 8,192.
+    assert (stats.pages - stats.free_pages - pages) // 201 == 3  # Their own states and a snapshot.
+
+
+def test_one_step_hashes_only_so_much_of_the_prompts_that_wait(start, monkeypatch):
+    monkeypatch.setattr(partings, "LOOK_AHEAD_PAGES", 2000)
+    driver = start(HYBRID)
+    for name in range(10):
+        driver.add(request(name, text(16_001, name), 1))
+    driver.turn()
+    assert len(driver.scheduler.cache.states.partings._seen) == 1  # The other has begun.
 
 
 @pytest.mark.parametrize(("gib", "slots"), [(10, 256), (30, 512), (60, 1024)])

@@ -17,7 +17,15 @@ CARD = "H100"
 COMPARED = ("8b", "1b")
 QUANTIZED = ("8b, quantization=fp8", "8b-int4", "qwen3-30b-a3b-fp8")
 QUANTIZED_WORKLOADS = ("single", "few", "some", "short", "rag")
-WORKLOADS = (*NAMES, "startup")
+HYBRID = (
+    "qwen3.5-35b-a3b-fp8",
+    "qwen3.5-35b-a3b-fp8, deterministic=True",
+    "qwen3.5-27b",
+    "nemotron-3-nano",
+    "qwen4-cut-fp8",
+)
+HYBRID_WORKLOADS = (*QUANTIZED_WORKLOADS, "fanout", "choices", "questions")
+WORKLOADS = (*(name for name in NAMES if name != "questions"), "startup")
 CLOSE = 0.05  # Nearer than this, the spread of the runs matters.
 HEADLINES = {
     "single": "One request",
@@ -62,7 +70,8 @@ def tables(figures: Figures) -> dict[str, str]:
         "headlines": _headlines(figures),
         "beside vLLM": _beside_vllm(figures),
         "spread": _spread(figures),
-        "quantized": _quantized(figures),
+        "quantized": _by_engine(figures, QUANTIZED, QUANTIZED_WORKLOADS),
+        "hybrid": _by_engine(figures, HYBRID, HYBRID_WORKLOADS),
         "defaults": _defaults(figures),
         "other shapes": _other_shapes(figures),
     }
@@ -117,7 +126,7 @@ def _beside_vllm(figures: Figures) -> str:
 
 def _spread(figures: Figures) -> str:
     rows = []
-    for shape in (*COMPARED, *QUANTIZED):
+    for shape in (*COMPARED, *QUANTIZED, *HYBRID):
         for workload in NAMES:
             results = [figures.get(shape, engine, workload) for engine in ("quire", "vllm")]
             if (ratio := figures.ratio(shape, workload)) and abs(ratio - 1) < CLOSE:
@@ -126,15 +135,15 @@ def _spread(figures: Figures) -> str:
     return _table(["seconds of each run", "Quire", "vLLM"], rows)
 
 
-def _quantized(figures: Figures) -> str:
+def _by_engine(figures: Figures, subjects: Sequence[str], workloads: Sequence[str]) -> str:
     rows = [
         [f"`{subject}`", name]
-        + [figures.seconds(subject, name.lower(), workload) for workload in QUANTIZED_WORKLOADS]
-        for subject in QUANTIZED
+        + [figures.seconds(subject, name.lower(), workload) for workload in workloads]
+        for subject in subjects
         for name in ("Quire", "vLLM")
         if figures.get(subject, name.lower(), "single")
     ]
-    return _table(["seconds", "engine", *(f"`{name}`" for name in QUANTIZED_WORKLOADS)], rows)
+    return _table(["seconds", "engine", *(f"`{name}`" for name in workloads)], rows)
 
 
 def _defaults(figures: Figures) -> str:
@@ -148,7 +157,8 @@ def _defaults(figures: Figures) -> str:
 
 
 def _other_shapes(figures: Figures) -> str:
-    subjects = [subject for subject in figures.subjects if subject not in (*COMPARED, *QUANTIZED)]
+    shown = (*COMPARED, *QUANTIZED, *HYBRID)
+    subjects = [subject for subject in figures.subjects if subject not in shown]
     names = [name for name in NAMES if any(figures.get(each, "quire", name) for each in subjects)]
     rows = [
         [f"`{subject}`", *(figures.seconds(subject, "quire", name) for name in names)]

@@ -149,6 +149,32 @@ SHAPES["qwen3.5-35b-a3b-fp8"] = (
         "quantization_config": _FP8_BLOCKS,
     }
 )
+# Qwen4's experimental model with a quarter of its experts and 40% of its n-grams, for one card.
+SHAPES["qwen4-cut-fp8"] = (
+    _sizes(2560, 640, 48, 24, 2, 256)
+    | _QWEN3_5
+    | {
+        "model_type": "qwen4_exp_text",
+        "architectures": ["Qwen4ExpForCausalLM"],
+        "eos_token_id": 248044,
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "partial_rotary_factor": 0.25,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "num_experts": 128,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 8_000_000,
+        "split_ngram_parts": 128,
+        "quantization_config": _FP8_BLOCKS
+        | {"modules_to_convert": ["ple.ple_embedding.ngram_embedding"]},
+    }
+)
 
 
 SHAPE_HELP = f"a config.json, a folder that holds one, or one of {', '.join(SHAPES)}"

@@ -6,7 +6,7 @@ from typing import Any
 Batch = list[tuple[list[int], dict[str, Any]]]  # (prompt, sampling settings)
 NAMES = (
     *("single", "few", "some", "short", "mixed", "rag", "long"),
-    *("mixed_logprobs", "scoring", "fanout", "prefixed", "choices"),
+    *("mixed_logprobs", "scoring", "fanout", "prefixed", "choices", "questions"),
 )
 SAMPLED = {"temperature": 0.7, "top_p": 0.95}
 ORDINARY_IDS = 128000  # Llama's special tokens come after these.
@@ -76,6 +76,10 @@ class Workloads:
         settings = {"temperature": 0, "max_tokens": 1, "prompt_logprobs": 1}
         questions = [self.prompt(1024) for _ in range(64)]
         return [(question + self.prompt(8), settings) for question in questions for _ in range(4)]
+
+    def questions(self) -> Batch:
+        """`choices` with one answer to each question, which is the least that it could cost."""
+        return self.choices()[::4]
 
     def _alike(self, *, requests: int, prompt: int, output: int) -> Batch:
         return [(self.prompt(prompt), SAMPLED | {"max_tokens": output}) for _ in range(requests)]

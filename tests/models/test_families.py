@@ -157,6 +157,13 @@ def test_yarn_extends_the_context(tmp_path):
         ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok"),
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("nemotron_h", {"time_step_limit": [1, 0.5]}, "time_step_limit"),
+        ("nemotron_h", {"time_step_limit": "none"}, "time_step_limit"),
+        ("nemotron_h", {"hybrid_override_pattern": "MM"}, "without any attention"),
+        ("nemotron_h", {"ssm_state_size": 256}, "128 at most"),
+        ("nemotron_h", {"n_group": 2}, "topk_group"),
+        ("qwen3_5_text", {"linear_num_value_heads": 24}, "must divide its 24 heads"),
+        ("qwen4_exp_text", {"ple_layer_ids": "2"}, "ple_layer_ids"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )

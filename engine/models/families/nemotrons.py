@@ -46,7 +46,6 @@ def nemotron_h(config: ConfigJson) -> ModelSpec:
 
 def _mamba(config: ConfigJson) -> LayerSpec:
     config.choice("mamba_hidden_act", dict.fromkeys(["silu", "swish"]))
-    low, high = map(_limit, config.get("time_step_limit") or (0, math.inf))
     mixer = MambaSpec(
         heads=config.size("mamba_num_heads", 128),
         key_heads=config.size("n_groups", 8),
@@ -56,14 +55,21 @@ def _mamba(config: ConfigJson) -> LayerSpec:
         name="mixer",
         bias=bool(config.get("use_bias")),
         conv_bias=bool(config.get("use_conv_bias", True)),
-        step_limits=(low, high),
+        step_limits=_step_limits(config),
     )
     return LayerSpec(mixer=mixer, mlp=None, mixer_norm="norm")
 
 
-def _limit(value: float | dict[str, str]) -> float:
+def _step_limits(config: ConfigJson) -> tuple[float, float]:
     """JSON has no infinity, so transformers writes an object for it."""
-    return float(value.get("__float__", "") if isinstance(value, dict) else value)
+    match given := config.get("time_step_limit") or [0, math.inf]:
+        case [int() | float() as low, {"__float__": "Infinity"}] if low >= 0:
+            return float(low), math.inf
+        case [int() | float() as low, int() | float() as high] if 0 <= low <= high:
+            return float(low), float(high)
+    raise StartupError(
+        f"config.json: time_step_limit must be two rising numbers from 0 on; got {given!r:.100}"
+    )
 
 
 def _attention(config: ConfigJson) -> LayerSpec:

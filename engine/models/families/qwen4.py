@@ -73,7 +73,10 @@ def _indexer(config: ConfigJson, spec: ModelSpec) -> IndexerSpec:
 
 def _with_ngrams(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
     layers = list(spec.layers)
-    for table, number in enumerate(sorted(set(config.get("ple_layer_ids") or []))):
+    numbers = config.get("ple_layer_ids") or []
+    if not isinstance(numbers, list) or not all(type(number) is int for number in numbers):
+        raise StartupError(f"config.json: ple_layer_ids must list numbers; got {numbers!r:.100}")
+    for table, number in enumerate(sorted(set(numbers))):
         if not 1 <= number <= len(layers) or not isinstance(layers[number - 1].mixer, DeltaNetSpec):
             raise StartupError(
                 "config.json: ple_layer_ids must name linear_attention layers, counting from 1; "

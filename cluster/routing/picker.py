@@ -20,7 +20,7 @@ MAX_BLOCKS = 2**18
 POPULAR_BRANCHES = 4  # A prefix that goes on in so many ways is worth holding everywhere.
 REPORT_LAG_S = 1.0
 LEAST_SLACK = 4  # Requests that a replica may have beyond the idlest, for the sake of its cache.
-_BILLING = re.compile(BILLING_MARK.encode() + rb'[^"]*')
+_BILLING = re.compile(BILLING_MARK.encode() + rb'[^"\\]*')
 
 
 @dataclass(frozen=True)

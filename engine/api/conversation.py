@@ -5,7 +5,7 @@ Chat templates are written for the messages of Chat Completions, so those are th
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine.api.openai.parsing import checked
 from engine.api.openai.schemas import Chat, Sampling
@@ -16,6 +16,7 @@ from engine.protocol.messages import Request
 from engine.text.tokenizer import Tokenizer
 
 _GAP = "\n\n"  # Between texts that become one message.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # The last is MCP's.
 
 
 class Turn(NamedTuple):
@@ -68,10 +69,15 @@ def chat_of(body: Sampling, fields: Json) -> Chat:
     return checked(fields, Chat).model_copy(update={name: getattr(body, name) for name in shared})
 
 
-def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> Json:
-    given = {"name": name, "description": description, "parameters": parameters}
+def function_tool(tool: Json, schema_key: str) -> Json:
+    """A schema under another protocol's key would be lost, so that is refused."""
+    schema = tool.get(schema_key)
+    if schema is None and (misplaced := [key for key in _SCHEMA_KEYS if tool.get(key)]):
+        raise RequestError(f"a tool's schema goes in {schema_key}, not {misplaced[0]}", "tools")
+    given = {"name": tool.get("name"), "description": tool.get("description"), "parameters": schema}
     function = {key: value for key, value in given.items() if value is not None}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+    strict = {"strict": True} if tool.get("strict") else {}
+    return {"type": "function", "function": function | strict}
 
 
 def schema_format(schema: Json | None) -> Json:

@@ -134,7 +134,8 @@ def test_blocks_make_the_prompt_that_chat_makes(agent_server):
     ]
     result = {"type": "tool_result", "tool_use_id": "a", "is_error": True}
     result["content"] = [{"type": "text", "text": "Rain"}]
-    system = ["x-anthropic-billing-header: cch=1a2b;", "Be brief.", "Be kind."]
+    billing = "x-anthropic-billing-header: cch=1a2b;"
+    system = [billing, f"{billing}\nBe brief.", "Be kind."]
     body = {
         "system": [{"type": "text", "text": text} | CACHED for text in system],
         "tools": [WEATHER | CACHED],
@@ -173,6 +174,12 @@ def test_thinking_ends_at_its_budget(agent_server, budget, thought):
         agent_server, thinking={"type": "enabled", "budget_tokens": budget}
     ).content
     assert (thinking.thinking.strip(), text.text) == (thought, ANSWER)
+
+
+def test_thinking_that_can_not_be_continued_is_named(agent_server):
+    begun = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Well"}]}
+    response = post(agent_server, messages=[*HI, begun])
+    assert response.headers["x-quire-unenforced"] == "prefilled thinking"
 
 
 def test_the_server_may_turn_thinking_on_for_those_who_do_not_say(agent_thread):
@@ -255,6 +262,7 @@ def user(*blocks):
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+REDACTED = {"type": "redacted_thinking", "data": "a"}
 USE = {"type": "tool_use", "id": "a", "name": "clock", "input": {}}
 
 
@@ -266,6 +274,8 @@ USE = {"type": "tool_use", "id": "a", "name": "clock", "input": {}}
         ({"messages": [{"role": "tool", "content": "a"}]}, "role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "at least one message"),
+        ({"messages": [{"role": "assistant", "content": [REDACTED]}]}, "at least one message"),
+        ({"tools": [{"name": "a", "parameters": CITY}]}, "goes in input_schema"),
         ({"messages": [*HI, {"role": "assistant", "content": [USE]}]}, "needs a tool_result"),
         (user(IMAGE), "'image'"),
         (user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "'image'"),

@@ -294,10 +294,10 @@ def test_defaults_nulls_and_harmless_fields_are_accepted(server):
 
 
 def test_an_unknown_field_is_named_in_a_header_and_logged_once(server, caplog):
-    odd = {"temprature": 0, "é\r\nX: y": 1, "stream_options": {"verbose": True}}
+    odd = {"temprature": 0, "é\r\nX: y": 1, "stream_options": {"verbose": True, "regex": "a"}}
     for streamed in (False, True):
         response = server.post(prompt="a", max_tokens=1, stream=streamed, **odd)
-        names = "temprature, %C3%A9%0D%0AX%3A%20y, stream_options.verbose"
+        names = "temprature, %C3%A9%0D%0AX%3A%20y, stream_options.verbose, stream_options.regex"
         assert (response.status_code, response.headers["x-quire-unknown-fields"]) == (200, names)
     assert caplog.text.count("temprature") == 1
     assert "\r" not in caplog.text

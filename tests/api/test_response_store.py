@@ -42,8 +42,22 @@ def test_a_response_follows_another_as_if_it_had_been_sent_whole(agent_server):
 def test_a_reference_stands_for_a_stored_item(agent_server):
     output = ask(agent_server, **SCORED)["output"]
     references = [{"type": "item_reference", "id": item["id"]} for item in output]
-    usages = [ask(agent_server, input=items)["usage"] for items in (output, references)]
-    assert usages[0]["input_tokens"] == usages[1]["input_tokens"]
+    forms = output, references, [{"id": item["id"]} for item in output]
+    assert len({ask(agent_server, input=items)["usage"]["input_tokens"] for items in forms}) == 1
+
+
+def test_an_item_with_a_number_for_its_id_keeps_its_history_and_is_stored(agent_server):
+    previous = ask(agent_server)["id"]
+    plain, numbered = (
+        ask(
+            agent_server,
+            input=[{"role": "user", "content": "And?"} | more],
+            previous_response_id=previous,
+        )
+        for more in ({}, {"id": 5})
+    )
+    assert numbered["usage"]["input_tokens"] == plain["usage"]["input_tokens"]
+    assert status_of(agent_server, numbered["id"]) == 200
 
 
 def test_retrieve_gives_what_was_sent_until_it_is_deleted(agent_server):

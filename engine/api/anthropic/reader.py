@@ -39,17 +39,22 @@ class Reader:
 
     def _messages(self) -> Json:
         for block in _blocks(self._body.system or [], "system"):
-            if (text := _text(block, "system")) and not text.startswith(BILLING_MARK):
+            text = _text(block, "system")
+            if text.startswith(BILLING_MARK):  # A proxy may have joined the next block to it.
+                text = text.partition("\n")[2].lstrip("\n")
+            if text:
                 self._transcript.say("system", text)
         for place, message in enumerate(self._body.messages):
             self._add(message, f"messages.{place}.content")
         messages = self._transcript.messages()
-        last = messages[-1]
-        if last["role"] != "assistant":
+        if not messages or messages[-1]["role"] != "assistant":
             return {"messages": messages}
+        last = messages[-1]
         if "tool_calls" in last:
             raise RequestError("the last tool_use needs a tool_result after it", "messages")
         if not last["content"]:
+            if last.get("reasoning_content"):
+                self.unenforced["prefilled thinking"] = None
             return {"messages": messages[:-1]}
         return {"messages": messages, "continue_final_message": True}
 
@@ -139,9 +144,7 @@ def _tool(tool: Json) -> Json:
     if examples := tool.get("input_examples"):
         shown = json.dumps(examples, ensure_ascii=False)
         description = f"{description or ''}\nExamples of its input: {shown}".lstrip()
-    return function_tool(
-        tool.get("name"), description, tool.get("input_schema"), tool.get("strict")
-    )
+    return function_tool(tool | {"description": description}, "input_schema")
 
 
 def _choice(choice: ToolChoice) -> Json:

@@ -62,7 +62,6 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_allow_null)
     harmless: ClassVar[frozenset[str]] = HARMLESS
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +81,7 @@ class Fields(BaseModel):
         for outer, value in self.__dict__.items():
             if isinstance(value, Fields):
                 names += [f"{outer}.{name}" for name in value.unknown_fields()]
-        return [name for name in names if name not in self.unsupported]
+        return names
 
 
 class StreamOptions(Fields):
@@ -131,7 +130,12 @@ class StructuredOutputs(Fields):
 class Body(Fields):
     """A whole request."""
 
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
+
     model: str | None = None
+
+    def unknown_fields(self) -> list[str]:
+        return [name for name in super().unknown_fields() if name not in self.unsupported]
 
     @property
     def needs_grammar(self) -> bool:

@@ -7,7 +7,7 @@ body begin like the last one's, which is what routing goes by.
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -17,6 +17,7 @@ from engine.api.errors import ApiError
 from engine.api.limits import MAX_BODY_BYTES
 from engine.api.openai.parsing import check_shape
 from engine.api.responses.ids import response_of
+from engine.api.responses.schemas import item_type
 from engine.api.responses.store import Record
 
 Find = Callable[[str], Record | None]  # By a response's id.
@@ -28,8 +29,11 @@ class Expanded(NamedTuple):
 
 
 class _Label(msgspec.Struct):
-    type: str | None = None
-    id: str | None = None
+    """It takes any object: a replica may accept an item whatever these hold."""
+
+    type: Any = None
+    id: Any = None
+    role: Any = None
 
 
 class _Part(msgspec.Struct):
@@ -86,7 +90,8 @@ class _Recall:
 
     def item(self, label: _Label, item: Raw) -> Raw:
         """What a reference stands for. Any other item, or one that is gone, stays as it is."""
-        if label.type == "item_reference" and (response := response_of(label.id or "")):
+        is_reference = item_type(label.type, label.role) == "item_reference"
+        if is_reference and isinstance(label.id, str) and (response := response_of(label.id)):
             return self._outputs(response).get(label.id, item)
         return item
 

@@ -6,7 +6,7 @@ from engine.api.conversation import Transcript, chat_of, schema_format
 from engine.api.openai.schemas import Chat
 from engine.api.openai.translator import Translator
 from engine.api.reply import Json
-from engine.api.responses.schemas import InputTokens
+from engine.api.responses.schemas import InputTokens, item_type
 from engine.api.responses.thoughts import unpacked
 from engine.api.responses.tools import Toolbox, flat_name
 from engine.errors import RequestError
@@ -59,8 +59,11 @@ class Reader:
 
     def _add(self, item: Json) -> None:
         transcript = self._transcript
-        kind = item.get("type") or "message"
+        kind = item_type(item.get("type"), item.get("role"))
         match kind, item:
+            case "message", {"tool_calls": [_, *_]}:
+                message = "a message can't hold tool_calls here; send each as a function_call item"
+                raise RequestError(message, "input")
             case "message", {"role": str(role), "content": content}:
                 transcript.say(role, _text(content))
             case "reasoning", _:

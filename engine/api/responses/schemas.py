@@ -1,8 +1,8 @@
 """The bodies of /v1/responses and its count of tokens. The reader checks their items and tools."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from engine.api.openai.schemas import (
     HARMLESS,
@@ -14,6 +14,7 @@ from engine.api.openai.schemas import (
     StreamOptions,
     unsupported_beside_chat,
 )
+from engine.errors import RequestError
 
 CREATE = "/v1/responses"
 INPUT_TOKENS = "/v1/responses/input_tokens"
@@ -22,12 +23,26 @@ _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
 
 
+def item_type(given: Any, role: Any) -> Any:
+    """Messages and references may leave theirs out."""
+    return given or ("item_reference" if role is None else "message")
+
+
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # The schema is enforced either way.
     definition: Object | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        """Chat keeps its schema one level down, where it would not be enforced."""
+        has_schema = self.definition is not None
+        if (self.type, has_schema) in (("json_schema", False), ("text", True)):
+            message = "the type 'json_schema' and text.format.schema go together; send both"
+            raise RequestError(message, "text.format")
+        return self
 
 
 class TextConfig(Fields):

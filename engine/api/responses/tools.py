@@ -81,7 +81,7 @@ def _name(tool: Json) -> str:
 def _tool(tool: Json) -> Json:
     kind = tool.get("type")
     if kind == "function":
-        return function_tool(*map(tool.get, ("name", "description", "parameters", "strict")))
+        return function_tool(tool, "parameters")
     if kind != "custom":
         raise RequestError(
             f"the tool {kind!r:.60} is hosted or built in at OpenAI, and Quire can't run it; leave "

@@ -9,6 +9,7 @@ from engine.grammar.constraint import Constraint, schema_constraint
 from engine.grammar.limits import MAX_TOOLS
 
 NAME = r"[\w.:/-]{1,128}"
+_OBJECT_SPELLINGS = ("OBJECT", "dict")  # Gemini's, and that of function-calling data sets.
 _NO_ARGUMENTS = {"additionalProperties": False}
 
 
@@ -57,6 +58,8 @@ def _arguments(function: dict[str, Any]) -> Constraint:
     subject = f"the schema of the tool {function['name']}"
     schema = function.get("parameters") or _NO_ARGUMENTS
     types = schema.get("type", "object") if isinstance(schema, dict) else None
+    if not function.get("strict") and types in _OBJECT_SPELLINGS:
+        types = "object"
     if "object" not in (types if isinstance(types, list) else [types]):
         raise RequestError(f"{subject} must describe an object", "tools")
     constraint = schema_constraint(schema | {"type": "object"}, param="tools")

@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.grammar.schema import KEYWORDS, Schema
 
-Place = tuple[str | int, ...]  # The path to a keyword.
+Place = tuple[str | int, ...]  # The path to a keyword, or to something that should be a schema.
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _PARTS = (
@@ -20,14 +20,23 @@ _PARTS = (
     "additionalItems",
 )
 # Leaving out a keyword inside `not` or `if` could forbid more, so those go whole.
-_FRAMEWORK = {"properties", "items", "prefixItems", "allOf", "anyOf", "then", "else"}
+_FRAMEWORK: dict[str, Any] = {
+    "properties": dict,
+    "items": dict | list | bool,
+    **dict.fromkeys(["prefixItems", "allOf", "anyOf"], list),
+    **dict.fromkeys(["then", "else"], dict | bool),
+}
 # These can be enforced or not depending on the others, so they are the ones to go.
 _LAST = ("oneOf", "not", "if", "minProperties", "maxProperties", "patternProperties", "uniqueItems")
 
 
 def relaxed(schema: Schema, compiles: Callable[[Schema], bool]) -> tuple[Schema, list[str]]:
     """A schema that admits all that `schema` does, and the keywords that it lacks for that."""
-    places = sorted(_places(schema, ()), key=lambda place: place[-1] in _LAST)
+    # The outermost type comes back first, so a tool's arguments stay an object.
+    places = sorted(
+        dict.fromkeys(_places(schema, ())),
+        key=lambda place: (place != ("type",), place[-1] in _LAST),
+    )
     left_out = set(places)
 
     def restore(some: list[Place]) -> None:
@@ -52,14 +61,19 @@ def _places(schema: Schema, path: Place) -> list[Place]:
         return part
 
     if not isinstance(schema, dict):
-        return []
+        return [] if isinstance(schema, bool) else [path]
     _mapped(schema, path, note)
-    return [(*path, key) for key in schema if key in KEYWORDS - _FRAMEWORK] + places
+    return [(*path, key) for key, value in schema.items() if _may_go(key, value)] + places
+
+
+def _may_go(key: str, value: Any) -> bool:
+    """Go writes an empty map as null, and PHP as a list."""
+    return key in KEYWORDS and not (key in _FRAMEWORK and isinstance(value, _FRAMEWORK[key]))
 
 
 def _without(schema: Schema, places: Collection[Place], path: Place) -> Schema:
     if not isinstance(schema, dict):
-        return schema
+        return True if path in places else schema
     schema = _mapped(schema, path, lambda part, inner: _without(part, places, inner))
     kept = {key: value for key, value in schema.items() if (*path, key) not in places}
     if (*path, "patternProperties") in places:

@@ -38,6 +38,29 @@ def test_it_is_named_unless_the_tool_is_strict(agent_server, url, stream):
     assert (refusal.status_code, "uniqueItems" in refusal.text) == (400, True)
 
 
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"properties": None}, "properties"),
+        ({"properties": []}, "properties"),
+        ({"properties": {"ids": {"type": "array", "items": None}}}, "items"),
+        ({"properties": {"ids": "string"}}, "ids"),
+        ({"properties": {"ids": False}, "required": ["ids"]}, "required"),
+        ({"type": "dict", "properties": {"ids": {"type": "float"}}}, "type"),
+    ],
+    ids=str,
+)
+def test_a_malformed_part_is_named_too_and_arguments_stay_an_object(agent_server, schema, named):
+    def post(**tool):
+        tools = [{"name": "pick", "input_schema": schema} | tool]
+        return agent_server.http.post(
+            "/v1/messages", json=BODIES["/v1/messages"]([]) | {"tools": tools}
+        )
+
+    assert post().headers["x-quire-unenforced"] == f"pick: {named}"
+    assert post(strict=True).status_code == 400
+
+
 def test_a_long_list_stays_short_enough_for_a_proxy(agent_server):
     tools = [{"name": f"{'the' * 40}{number}"} for number in range(20)]
     response = agent_server.http.post("/v1/messages", json=BODIES["/v1/messages"](tools))

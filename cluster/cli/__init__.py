@@ -58,11 +58,13 @@ def parse(argv: Sequence[str]) -> dict:
     if (model := options.pop("MODEL", None)) and options.setdefault("model", model) != model:
         command.error("the model is named twice")
     for name in sorted(VLLM_ONLY & options.keys()):
+        value = options.pop(name)
         try:
-            reason = why_needless(name, options.pop(name), as_flags=True)
+            reason = why_needless(name, value, as_flags=True)
         except StartupError as error:
             command.error(str(error))
-        print(f"quire: {_flag(name)} is not needed: {reason}", file=sys.stderr)
+        given = _flag(f"no_{name}" if value is False else name)
+        print(f"quire: {given} is not needed: {reason}", file=sys.stderr)
     return options
 
 

@@ -71,7 +71,9 @@ def test_vllms_switches_are_taken_at_values_that_change_nothing(capsys, tmp_path
         f'--tokenizer-mode auto --no-trust-remote-code --allowed-methods ["*"] --config {path}'
     )
     assert settings.models[0].engine == EngineConfig(model="m")
-    assert "--pipeline-parallel-size is not needed" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "--pipeline-parallel-size is not needed" in notes
+    assert "--no-enable-lora is not needed" in notes
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,7 @@ class LLM:
         """Embed one prompt or several, as the model's sentence-transformers files say."""
         embedder = Embedder(self._intake, Cut(truncate_prompt_tokens), call=uuid.uuid4().hex)
         embedder.check_embeds(dimensions)
-        prompt = embedder.prompt_named(prompt_name)
-        requests = [embedder.text_request(text, prompt) for text in list_prompts(prompts)]
+        requests = [embedder.text_request(text, prompt_name) for text in list_prompts(prompts)]
         return [
             _pooled(EmbeddingOutput(embedder.vector(*done, dimensions).tolist()), *done)
             for done in self._pool(requests, use_tqdm)

@@ -25,6 +25,9 @@ class Endpoint:
     renders: bool = True  # It may run a chat template, whose cost can't be told from the body.
 
 
+# OpenAI has neither, and vLLM's batch files take both.
+_SCORE = Endpoint(Score, pooling.score, in_batches=True)
+_RERANK = Endpoint(Rerank, pooling.rerank, in_batches=True)
 ENDPOINTS = {
     "/v1/chat/completions": Endpoint(Chat, Translator.chat, in_batches=True),
     "/v1/completions": Endpoint(Completion, Translator.completion, in_batches=True, renders=False),
@@ -33,8 +36,8 @@ ENDPOINTS = {
     "/v1/messages": Endpoint(Messages, anthropic.create),
     "/v1/messages/count_tokens": Endpoint(CountTokens, anthropic.count_tokens),
     "/v1/embeddings": Endpoint(Embeddings, pooling.embed, in_batches=True),
-    **dict.fromkeys(["/score", "/v1/score"], Endpoint(Score, pooling.score)),
-    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], Endpoint(Rerank, pooling.rerank)),
+    **dict.fromkeys(["/score", "/v1/score"], _SCORE),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], _RERANK),
     "/tokenize": Endpoint(Tokenize, Translator.tokenize),
     "/detokenize": Endpoint(Detokenize, Translator.detokenize, renders=False),
 }

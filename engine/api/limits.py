@@ -16,6 +16,7 @@ MAX_SEQUENCES = 16_384  # Prompts times n.
 MAX_PROMPT_ENTRIES = 16_000_000  # Prompt tokens and candidates that a reply repeats.
 MAX_PROMPT_SCORES = 4_000_000  # Those of them with a score, which takes about 70 bytes.
 MAX_EMBEDDED_VALUES = 2**23  # Texts times the size of an embedding.
+MAX_PAIR_CHARACTERS = 2**25  # In all that a reranker reads.
 MAX_ECHO_BYTES = 128 * 2**20  # In all choices, as JSON.
 MAX_GRAMMAR_COPIES = 2**28  # Choices times the characters of their grammar.
 MAX_MESSAGES = 16_384

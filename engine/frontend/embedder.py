@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from engine.errors import RequestError
+from engine.errors import ContextError, RequestError
 from engine.frontend.intake import Intake
 from engine.frontend.recipe import SIMILARITIES, unit
 from engine.params import SamplingParams
@@ -55,24 +55,17 @@ class Embedder:
         if dimensions is not None and (type(dimensions) is not int or not 0 < dimensions <= size):
             raise RequestError(f"dimensions must be 1 to {size}; got {dimensions!r}", "dimensions")
 
-    def prompt_named(self, name: str | None) -> str:
-        prompts = self.recipe.prompts
-        if name is not None and name not in prompts:
-            known = ", ".join(prompts) or "none"
-            message = f"the model has no prompt named {name!r:.100}; it has {known}"
-            raise RequestError(message, "prompt_name")
-        return self.recipe.default_prompt if name is None else prompts[name]
-
-    def text_request(self, text: Any, prompt: str) -> Request:
-        """Token ids are taken as they are, without the prompt."""
+    def text_request(self, text: Any, prompt_name: str | None) -> Request:
+        """Token ids are taken as they are, without the default prompt."""
         if isinstance(text, Mapping) and len(text) == 1:
             text = text.get("prompt_token_ids", text.get("prompt"))
-        if not isinstance(text, str):
-            cut = self._cut
-            params = replace(PARAMS, truncate_prompt_tokens=cut.tokens, truncation_side=cut.side)
-            return self._request(text, params)
-        tokens = self._fitted(text, partial(self._text_tokens, prompt))
-        return self._request(tokens, skipped=self._unpooled(prompt))
+        if isinstance(text, str):
+            return self._prompted_request(text, self._prompt_named(prompt_name))
+        if prompt_name is not None:
+            raise RequestError("prompt_name goes with texts, and not with token ids", "prompt_name")
+        cut = self._cut
+        params = replace(PARAMS, truncate_prompt_tokens=cut.tokens, truncation_side=cut.side)
+        return self._request(text, params)
 
     def pair_requests(
         self, pairs: Sequence[tuple[str, str]], instruction: str | None
@@ -87,9 +80,10 @@ class Embedder:
             return
         prompts = dict.fromkeys(["query", "document"], recipe.default_prompt) | {**recipe.prompts}
         for query in dict.fromkeys(query for query, _ in pairs):
-            yield self.text_request(query, prompts["query"] if instruction is None else instruction)
+            prompt = prompts["query"] if instruction is None else instruction
+            yield self._prompted_request(query, prompt)
         for _, document in pairs:
-            yield self.text_request(document, prompts["document"])
+            yield self._prompted_request(document, prompts["document"])
 
     def vector(self, request: Request, delta: Delta, dimensions: int | None = None) -> np.ndarray:
         assert request.pooling is not None
@@ -119,9 +113,27 @@ class Embedder:
         compare = SIMILARITIES[self.recipe.similarity]
         return [float(compare(queries[query], vector)) for (query, _), vector in documents]
 
+    def _prompt_named(self, name: str | None) -> str:
+        prompts = self.recipe.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            message = f"the model has no prompt named {name!r:.100}; it has {known}"
+            raise RequestError(message, "prompt_name")
+        return self.recipe.default_prompt if name is None else prompts[name]
+
+    def _prompted_request(self, text: str, prompt: str) -> Request:
+        tokens = self._fitted(text, partial(self._text_tokens, prompt))
+        return self._request(tokens, skipped=self._unpooled(prompt))
+
     def _request(self, tokens: Any, params: SamplingParams = PARAMS, skipped: int = 0) -> Request:
         pooling = Pooling(start=skipped, by_position=self.recipe.mode == "weightedmean")
-        request = self._intake.request(tokens, params, pooling=pooling, **self._options)
+        try:
+            request = self._intake.request(tokens, params, pooling=pooling, **self._options)
+        except ContextError as error:  # It advises on an output, and there is none.
+            cause = (
+                f", and an input has {error.needed}; shorten it or set truncate_prompt_tokens to -1"
+            )
+            raise ContextError(cause, "prompt", error.needed, error.limit) from None
         last = len(request.prompt) - 1
         start = last if self.recipe.mode == "lasttoken" else min(skipped, last)
         return replace(request, pooling=replace(pooling, start=start))
@@ -135,12 +147,14 @@ class Embedder:
         while (excess := len(tokens) - most) > 0:
             starts = self._intake.need_tokenizer("input").token_starts(text, False)
             if excess >= len(starts):
-                message = f"{most} tokens leave no room for the text beside what surrounds it"
-                raise RequestError(message, "truncate_prompt_tokens")
-            if self._cut.side == "left":
+                text = ""
+            elif self._cut.side == "left":
                 text = text[max(starts[excess], 1) :]
             else:
                 text = text[: min(starts[-excess], len(text) - 1)]
+            if not text:
+                message = f"{most} tokens leave no room for the text beside what surrounds it"
+                raise RequestError(message, "truncate_prompt_tokens")
             tokens = tokens_of(text)
         return tokens
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from torch.nn.functional import normalize
 
+from engine.text.tokenizer import Tokenizer
 from tests.pooling import hidden_states, save_embedder, save_reranker
 from tests.servers import NAME, EngineThread, wait_until
 
@@ -46,16 +47,23 @@ def test_the_sdk_gets_transformers_embeddings(embedder, folder, options):
         assert reply.usage.total_tokens == sum(map(len, ids[:count]))
 
 
-def test_a_batch_file_embeds(embedder):
-    line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings"}
-    data = json.dumps(line | {"body": {"model": NAME, "input": TEXTS}}).encode()
+@pytest.mark.parametrize(
+    ("url", "body", "key"),
+    [
+        ("/v1/embeddings", {"input": TEXTS}, "data"),
+        ("/v1/score", {"queries": "a", "documents": TEXTS}, "data"),
+        ("/v1/rerank", {"query": "a", "documents": TEXTS}, "results"),
+    ],
+    ids=["embeddings", "score", "rerank"],
+)
+def test_a_batch_file_embeds_and_scores(embedder, url, body, key):
+    line = {"custom_id": "a", "method": "POST", "url": url}
+    data = json.dumps(line | {"body": {"model": NAME} | body}).encode()
     client = embedder.openai
     file = client.files.create(file=("in.jsonl", data), purpose="batch")
-    batch = client.batches.create(
-        input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h"
-    )
+    batch = client.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")
     output = wait_until(lambda: client.batches.retrieve(batch.id).output_file_id)
-    assert len(client.files.content(output).json()["response"]["body"]["data"]) == 3
+    assert len(client.files.content(output).json()["response"]["body"][key]) == 3
 
 
 @pytest.mark.parametrize("server_name", ["embedder", "reranker"])
@@ -75,6 +83,24 @@ def test_reranking_sorts_the_scores(request, server_name):
 
 
 @pytest.mark.parametrize(
+    ("url", "body", "words"),
+    [
+        ("/v1/embeddings", {"input": ["a"] * 99 + ["a" * 600]}, "set truncate_prompt_tokens"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"] * 99 + ["a" * 600]}, "an input has"),
+        ("/v1/rerank", {"query": "a" * 9000, "documents": ["a"] * 4000}, "characters in all pairs"),
+    ],
+    ids=["embeddings", "pairs", "repeated query"],
+)
+def test_a_refusal_waits_for_no_other_input(embedder, reranker, monkeypatch, url, body, words):
+    encoded = []
+    encode = Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *given: encoded.append(given) or encode(*given))
+    response = (reranker if "rerank" in url else embedder).http.post(url, json=body)
+    assert words in response.json()["error"]["message"]
+    assert len(encoded) <= 1
+
+
+@pytest.mark.parametrize(
     ("url", "body", "param"),
     [
         ("/v1/embeddings", {"input": []}, "input"),
@@ -87,6 +113,8 @@ def test_reranking_sorts_the_scores(request, server_name):
         ("/v1/embeddings", {"input": "a", "prompt_name": "other"}, "prompt_name"),
         ("/v1/embeddings", {"input": "a", "normalize": False}, "normalize"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
+        ("/v1/embeddings", {"input": "☃", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
+        ("/v1/embeddings", {"input": [5], "prompt_name": "query"}, "prompt_name"),
         ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "queries"),
         ("/v1/rerank", {"query": "a", "documents": []}, "documents"),
         ("/v1/completions", {"prompt": "a"}, "model"),

@@ -76,6 +76,9 @@ def embed(translator: Translator, body: Embeddings, call: Call) -> PooledReply:
     def write(vectors: list[np.ndarray]) -> Json:
         return _listed("embedding", map(written, vectors))
 
+    def request(text: Any) -> Request:
+        return embedder.text_request(_bounded(translator, body, text), body.prompt_name)
+
     given = body.input
     inputs: Sequence[Any] = [given] if isinstance(given, str) or _is_ids(given) else given
     with renaming({"prompt": "input", "max_tokens": "input"}):
@@ -83,10 +86,10 @@ def embed(translator: Translator, body: Embeddings, call: Call) -> PooledReply:
             raise RequestError("an input is empty; give at least one token", "input")
         embedder = _embedder(translator, body)
         embedder.check_embeds(body.dimensions)
-        prompt = embedder.prompt_named(body.prompt_name)
-        requests = (embedder.text_request(_bounded(translator, body, i), prompt) for i in inputs)
+        if len(inputs) > 1:  # So that the refusal of one that is too long waits for no other.
+            request(max(inputs, key=len))
         head = _head(translator, f"embd-{call.id}")
-        return PooledReply(embedder, requests, head, write, body.dimensions)
+        return PooledReply(embedder, map(request, inputs), head, write, body.dimensions)
 
 
 def score(translator: Translator, body: Score, call: Call) -> PooledReply:
@@ -121,6 +124,12 @@ def _score_pairs(
         texts = {text: _bounded(translator, body, text) for text in set(chain(*pairs))}
         pairs = [(texts[query], texts[document]) for query, document in pairs]
         instruction = _bounded(translator, body, body.instruction)
+        if embedder.recipe.reranks:  # It reads the query and the instruction with every document.
+            size = sum(map(len, chain(*pairs))) + len(pairs) * len(instruction or "")
+            check_limit("prompt", "characters in all pairs", size, limits.MAX_PAIR_CHARACTERS)
+        if len(pairs) > 1:  # So that the refusal of one that is too long waits for no other.
+            longest = max(pairs, key=lambda pair: sum(map(len, pair)))
+            list(embedder.pair_requests([longest], instruction))
         requests = embedder.pair_requests(pairs, instruction)
         return PooledReply(
             embedder, requests, head, lambda each: write(embedder.scores(pairs, each))

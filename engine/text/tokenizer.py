@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from engine.errors import RequestError, StartupError
 from engine.text import chat, windows
 from engine.text.dialect import Dialect
 from engine.text.spelling import spelling_of
+
+MOST_DIALECTS = 8
 
 
 class Tokenizer:
@@ -38,7 +40,7 @@ class Tokenizer:
         self.eos_id: int | None = pretrained.eos_token_id
         self.special_ids = self._spelling.special_ids
         self._variables = dict(variables or {})
-        self._dialects = lru_cache(maxsize=8)(partial(_dialect, pretrained))
+        self._dialects: dict[str, Dialect] = {}  # By template, the latest few.
 
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
@@ -145,7 +147,11 @@ class Tokenizer:
 
     def dialect(self, chat_template: str | None = None) -> Dialect:
         """Of `chat_template`, or of the model's own."""
-        return self._dialects(chat_template or self.chat_template or "")
+        template = chat_template or self.chat_template or ""
+        if (dialect := self._dialects.get(template)) is None:
+            dialect = _dialect(self._pretrained, template)
+            self._dialects = dict([*self._dialects.items(), (template, dialect)][-MOST_DIALECTS:])
+        return dialect
 
     def render_as_given(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
         """With any roles, such as a reranker's. It is empty if the template refuses them."""

@@ -123,7 +123,7 @@ def test_a_sequence_that_found_no_room_is_not_looked_up_again_while_others_only_
     driver = start(budget=200, num_gpu_blocks_override=16)
     cache, look_ups = driver.scheduler.cache, []
     look_up = cache.look_up
-    monkeypatch.setattr(cache, "look_up", lambda found: (look_ups.append(1), look_up(found))[1])
+    monkeypatch.setattr(cache, "look_up", lambda *given: (look_ups.append(1), look_up(*given))[1])
     driver.add(request("first", [1] * 20, 40, ignore_eos=True))
     driver.add(request("second", [2] * 60, 1))
     assert len(drain(driver)) == 2

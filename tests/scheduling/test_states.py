@@ -80,7 +80,6 @@ def test_a_conversation_finds_nine_tenths_of_what_a_dense_model_does(start, drop
         assert len(history) > 20_000
         found.append(cached)
     dense, hybrid = found
-    print(f"{hybrid / dense:.1%}")
     assert 0.99 * dense < hybrid <= dense
 
 

@@ -7,27 +7,8 @@ from collections.abc import Sequence
 import tokenizers
 
 from engine.params import SamplingParams
-from engine.text.spelling import Spelling, spelling_of
-
-_STAND_INS = range(0xD800, 0xE000)  # Decoded text never holds a surrogate.
-
-
-class _StandIns:
-    """Lets a stop string match the special tokens that it spells, though the text skips them."""
-
-    def __init__(self, spelling: Spelling, stops: Sequence[str]) -> None:
-        named = spelling.skipped_in(stops) if stops else []
-        self.of = {token: chr(code) for code, token in zip(_STAND_INS, named, strict=False)}
-        self._removal = dict.fromkeys(map(ord, self.of.values()))
-        self.stops = {}  # Each stop as it was given, by its spelling with stand-ins.
-        for stop in stops:
-            written = stop
-            for token, stand_in in self.of.items():
-                written = written.replace(spelling.skipped[token], stand_in)
-            self.stops[written] = stop
-
-    def removed(self, text: str) -> str:
-        return text.translate(self._removal) if self.of else text
+from engine.text.spelling import spelling_of
+from engine.text.stops import stops_of
 
 
 class TextStream:
@@ -49,8 +30,7 @@ class TextStream:
         self.stop: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
         self._spelling = spelling_of(tokenizer, params.skip_special_tokens, kept)
-        self._stand_ins = _StandIns(self._spelling, params.stop_strings)
-        self._stops = sorted({*params.stop_strings, *self._stand_ins.stops})
+        self._stops = stops_of(tokenizer, params.skip_special_tokens, kept, params.stop_strings)
         self._keep_stop = params.include_stop_str_in_output
         self._tokens_before_stops = params.min_tokens
         self._opens_text = not (verbatim or any(map(self._spelling.__getitem__, reversed(prompt))))
@@ -62,15 +42,19 @@ class TextStream:
         data = self._partial + (self._opening(token) if self._opens_text else self._spelling[token])
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        if not self._stops:
+        if not self._stops.sorted:
             return text
-        return self._stand_ins.removed(self._release(text + self._stand_ins.of.get(token, "")))
+        return self._stops.without_stand_ins(
+            self._release(text + self._stops.stand_ins.get(token, ""))
+        )
 
     def finish(self, tokens: Sequence[int] = ()) -> str:
         """Adds `tokens` without looking for stops, and returns all text not yet released."""
         if self.stop is not None:
             return ""
-        text = self._stand_ins.removed(self._held) + self._spell(tokens).decode(errors="replace")
+        text = self._stops.without_stand_ins(self._held) + self._spell(tokens).decode(
+            errors="replace"
+        )
         self._partial = b""
         self._held = ""
         return text
@@ -79,10 +63,10 @@ class TextStream:
         """Begin where another stream stood after `tokens`, having released all that it had."""
         # Tokens that may begin a stop go one by one. A character has 4 bytes at most.
         split = len(tokens)
-        wanted = 4 * max(map(len, self._stops), default=0)
+        wanted = 4 * max(map(len, self._stops.sorted), default=0)
         while split and wanted > 0:
             split -= 1
-            wanted -= len(self._spelling[tokens[split]]) + (tokens[split] in self._stand_ins.of)
+            wanted -= len(self._spelling[tokens[split]]) + (tokens[split] in self._stops.stand_ins)
         data = self._spell(tokens[:split])
         self._partial = data[utf_8_decode(data, "replace", False)[1] :]
         remaining = self._tokens_before_stops - len(tokens)
@@ -116,13 +100,13 @@ class TextStream:
         if self._tokens_before_stops < 0:
             found = [
                 (start + len(stop), start, stop)
-                for stop in self._stops
+                for stop in self._stops.sorted
                 if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0
             ]
             if found:
                 # The stop that ends first wins, so that the cut doesn't depend on the tokenization.
                 _, start, stop = min(found)
-                self.stop = self._stand_ins.stops.get(stop, stop)
+                self.stop = self._stops.given.get(stop, stop)
                 return text[:start] + (self.stop if self._keep_stop else "")
         return self._hold_back(text)
 
@@ -132,5 +116,5 @@ class TextStream:
         return text[:safe]
 
     def _begins_stop(self, text: str) -> bool:
-        place = bisect_left(self._stops, text)
-        return place < len(self._stops) and self._stops[place].startswith(text)
+        place = bisect_left(self._stops.sorted, text)
+        return place < len(self._stops.sorted) and self._stops.sorted[place].startswith(text)

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import decoders, normalizers
 
 from engine.params import SamplingParams
-from engine.text.spelling import spelling_of
+from engine.text.spelling import Spelling, spelling_of
 from engine.text.stream import TextStream
 from tests.tiny import tiny_tokenizer
 
@@ -91,6 +91,17 @@ def test_any_tokens_give_the_same_text_pushed_or_in_bulk(byte_level):
         stream = TextStream(byte_level, [70], SamplingParams())
         text = "".join(pushed(stream, tokens[:split])) + stream.finish(tokens[split:])
         assert text == byte_level.decode(tokens, True)
+
+
+def test_stops_are_searched_for_special_tokens_once_for_all_choices(byte_level, monkeypatch):
+    searches, search = [], Spelling.skipped_in
+    monkeypatch.setattr(Spelling, "skipped_in", lambda *a: (searches.append(1), search(*a))[1])
+    for _ in range(3):
+        stream = TextStream(byte_level, [], SamplingParams(stop=["once", f"a{SPECIAL}"]))
+        for token in byte_level.encode(f"a{SPECIAL}").ids:
+            stream.push(token)
+        assert stream.stop == f"a{SPECIAL}"
+    assert len(searches) == 1
 
 
 def test_text_is_held_only_while_it_could_be_a_stop(byte_level):

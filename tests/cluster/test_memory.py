@@ -124,7 +124,7 @@ CASES = {
     ),
     "choices with all tools": lambda: chat(
         said("a"),
-        n=limits.MAX_GRAMMAR_COPIES // 170_000,
+        n=limits.MAX_GRAMMAR_COPIES // 177_000,
         tools=[*map(tool, range(grammar_limits.MAX_TOOLS))],
         tool_choice="required",
     ),

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine.errors import StartupError
+from engine.models.families.common import Family, without_tower
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.gemmas import gemma2, gemma3, gemma3_text
 from engine.models.families.gpts import gpt2
@@ -15,7 +16,6 @@ from engine.models.families.hybrid_qwens import (
     qwen3_5_moe_text,
     qwen3_5_text,
     qwen3_next,
-    without_tower,
 )
 from engine.models.families.llamas import llama, mistral, mixtral
 from engine.models.families.nemotrons import nemotron_h
@@ -25,7 +25,7 @@ from engine.models.families.qwen4 import qwen4_exp_text, qwen4_moe_text, qwen4_t
 from engine.models.families.qwens import qwen2, qwen3, qwen3_moe
 from engine.protocol.spec import ModelSpec
 
-FAMILIES: dict[str, Callable[[ConfigJson], ModelSpec]] = {
+FAMILIES: dict[str, Family] = {
     "llama": llama,
     "mistral": mistral,
     "mixtral": mixtral,
@@ -76,7 +76,7 @@ def read_spec(
     )
 
 
-def _family_of(config: ConfigJson, folder: Path) -> Callable[[ConfigJson], ModelSpec]:
+def _family_of(config: ConfigJson, folder: Path) -> Family:
     if config.get("model_type") == "phi3small":
         raise StartupError("Phi-3-small's block-sparse attention is not supported")
     architectures = config.get("architectures") or []

@@ -17,6 +17,7 @@ from engine.protocol.spec import (
     RecurrenceSpec,
 )
 
+Family = Callable[[ConfigJson], ModelSpec]
 ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -38,9 +39,7 @@ def rotary_decoder(
     config = config.with_defaults(hidden_act="silu", rope_theta=1e4)
     hidden = config.size("hidden_size")
     heads = config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise StartupError(f"config.json: num_key_value_heads {kv_heads} must divide {heads} heads")
+    kv_heads = read_kv_heads(config, heads)
     head_dim = config.size("head_dim", hidden // heads)
     max_positions = config.size("max_position_embeddings")
     rope = read_rope(config.rope_parameters(), head_dim, max_positions, partial=partial_rope)
@@ -63,6 +62,23 @@ def rotary_decoder(
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_head=bool(config.get("tie_word_embeddings")),
     )
+
+
+def read_kv_heads(config: ConfigJson, heads: int) -> int:
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise StartupError(f"config.json: num_key_value_heads {kv_heads} must divide {heads} heads")
+    return kv_heads
+
+
+def without_tower(text_family: Family) -> Family:
+    """The language model of a checkpoint that also sees images."""
+
+    def family(config: ConfigJson) -> ModelSpec:
+        spec = text_family(ConfigJson(config.get("text_config") or {}))
+        return replace(spec, tied_head=bool(config.get("tie_word_embeddings", spec.tied_head)))
+
+    return family
 
 
 def with_layers(spec: ModelSpec, where: Iterable[bool] | None = None, **changes: Any) -> ModelSpec:

@@ -12,6 +12,7 @@ from engine.models.families.common import (
     with_layers,
     with_mixers,
     with_window,
+    without_tower,
 )
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.rope_parameters import read_rope
@@ -53,9 +54,7 @@ def gemma3_text(config: ConfigJson) -> ModelSpec:
 
 
 def gemma3(config: ConfigJson) -> ModelSpec:
-    """The language model of a checkpoint that also has a vision tower."""
-    spec = gemma3_text(ConfigJson(config.get("text_config") or {}))
-    return replace(spec, tied_head=bool(config.get("tie_word_embeddings", True)))
+    return without_tower(gemma3_text)(config.with_defaults(tie_word_embeddings=True))
 
 
 def _sliding(config: ConfigJson, *, full_every: int) -> list[bool]:

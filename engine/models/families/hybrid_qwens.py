@@ -1,6 +1,5 @@
 """Qwen3-Next and Qwen3.5 onwards: three Gated DeltaNet layers to one of gated attention."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from engine.models.families.common import (
@@ -17,7 +16,6 @@ from engine.models.families.config_json import ConfigJson
 from engine.models.families.qwens import sparse_layers
 from engine.protocol.spec import DeltaNetSpec, MixtureSpec, MlpSpec, ModelSpec
 
-Family = Callable[[ConfigJson], ModelSpec]
 RECURS = {"linear_attention": True, "full_attention": False}
 # Images have three positions. A text's are all the same, and then these change nothing.
 IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")
@@ -36,16 +34,6 @@ def qwen3_5_moe_text(config: ConfigJson) -> ModelSpec:
 def qwen3_next(config: ConfigJson) -> ModelSpec:
     spec = hybrid(config.with_defaults(intermediate_size=5632), by_key_head=True)
     return with_experts(spec, with_shared_expert(config), sparse_layers(config))
-
-
-def without_tower(text_family: Family) -> Family:
-    """The language model of a checkpoint that also sees images."""
-
-    def family(config: ConfigJson) -> ModelSpec:
-        spec = text_family(ConfigJson(config.get("text_config") or {}))
-        return replace(spec, tied_head=bool(config.get("tie_word_embeddings", spec.tied_head)))
-
-    return family
 
 
 def hybrid(config: ConfigJson, *, by_key_head: bool = False) -> ModelSpec:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from engine.errors import StartupError
-from engine.models.families.common import ACTIVATIONS, check_recurrences, check_top_k
+from engine.models.families.common import ACTIVATIONS, check_recurrences, check_top_k, read_kv_heads
 from engine.models.families.config_json import ConfigJson
 from engine.protocol.spec import (
     AttentionSpec,
@@ -76,9 +76,7 @@ def _attention(config: ConfigJson) -> LayerSpec:
     """It has no positions, whatever the config says of RoPE."""
     config = config.with_defaults(num_key_value_heads=8)
     heads = config.size("num_attention_heads", 32)
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise StartupError(f"config.json: num_key_value_heads {kv_heads} must divide {heads} heads")
+    kv_heads = read_kv_heads(config, heads)
     head_dim = config.size("head_dim", 128)
     mixer = AttentionSpec(
         heads=heads,

@@ -130,8 +130,8 @@ def test_yarn_extends_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("family", "config", "named"),
     [
-        ("mamba", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*llama, mistral"),
-        ("phi3small", {}, "block-sparse"),
+        ("opt", {"architectures": ["OPTForCausalLM"]}, "OPTForCausalLM.*llama, mistral"),
+        ("mamba", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*selective scan"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"hidden_act": "mish"}, "hidden_act 'mish'"),

@@ -18,6 +18,7 @@ from engine.models.families.hybrid_qwens import (
     qwen3_next,
 )
 from engine.models.families.llamas import llama, mistral, mixtral
+from engine.models.families.missing import missing_mechanism
 from engine.models.families.nemotrons import nemotron_h
 from engine.models.families.phis import phi, phi3, phimoe
 from engine.models.families.quantization_config import read_quantization
@@ -77,15 +78,16 @@ def read_spec(
 
 
 def _family_of(config: ConfigJson, folder: Path) -> Family:
-    if config.get("model_type") == "phi3small":
-        raise StartupError("Phi-3-small's block-sparse attention is not supported")
-    architectures = config.get("architectures") or []
+    model = ", ".join(config.names("architectures")) or folder
+    if mechanism := missing_mechanism(config):
+        kind = config.get("model_type")
+        raise StartupError(f"can't run {model} (model_type {kind!r}): Quire lacks {mechanism}")
     if config.get("is_causal") is False:
         raise StartupError("config.json: is_causal=False is not supported")
     try:
         return config.choice("model_type", FAMILIES)
     except StartupError as error:
-        raise StartupError(f"can't run {', '.join(architectures) or folder}: {error}") from None
+        raise StartupError(f"can't run {model}: {error}") from None
 
 
 def _with_its_head(spec: ModelSpec, config: ConfigJson) -> ModelSpec:

@@ -19,7 +19,7 @@ from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
 from engine.frontend.embedder import Cut, Embedder, pair_up
 from engine.frontend.intake import Intake
-from engine.frontend.launch import find_launcher
+from engine.frontend.launch import find_guard, find_launcher
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.new_weights import read_new_weights
 from engine.frontend.prompts import list_prompts
@@ -46,7 +46,9 @@ class LLM:
         info = ModelInfo.load(config)
         self._in_process = config.tensor_parallel_size == 1
         self._lock = threading.Lock()
-        self._driver: Driver | None = Driver(info.driver_setup, find_launcher(config))
+        self._guard = find_guard(info.setup)
+        with self._guard():
+            self._driver: Driver | None = Driver(info.driver_setup, find_launcher(config))
         limits = self._driver.limits
         self.config = replace(config, max_num_seqs=limits.max_num_seqs)
         self._intake = Intake(info, limits.longest_sequence, in_process=self._in_process)
@@ -217,7 +219,8 @@ class LLM:
             if self._driver is None:
                 raise EngineError("this LLM is closed")
             try:
-                yield self._driver
+                with self._guard():
+                    yield self._driver
             except (RequestError, EngineError):
                 raise
             except BaseException:

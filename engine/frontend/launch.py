@@ -1,12 +1,14 @@
 """Starts workers for a driver in the caller's own process."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.metadata import entry_points
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.frontend.model_info import ModelInfo
-from engine.protocol.steps import Launcher
+from engine.protocol.steps import Launcher, WorkerSetup
 
 
 def find_launcher(config: EngineConfig) -> Launcher:
@@ -18,6 +20,15 @@ def find_launcher(config: EngineConfig) -> Launcher:
     for launcher in entry_points(group="quire.launchers", name="ray"):
         return launcher.load()
     raise StartupError("tensor_parallel_size above 1 needs the quire package installed")
+
+
+def find_guard(setup: WorkerSetup) -> Callable[[], AbstractContextManager[None]]:
+    """What keeps the caller's torch modes from the workers. Those of other processes need none."""
+    if setup.config.tensor_parallel_size > 1:
+        return nullcontext
+    from engine.runtime.modes import plain_modes
+
+    return plain_modes(setup.device)
 
 
 def build_kernels(config: EngineConfig) -> None:

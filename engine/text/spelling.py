@@ -12,7 +12,13 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def byte_level_name(token: bytes) -> str:
+    """How a byte-level vocabulary writes these bytes."""
+    return token.decode("latin-1").translate(_LETTER_OF)
 
 
 class Spelling(dict[int, bytes]):

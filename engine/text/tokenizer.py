@@ -14,6 +14,7 @@ from engine.errors import RequestError, StartupError
 from engine.text import chat, windows
 from engine.text.dialect import Dialect
 from engine.text.spelling import spelling_of
+from engine.text.tiktoken_files import load_tiktoken
 
 MOST_DIALECTS = 8
 
@@ -45,8 +46,6 @@ class Tokenizer:
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
         """Reads the tokenizer's files, and runs no code that comes with them."""
-        from transformers import AutoTokenizer
-
         try:
             template = read_template(config.chat_template)
         except RequestError as error:
@@ -54,10 +53,7 @@ class Tokenizer:
         name = config.tokenizer or config.model
         revision = None if config.tokenizer else config.revision
         try:
-            # With mistral-common installed, a tekken.json would give a class of that library.
-            pretrained = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=False, mistral_format=False
-            )
+            pretrained = _load_pretrained(name, revision)
             tokenizer = cls(pretrained, template, config.default_chat_template_kwargs)
             # Given only a config, transformers makes up a tokenizer of special tokens alone.
             if tokenizer.size <= len(tokenizer.special_ids) + 1:
@@ -185,6 +181,17 @@ class Tokenizer:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+
+
+def _load_pretrained(name: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    if (converted := load_tiktoken(name, revision)) is not None:
+        return converted
+    # With mistral-common installed, a tekken.json would give a class of that library.
+    return AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=False, mistral_format=False
+    )
 
 
 def _dialect(pretrained: Any, template: str) -> Dialect:

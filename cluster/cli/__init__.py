@@ -127,6 +127,12 @@ def _build_parser() -> tuple[Parser, dict[str, Parser]]:
 
     doctor = command("doctor", "Check this machine, and that a model fits it.", "[MODEL] [options]")
     doctor.add_argument(
+        "--card-gib",
+        type=float,
+        metavar="N",
+        help="Fit the model to GPUs with this much memory each, in place of this machine's.",
+    )
+    doctor.add_argument(
         "--ranks", type=int, metavar="N", help="Also run collectives and a small model on N ranks."
     )
     doctor.add_argument(

@@ -1,7 +1,6 @@
 """`quire doctor`: what this machine has, what it lacks, and how to fix each lack."""
 
 import importlib.metadata
-import math
 import shutil
 import subprocess
 import sys
@@ -12,21 +11,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from cluster.cli.findings import FAIL, GIB, MIB, MOST_RANKS, NOTE, OK, Finding
 from cluster.ray_support.environment import has_haproxy
 from cluster.settings import load_settings
 from engine.config import EngineConfig
 from engine.errors import StartupError
 
-MIB = 2**20
-GIB = 2**30
-OK = "ok"
-NOTE = "note"
-FAIL = "FAIL"
-Finding = tuple[str, str, str]  # Verdict, subject, and what was found or what to do.
 TIMEOUT_S = 300.0
-MOST_RANKS = 64
+LARGEST_CARD_GIB = 4096  # A larger number was meant as MiB.
 LEAST_SHARED_MEMORY = GIB  # Docker's default is 64 MiB.
 NCCL_ADVICE = (
     "NCCL_DEBUG=INFO shows what NCCL tried; if NCCL_P2P_DISABLE=1 cures it, the cards can't reach "
@@ -43,10 +35,18 @@ def run(options: dict[str, Any]) -> None:
         raise StartupError(f"--ranks must be from 2 to {MOST_RANKS}; got {ranks}")
     if not 0 < timeout_s <= timedelta(days=1).total_seconds():
         raise StartupError(f"--timeout-s must be above 0 and at most a day; got {timeout_s:g}")
+    card_gib = options.pop("card_gib", None)
     config = load_settings({"model": "none"} | options).models[0].engine
+    if card_gib is not None:
+        if not 0 < card_gib <= LARGEST_CARD_GIB:
+            raise StartupError(
+                f"--card-gib must be above 0 and at most {LARGEST_CARD_GIB}; got {card_gib:g}"
+            )
+        if "model" not in options or config.device == "cpu":
+            raise StartupError("--card-gib fits a model to GPUs; give a MODEL, and no --device cpu")
     findings = [
-        _machine_findings(needs_gpu=config.device == "cuda"),
-        _refusable("model", _model_findings(config))
+        _machine_findings(needs_gpu=config.device == "cuda" and not card_gib),
+        _refusable("model", _model_findings(config, card_gib))
         if "model" in options
         else _refusable("settings", _settings_findings(config)),
         _rank_findings(config, ranks, timeout_s) if ranks else (),
@@ -150,54 +150,10 @@ def _settings_findings(config: EngineConfig) -> Iterator[Finding]:
         yield OK, "settings", f"device {device!r} has kernels for them; name a MODEL to check more"
 
 
-def _model_findings(config: EngineConfig) -> Iterator[Finding]:
-    """Builds rank 0's layers without memory behind them, to count their bytes."""
-    import torch
+def _model_findings(config: EngineConfig, card_gib: float | None) -> Iterator[Finding]:
+    from cluster.cli.fitting import fit_findings  # It imports torch.
 
-    from engine.frontend.model_info import ModelInfo
-    from engine.models.decoder import Decoder
-    from engine.models.parallel import Group
-    from engine.runtime.cache import block_bytes
-    from engine.runtime.worker import checked_ops
-
-    setup = ModelInfo.load(config).setup
-    ranks = config.tensor_parallel_size
-    spec = setup.spec
-    dtype = getattr(torch, setup.dtype)
-    length = setup.max_model_len
-    yield OK, "model", f"{len(spec.layers)} layers, {length:,} positions, {setup.dtype}"
-    if setup.device == "cuda" and ranks > torch.cuda.device_count() * config.ranks_per_gpu:
-        yield FAIL, "GPUs", f"too few for {ranks} ranks; lower --tensor-parallel-size, or add nodes"
-        return
-    ops = checked_ops(setup)
-    decoder = Decoder(spec, ops, Group(0, ranks), torch.device("meta"), dtype, length)
-    weights = sum(tensor.nbytes for tensor in decoder.shard.tensors)
-    if setup.device == "cuda":
-        if on_host := sum(table.rows.nbytes for table in decoder.shard.host_tables):
-            weights -= on_host
-            yield _host_finding(on_host * ranks)
-        free, total = torch.cuda.mem_get_info()
-        room = min(free, total * config.gpu_memory_utilization) / config.ranks_per_gpu
-    else:
-        room = psutil.virtual_memory().available * config.gpu_memory_utilization / ranks
-    blocks = math.floor((room - weights) / block_bytes(setup))
-    tokens = setup.cache_layout.longest_sequence(blocks, length)
-    sizes = f"a rank's weights take {weights / GIB:.1f} of {room / GIB:.1f} GiB"
-    if tokens < 2:
-        yield FAIL, "memory", f"{sizes}; free memory, or raise --tensor-parallel-size"
-    elif tokens < length:
-        verdict = FAIL if config.max_model_len else NOTE
-        yield verdict, "memory", f"{sizes}; set --max-model-len below {tokens:,}"
-    else:
-        yield OK, "memory", f"{sizes}, which leaves room for a whole sequence"
-
-
-def _host_finding(table_bytes: int) -> Finding:
-    free = psutil.virtual_memory().available
-    sizes = f"the n-gram tables take {table_bytes / GIB:.1f} of {free / GIB:.1f} GiB"
-    if table_bytes > free:
-        return FAIL, "host memory", f"{sizes}; free memory, or use a checkpoint with them in FP8"
-    return OK, "host memory", sizes
+    yield from fit_findings(config, card_gib)
 
 
 def _rank_findings(config: EngineConfig, ranks: int, timeout_s: float) -> Iterator[Finding]:

@@ -30,8 +30,7 @@ class Memory:
 
     def __init__(self, setup: WorkerSetup, *, uses_nccl: bool) -> None:
         self._setup = setup
-        self._most_at_start = CONTEXT + (NCCL_AT_JOIN if uses_nccl else 0)
-        self._headroom = HEADROOM + (NCCL_LATER if uses_nccl else 0)
+        self._uses_nccl = uses_nccl
         if setup.device == "cuda":
             torch.cuda.empty_cache()
             self._free_at_start = torch.cuda.mem_get_info()[0]
@@ -43,7 +42,8 @@ class Memory:
             return min(CPU_POOL, int(psutil.virtual_memory().available * fraction))
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        at_start = min(total - self._free_at_start, self._most_at_start)  # The rest is others'.
+        most_at_start = bytes_at_start(uses_nccl=self._uses_nccl)
+        at_start = min(total - self._free_at_start, most_at_start)  # The rest is others'.
         ours = at_start + self._free_at_start - free
         return min(int(total * fraction) - ours, free)
 
@@ -53,12 +53,23 @@ class Memory:
         if setup.device == "cpu":
             return self.unused_bytes()
         activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        # Steps of odd sizes leave the allocator with blocks that the largest can't use.
-        reserve = 2 * activations + self._headroom
-        if graphs:
-            reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
-            reserve += GRAPH_BYTES_A_LAYER * len(setup.spec.layers)
+        reserve = reserve_bytes(setup, activations, graphs=graphs, uses_nccl=self._uses_nccl)
         return self.unused_bytes() - reserve
+
+
+def bytes_at_start(*, uses_nccl: bool) -> int:
+    """The most that a rank takes of its GPU before it allocates anything."""
+    return CONTEXT + (NCCL_AT_JOIN if uses_nccl else 0)
+
+
+def reserve_bytes(setup: WorkerSetup, activations: int, *, graphs: bool, uses_nccl: bool) -> int:
+    """What a GPU's pool leaves free, given the bytes that the largest step needs."""
+    # Steps of odd sizes leave the allocator with blocks that the largest can't use.
+    reserve = 2 * activations + HEADROOM + (NCCL_LATER if uses_nccl else 0)
+    if graphs:
+        reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
+        reserve += GRAPH_BYTES_A_LAYER * len(setup.spec.layers)
+    return reserve
 
 
 def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
@@ -72,14 +83,19 @@ def count_slots(setup: WorkerSetup, unused_bytes: int) -> int:
         fillable = round_up(blocks // layout.blocks_for(SHORT_SEQUENCE), FULL_BATCH)
     promised = max(config.num_gpu_blocks_override or 0, _blocks_for(setup, config.max_model_len))
     spare_bytes = unused_bytes - promised * block_bytes(setup)
-    affordable = FULL_BATCH + int(SLOTS_SHARE * spare_bytes) // _slot_bytes(setup)
+    affordable = FULL_BATCH + int(SLOTS_SHARE * spare_bytes) // slot_bytes(setup)
     most = min(MOST_SLOTS, fillable, affordable, setup.token_budget)
     return max(most // FULL_BATCH, 1) * FULL_BATCH
 
 
+def blocks_in(setup: WorkerSetup, pool_bytes: int) -> int:
+    return max(pool_bytes // block_bytes(setup) - OWN_PAGES, 0)
+
+
 def count_blocks(setup: WorkerSetup, pool_bytes: int) -> int:
+    """`blocks_in`, or the reason that they are too few."""
     layout = setup.cache_layout
-    blocks = pool_bytes // block_bytes(setup) - OWN_PAGES
+    blocks = blocks_in(setup, pool_bytes)
     if blocks < layout.blocks_for(1):
         raise StartupError(
             "no memory is left for the KV cache; raise gpu_memory_utilization, or lower "
@@ -100,7 +116,7 @@ def _blocks_for(setup: WorkerSetup, length: int | None) -> int:
     return setup.cache_layout.blocks_for(length) if length else 0
 
 
-def _slot_bytes(setup: WorkerSetup) -> int:
+def slot_bytes(setup: WorkerSetup) -> int:
     """Nearly all of it is a row of the slot table, and the sampler's two rows of logits."""
     groups = len(setup.cache_layout.groups)
     table = SlotTable(0, setup.max_model_len, setup.config.block_size, torch.device("meta"), groups)

@@ -90,6 +90,10 @@ def test_what_the_cards_lack_is_named(capsys, monkeypatch, capability, flags, fi
         ("--ranks 1000", "--ranks must be from 2"),
         ("--ranks 2 --timeout-s nan", "--timeout-s must be above 0"),
         ("--timeout-s 5", "give that too"),
+        ("m --card-gib nan", "--card-gib must be above 0"),
+        ("m --card-gib 81559", "at most 4096"),
+        ("--card-gib 80", "give a MODEL"),
+        ("m --card-gib 80 --device cpu", "no --device cpu"),
     ],
 )
 def test_bad_flags_are_refused(capsys, flags, message):

@@ -57,6 +57,9 @@ class EngineConfig:
         "auto", "Type of weights and activations; 'auto' is 16-bit on a GPU and float32 on a CPU."
     )
     tensor_parallel_size: int = option(1, "Workers that share each layer.", at_least=1)
+    enable_expert_parallel: bool = option(
+        False, "Give each rank whole experts, instead of a slice of every expert."
+    )
     ranks_per_gpu: int = option(
         1, "Ranks that share each GPU, through gloo and without graphs; for testing.", at_least=1
     )

@@ -1,10 +1,13 @@
 """Tiny seeded checkpoints of every family, saved by transformers without a network."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
+
+import tests.phi3_small  # noqa: F401
 
 BOS, EOS = "<|endoftext|>", "<|im_end|>"
 SPECIAL_TOKENS = [BOS, "<|im_start|>", EOS]
@@ -92,35 +95,131 @@ RECURRENT = {
     "qwen3_next": DELTA_NET | SHARED_EXPERT | {"mlp_only_layers": [0]},
     "nemotron_h": NEMOTRON,
 } | {name: sizes for name, sizes in QWEN4S.items() if name in transformers.CONFIG_MAPPING}
-FAMILIES = RECURRENT | {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 12},
-    "qwen2": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 32},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
-    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
-    "phi": {"intermediate_size": 96},
-    "phi3": GROUPED,
-    "phimoe": GROUPED | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True},
-    "mixtral": GROUPED | {"num_local_experts": 4},
-    "qwen3_moe": GROUPED
-    | {
-        "head_dim": 32,
-        "num_experts": 8,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 32,
-        "norm_topk_prob": True,
-    },
-    "gpt2": {},
+SLIDING, FULL = "sliding_attention", "full_attention"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+# Layers 4 and 5 read the keys and values of 3 and 2. Two full layers fit where a sliding one does.
+GEMMA4 = {
+    "num_hidden_layers": 6,
+    "layer_types": [FULL, SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "intermediate_size": 96,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "sliding_window": 12,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": COMMON["vocab_size"],
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+    "final_logit_softcapping": 2.0,
 }
+DEEPSEEK_EXPERTS = {
+    "intermediate_size": 96,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+LATENT = DEEPSEEK_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 48,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 24,
+}
+SHARPENED = {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7, "rope_theta": 1e4}}
+PHI3_SMALL = {
+    "num_key_value_heads": 2,
+    "ff_intermediate_size": 96,
+    "gegelu_limit": 1.0,
+    "blocksparse_block_size": 4,
+    "blocksparse_num_local_blocks": 2,
+    "blocksparse_vert_stride": 3,
+    "mup_attn_multiplier": 4.0,
+    "mup_width_multiplier": 0.8,
+    "dummy_token_indices": [],
+}
+# These need more of attention and of the cache than keys and values of one shape.
+UNUSUAL_ATTENTION = {
+    "gpt_oss": GROUPED
+    | {"head_dim": 32, "sliding_window": 12, "num_local_experts": 8, "swiglu_limit": 1.0},
+    "gemma4_text": GEMMA4,
+    "deepseek_v3": LATENT | SHARPENED,
+    "phi3small": PHI3_SMALL,
+}
+RECENT = UNUSUAL_ATTENTION | {
+    "deepseek_v2": LATENT
+    | SHARPENED
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "glm4_moe_lite": LATENT | {"n_group": 1, "topk_group": 1},
+    "glm4_moe": GROUPED
+    | DEEPSEEK_EXPERTS
+    | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": GROUPED
+    | {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3},
+    "ministral3": GROUPED
+    | {"head_dim": 32, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "rope_theta": 1e4}},
+    "muse_glimmer": GROUPED | {"head_dim": 32, "sliding_window": 12, "output_multiplier": 0.8},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2},
+    "olmo3": GROUPED | {"layer_types": [SLIDING, FULL], "sliding_window": 12},
+}
+# For the families that transformers runs only inside a model that sees images.
+TOWERS = {
+    "muse_glimmer": {
+        "vision_config": {
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+        },
+        "out_hidden_size": 32,
+        "projector_hidden_size": 8,
+    }
+}
+FAMILIES = (
+    RECURRENT
+    | RECENT
+    | {
+        "llama": GROUPED,
+        "mistral": GROUPED | {"sliding_window": 12},
+        "qwen2": GROUPED,
+        "qwen3": GROUPED | {"head_dim": 32},
+        "gemma2": GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+        "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+        "phi": {"intermediate_size": 96},
+        "phi3": GROUPED,
+        "phimoe": GROUPED | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True},
+        "mixtral": GROUPED | {"num_local_experts": 4},
+        "qwen3_moe": GROUPED
+        | {
+            "head_dim": 32,
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 32,
+            "norm_topk_prob": True,
+        },
+        "gpt2": {},
+    }
+)
 
 
 def save_tiny(folder, family="llama", *, seed=0, tokenizer=True, **config_overrides) -> Path:
     """Save a random model of a few layers; `family` is a `model_type` from `FAMILIES`."""
     settings = COMMON | FAMILIES[family] | config_overrides
-    config = transformers.AutoConfig.for_model(family, **settings)
+    if family in TOWERS:
+        settings = TOWERS[family] | {"text_config": settings}
+    config = transformers.AutoConfig.for_model(family, **deepcopy(settings))
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_class(config).from_config(config)
     draw_weights(model, seed)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
@@ -129,22 +228,38 @@ def save_tiny(folder, family="llama", *, seed=0, tokenizer=True, **config_overri
     return Path(folder)
 
 
+def model_class(config):
+    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (
+        transformers.AutoModelForCausalLM if generates else transformers.AutoModelForImageTextToText
+    )
+
+
 def draw_weights(model, seed=0):
     """Norms and biases are drawn too: at ones and zeros, mixing them up would go unseen."""
     config = model.config.get_text_config()
-    adds_one = any(
-        part in config.model_type for part in ("gemma", "qwen3_5", "qwen3_next", "qwen4")
+    adds_one = (
+        any(
+            part in config.model_type
+            for part in ("gemma", "muse", "qwen3_5", "qwen3_next", "qwen4")
+        )
+        and "gemma4" not in config.model_type
     )
     generator = torch.Generator().manual_seed(seed)
-    router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
-    for name, weight in sorted([*model.named_parameters(), *router_biases]):
-        is_scale = weight.ndim == 1 and name.endswith("weight")
+    learned = "correction_bias", "layer_scalar"
+    buffers = [each for each in model.named_buffers() if each[0].endswith(learned)]
+    for name, weight in sorted([*model.named_parameters(), *buffers]):
+        is_scale = weight.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
         mean = float(is_scale and (not adds_one or ".linear_attn." in name))
         spread = 0.1 if weight.ndim == 1 else config.initializer_range
         if name.endswith("A_log"):  # Slow to forget, so that a wrong state shows long after.
             mean, spread = -3.5, 1.0
         elif name.endswith("conv1d.weight"):
             spread = 0.5
+        elif name.endswith("sinks"):
+            mean, spread = 1.0, 1.0
+        elif name.endswith("language_model.norm.weight") and "muse" in config.model_type:
+            mean = 1.0
         weight.data.normal_(mean, spread, generator=generator)
 
 

@@ -70,6 +70,7 @@ def _embedded(settings: Settings) -> None:
         for model in settings.models:  # What can be refused before Ray starts.
             folder = find_model(model.engine.model, model.engine.revision)
             spec = read_spec(folder, overrides=model.engine.hf_overrides)
+            spec = spec.placing_experts(whole=model.engine.enable_expert_parallel)
             spec.check_split(model.engine.tensor_parallel_size)
         os.environ.update(EMBEDDED | serve_environment() | private_places() | dict(os.environ))
     logger.info("Starting Ray")

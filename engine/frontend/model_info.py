@@ -59,6 +59,7 @@ class ModelInfo:
         overrides = config.hf_overrides or {}
         spec = read_spec(folder, config.quantization, overrides)
         _warn_of_idle_overrides(config, folder, spec)
+        spec = spec.placing_experts(whole=config.enable_expert_parallel)
         spec.check_split(config.tensor_parallel_size)
         if (config.max_model_len or 0) > spec.max_positions:
             raise StartupError(

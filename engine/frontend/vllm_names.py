@@ -43,7 +43,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "data_parallel_size": (1,),
     "decode_context_parallel_size": (1,),
     "disable_sliding_window": (False,),
-    "enable_expert_parallel": (False,),
     "enable_log_requests": (False,),
     "enable_lora": (False,),
     "enable_prompt_embeds": (False,),

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.kernels.staging import Staging
-from engine.protocol.spec import IndexerSpec
+from engine.protocol.spec import AttentionSpec, BlockPattern, IndexerSpec, LatentSpec
 
 LEAST_SHARERS = 4  # Of a `SharedPrefix`.
 
@@ -25,11 +25,50 @@ class AttentionSetup:
     cap: float | None
     window: int | None  # Tokens visible, counting the token itself.
     indexer: IndexerSpec | None = None
+    pattern: BlockPattern | None = None
+    first_head: int = 0  # Of this rank, among all ranks'.
+    has_sinks: bool = False
+    latent: int = 0  # With latent attention, the leading part of the one key that is the value too.
     dtype: torch.dtype
     fp8_cache: bool = False
     max_tokens: int
     max_decodes: int
     max_prefills: int
+
+    @classmethod
+    def of(
+        cls, mixer: AttentionSpec, rank: int, ranks: int, max_length: int, **batch: Any
+    ) -> "AttentionSetup":
+        """`batch` has the fields from `dtype` on."""
+        heads, kv_heads = mixer.local_heads(ranks)
+        return cls(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=mixer.head_dim,
+            scale=mixer.scale,
+            cap=mixer.cap,
+            window=mixer.cache(ranks, max_length).window,
+            indexer=mixer.indexer,
+            pattern=mixer.pattern,
+            first_head=rank * heads,
+            has_sinks=mixer.sinks_name is not None,
+            latent=mixer.latent if isinstance(mixer, LatentSpec) else 0,
+            **batch,
+        )
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+
+class Learned(NamedTuple):
+    """The weights that a layer's attention itself reads."""
+
+    kv_scales: Tensor | None = None  # [2, kv_heads]: multiply an FP8 cache's keys and values
+    sinks: Tensor | None = None  # [heads] float32: a score that takes weight and gives no value
+
+
+NOTHING_LEARNED = Learned()
 
 
 class LayerCache(NamedTuple):
@@ -37,8 +76,7 @@ class LayerCache(NamedTuple):
 
     pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]: keys, then values.
     locations: Tensor  # [tokens] int32: where the step's own go, as page * page_size + offset.
-    # From queries and KV scales to what the queries read, once the step's own are written.
-    attend: Callable[[Tensor, Tensor | None], Tensor]
+    attend: Callable[[Tensor, Learned], Tensor]  # What queries read, once the step's are written.
 
 
 class Shape(NamedTuple):
@@ -81,9 +119,6 @@ class AttentionBackend(Protocol):
         """Called before the first layer of each forward pass."""
 
     def run(
-        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+        self, group: int, cache: Tensor, queries: Tensor, learned: Learned = NOTHING_LEARNED
     ) -> Tensor:
-        """One layer, of cache `group`. Queries and result are [tokens, heads, head_dim].
-
-        An FP8 cache's keys and values may have `kv_scales`, [2, kv_heads], to be multiplied by.
-        """
+        """One layer, of cache `group`: [tokens, heads, head_dim] to [tokens, heads, value_dim]."""

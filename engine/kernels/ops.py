@@ -5,19 +5,23 @@ from typing import Protocol
 
 from torch import Tensor
 
+from engine.kernels.heads import HeadNorms, LatentNorm, Rotation
 from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import Activations, GroupNorm, Matrix, Packed, Rounding
 from engine.kernels.reference import (
     cap,
     experts,
     gates,
+    latent,
     layers,
     ngrams,
     packed,
     sampling,
     slots,
+    spanning_norms,
     streams,
 )
+from engine.kernels.routing import Routing
 from engine.kernels.slot_table import History, Inputs, SlotTable
 
 
@@ -48,15 +52,22 @@ class NormOp(Protocol):
         kind: str,
         residual: Tensor | None = None,
         rounding: Rounding | None = None,
+        scalar: Tensor | None = None,
     ) -> Activations:
-        """Normalise `x`; or add it to `residual` in place, and normalise the sum."""
+        """Normalise `x`; or add it to `residual` in place, scale the sum and normalise that."""
 
 
 class ActivateOp(Protocol):
     def __call__(
-        self, x: Tensor, kind: str, gated: bool, rounding: Rounding | None = None
+        self,
+        x: Tensor,
+        kind: str,
+        gated: bool,
+        rounding: Rounding | None = None,
+        limit: float | None = None,
+        interleaved: bool = False,
     ) -> Activations:
-        """A gated `x` is [tokens, gate then up]."""
+        """A gated `x` is [tokens, gate then up], unless the two are interleaved."""
 
 
 class GateOp(Protocol):
@@ -114,17 +125,48 @@ class AddNgramsOp(Protocol):
         """Add the values to each stream as far as its query meets its key. Return that, normed."""
 
 
+class MeanSquaresOp(Protocol):
+    def __call__(self, x: Tensor, split: int) -> Tensor:
+        """Of each token's queries and of its keys, which begin at column `split`."""
+
+
+class NormBySquaresOp(Protocol):
+    def __call__(
+        self, x: Tensor, split: int, squares: Tensor, ranks: int, weight: Tensor, eps: float
+    ) -> None:
+        """An RMS norm of both in place, given the sum of all ranks' mean squares."""
+
+
+class ByHeadOp(Protocol):
+    def __call__(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        """Each head by a matrix of its own."""
+
+
+class StoreLatentOp(Protocol):
+    def __call__(
+        self,
+        compressed: Tensor,
+        queries: Tensor,
+        out: Tensor,
+        norm: LatentNorm,
+        table: Tensor,
+        table_rows: Tensor,
+        adjacent_pairs: bool,
+        cache: Tensor,
+        locations: Tensor,
+    ) -> None:
+        """Write the normed latent and its rotated part to `cache`, and rotate queries to `out`."""
+
+
 class RotateAndStoreOp(Protocol):
     def __call__(
         self,
         qkv: Tensor,
-        table: Tensor | None,
+        rotation: Rotation | None,
         table_rows: Tensor,
         cache: Tensor,
-        locations: Tensor,
-        head_norms: tuple[Tensor, Tensor] | None = None,
-        eps: float = 0.0,
-        norm_kind: str = "rms",
+        locations: Tensor | None,
+        norms: HeadNorms | None = None,
         kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Norm and rotate the heads, write keys and values to `cache`, and return the queries."""
@@ -136,21 +178,22 @@ class SoftCapOp(Protocol):
 
 
 class RouteOp(Protocol):
-    def __call__(
-        self,
-        scores: Tensor,
-        top_k: int,
-        kind: str,
-        jitter: float = 0.0,
-        bias: Tensor | None = None,
-        scale: float = 1.0,
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """The weights and the ids of each token's experts."""
 
 
 class ExpertsOp(Protocol):
     def __call__(
-        self, x: Activations, gate_up: Matrix, down: Matrix, weights: Tensor, ids: Tensor, kind: str
+        self,
+        x: Activations,
+        gate_up: Matrix,
+        down: Matrix,
+        weights: Tensor,
+        ids: Tensor,
+        kind: str,
+        limit: float | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts."""
 
@@ -220,6 +263,10 @@ class Ops:
     mix_streams: MixStreamsOp = streams.mix_streams
     look_up_ngrams: LookUpNgramsOp = ngrams.look_up_ngrams
     add_ngrams: AddNgramsOp = ngrams.add_ngrams
+    mean_squares: MeanSquaresOp = spanning_norms.mean_squares
+    norm_by_squares: NormBySquaresOp = spanning_norms.norm_by_squares
+    by_head: ByHeadOp = latent.by_head
+    store_latent: StoreLatentOp = latent.store_latent
     rotate_and_store: RotateAndStoreOp = layers.rotate_and_store
     soft_cap: SoftCapOp = cap.soft_cap
     route: RouteOp = experts.route

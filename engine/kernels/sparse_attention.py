@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from engine.kernels.attention import AttentionBackend
+from engine.kernels.attention import NOTHING_LEARNED, AttentionBackend, Learned
 
 
 class IndexerInputs(NamedTuple):
@@ -53,7 +53,7 @@ class SparseBackend(AttentionBackend, Protocol):
         group: int,
         cache: Tensor,
         queries: Tensor,
-        kv_scales: Tensor | None = None,
+        learned: Learned = NOTHING_LEARNED,
         chosen: Tensor | None = None,
     ) -> Tensor:
         """Attention over the bundles that `select` has chosen."""

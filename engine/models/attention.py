@@ -1,12 +1,14 @@
 """The attention mixer: its weights, its split over the ranks and its forward pass."""
 
+import torch
 from torch import Tensor
 
-from engine.kernels.attention import LayerCache
+from engine.kernels.attention import LayerCache, Learned
+from engine.kernels.heads import HeadNorms
 from engine.kernels.packed import FP8, Activations, also_wide
 from engine.kernels.sparse_attention import IndexedCache
 from engine.models.indexer import Indexer
-from engine.models.parts import Part, by_head, in_a_row
+from engine.models.parts import Part, Piece, by_head, in_a_row
 from engine.models.shard import Shard
 from engine.protocol.spec import AttentionSpec
 
@@ -16,37 +18,33 @@ class Attention:
 
     def __init__(self, shard: Shard, prefix: str, spec: AttentionSpec) -> None:
         group = shard.group
-        width = spec.heads * spec.head_dim
-        _, kv_heads = spec.local_heads(group.size)
+        _, kv_count = spec.local_heads(group.size)
         first_kv = group.rank * spec.kv_heads // group.size
-        kept_kv = slice(first_kv * spec.head_dim, (first_kv + kv_heads) * spec.head_dim)
-        queries = Part(width, group.share(width))
-        keys = values = Part(spec.kv_heads * spec.head_dim, kept_kv)
-        pieces = in_a_row([prefix + name for name in spec.qkv_names], [queries, keys, values])
-        if spec.gated:  # The gates go last.
-            sizes = [spec.head_dim] * 2
-            heads, gates = by_head(pieces[0].module, sizes, spec.heads, group.share(spec.heads))
-            pieces = heads + pieces[1:] + gates
+        heads = Part(spec.heads, group.share(spec.heads))
+        kv_heads = Part(spec.kv_heads, slice(first_kv, first_kv + kv_count))
+        pieces, gates = _projections(prefix, spec, heads, kv_heads)
 
         self.ops = shard.ops
-        self.qkv = shard.by_outputs(pieces, bias=spec.qkv_bias)
-        self.gates_from = queries.kept_size + 2 * keys.kept_size if spec.gated else None
-        self.head_norms: tuple[Tensor, Tensor] | None = None
-        if spec.head_norm_names:
-            query_norm, key_norm = spec.head_norm_names
-            self.head_norms = (
-                shard.whole(f"{prefix}{query_norm}.weight", spec.head_dim),
-                shard.whole(f"{prefix}{key_norm}.weight", spec.head_dim),
-            )
-        self.norm_eps = shard.spec.norm_eps
-        self.norm_kind = shard.spec.norm
-        self.rope_table = shard.rope_table(spec.rope) if spec.rope else None
+        self.qkv = shard.by_outputs(pieces + gates, bias=spec.qkv_bias)
+        self.gates_from = sum(part.kept_size for _, part in pieces) if gates else None
+        self.spanning_norms = None
+        self.head_norms = None
+        if spec.norms_span_heads:
+            self.spanning_norms = SpanningNorms(shard, prefix, spec, heads, kv_heads)
+        else:
+            self.head_norms = _head_norms(shard, prefix, spec)
+        self.rotation = shard.rotation(spec.rope) if spec.rope else None
+        self.sinks = None
+        if spec.sinks_name:
+            self.sinks = shard.some_rows(prefix + spec.sinks_name, [heads], dtype=torch.float32)
+        width = spec.heads * spec.head_dim
         self.output = shard.by_inputs(prefix + spec.output_name, width, bias=spec.output_bias)
         self.indexer = Indexer(shard, prefix, spec) if spec.indexer else None
         self.rounding = also_wide(self.qkv.rounding) if self.indexer else self.qkv.rounding
-        module, _, _ = (prefix + spec.output_name).rpartition(".")
-        kept_heads = Part(spec.kv_heads, slice(first_kv, first_kv + kv_heads))
-        self.kv_scales = shard.kv_scales(module, kept_heads)
+        self.has_own_kv = spec.kv_layer is None
+        owner = prefix if self.has_own_kv else f"{shard.spec.names.layers}.{spec.kv_layer}."
+        module, _, _ = (owner + spec.output_name).rpartition(".")
+        self.kv_scales = shard.kv_scales(module, kv_heads)
 
     def forward(
         self, x: Activations, rope_rows: Tensor, cache: LayerCache | IndexedCache
@@ -56,19 +54,79 @@ class Attention:
             cache = self.indexer.narrow(x, rope_rows, cache)
         kv_scales = self.kv_scales if cache.pages.dtype == FP8 else None
         projected = self.qkv(x)
+        if self.spanning_norms:
+            self.spanning_norms.apply(projected)
         queries = self.ops.rotate_and_store(
             projected[:, : self.gates_from],
-            self.rope_table,
+            self.rotation,
             rope_rows,
             cache.pages,
-            cache.locations,
+            cache.locations if self.has_own_kv else None,
             self.head_norms,
-            self.norm_eps,
-            self.norm_kind,
             kv_scales,
         )
-        mixed = cache.attend(queries, kv_scales).flatten(1)
+        mixed = cache.attend(queries, Learned(kv_scales, self.sinks)).flatten(1)
         if self.gates_from is None:
             return self.output(mixed)
         gates = projected[:, self.gates_from :]
         return self.output(self.ops.gate(mixed, gates, "sigmoid", rounding=self.output.rounding))
+
+
+class SpanningNorms:
+    """One RMS norm over all query heads, and one over all key heads.
+
+    Ranks that repeat KV heads repeat each as often, so the mean of their means is still the mean.
+    """
+
+    def __init__(
+        self, shard: Shard, prefix: str, spec: AttentionSpec, heads: Part, kv_heads: Part
+    ) -> None:
+        assert spec.head_norm_names is not None
+        parts = heads.times(spec.head_dim), kv_heads.times(spec.head_dim)
+        names = [f"{prefix}{name}.weight" for name in spec.head_norm_names]
+        self.ops = shard.ops
+        self.group = shard.group
+        self.eps = shard.spec.norm_eps
+        self.split = parts[0].kept_size
+        self.weight = shard.joined_rows(list(zip(names, parts, strict=True)))
+
+    def apply(self, projected: Tensor) -> None:
+        x = projected[:, : len(self.weight)]
+        squares = self.group.all_reduce(self.ops.mean_squares(x, self.split))
+        self.ops.norm_by_squares(x, self.split, squares, self.group.size, self.weight, self.eps)
+
+
+def _projections(
+    prefix: str, spec: AttentionSpec, heads: Part, kv_heads: Part
+) -> tuple[list[Piece], list[Piece]]:
+    """The pieces of this rank's queries, keys and values, and those of any gates."""
+    dim = spec.head_dim
+    modules = [prefix + name for name in spec.qkv_names]
+    if spec.kv_layer is not None:
+        pieces = [Piece(modules[0], heads.times(dim))]
+    elif spec.by_kv_head:
+        group = spec.heads // spec.kv_heads
+        *queries, keys, values = by_head(
+            modules[0], [dim] * (group + 2), spec.kv_heads, slice(None)
+        )
+        in_order = [query for of_kv_head in zip(*queries, strict=True) for query in of_kv_head]
+        pieces = in_order[heads.kept] + keys[kv_heads.kept] + values[kv_heads.kept]
+    else:
+        pieces = in_a_row(modules, [heads.times(dim), kv_heads.times(dim), kv_heads.times(dim)])
+    if spec.gated:
+        only_queries, gates = by_head(modules[0], [dim, dim], spec.heads, heads.kept)
+        return only_queries + pieces[1:], gates
+    return pieces, [Piece(prefix + spec.gate_name, heads.times(dim))] if spec.gate_name else []
+
+
+def _head_norms(shard: Shard, prefix: str, spec: AttentionSpec) -> HeadNorms | None:
+    eps = shard.spec.norm_eps
+    if spec.bare_head_norms:
+        ones = shard.ones(spec.head_dim)
+        return HeadNorms(ones, ones, eps)
+    if not spec.head_norm_names:
+        return None
+    query_name, key_name = (f"{prefix}{name}.weight" for name in spec.head_norm_names)
+    query = shard.whole(query_name, spec.head_dim)
+    key = shard.whole(key_name, spec.head_dim) if spec.kv_layer is None else None
+    return HeadNorms(query, key, eps, shard.spec.norm, of_values=spec.norms_values)

@@ -14,7 +14,10 @@ from engine.kernels.recurrence import LayerState
 from engine.kernels.slot_table import History
 from engine.kernels.sparse_attention import IndexedCache
 from engine.models.attention import Attention
-from engine.models.mlp import Mixture, Mlp
+from engine.models.embedding import Embedding
+from engine.models.latent import LatentAttention
+from engine.models.layer_inputs import LayerInput, LayerInputs
+from engine.models.mlp import Mixture, Mlp, SideExperts
 from engine.models.ngrams import Ngrams
 from engine.models.parallel import Group
 from engine.models.recurrence import DeltaNet, Mamba
@@ -24,6 +27,7 @@ from engine.models.streams import StreamNorm, Streams
 from engine.protocol.spec import (
     AttentionSpec,
     DeltaNetSpec,
+    LatentSpec,
     LayerSpec,
     MambaSpec,
     MixtureSpec,
@@ -34,6 +38,7 @@ from engine.protocol.spec import (
 # What runs each kind of spec. All are made from a shard, a prefix of names and the spec.
 MODULES: dict[type, Any] = {
     AttentionSpec: Attention,
+    LatentSpec: LatentAttention,
     DeltaNetSpec: DeltaNet,
     MambaSpec: Mamba,
     MlpSpec: Mlp,
@@ -44,13 +49,15 @@ Past = LayerCache | IndexedCache | LayerState | None  # What a layer has of the 
 
 def _reading_norm(shard: Shard, name: str, *, is_final: bool = False) -> Any:
     """One of the kind that the model's residual takes."""
-    return StreamNorm(shard, name, is_final=is_final) if shard.spec.streams else shard.norm(name)
+    if shard.spec.streams:
+        return StreamNorm(shard, name, is_final=is_final)
+    return shard.norm(name, kind=shard.spec.final_norm if is_final else None)
 
 
 class Layer:
     def __init__(self, shard: Shard, prefix: str, spec: LayerSpec) -> None:
-        def optional_norm(name: str | None) -> Norm | None:
-            return shard.norm(prefix + name) if name else None
+        def after_norm(name: str | None) -> Norm | None:
+            return shard.norm(prefix + name, eps=shard.spec.after_norm_eps) if name else None
 
         def reading_norm(name: str | None) -> Any:
             return _reading_norm(shard, prefix + name) if name else None
@@ -59,12 +66,17 @@ class Layer:
         self.ngrams = Ngrams(shard, prefix, spec) if spec.ngrams else None
         self.mixer = MODULES[type(spec.mixer)](shard, prefix, spec.mixer) if spec.mixer else None
         self.mixer_norm = reading_norm(spec.mixer_norm if spec.mixer else None)
-        self.after_mixer_norm = optional_norm(spec.after_mixer_norm)
+        self.after_mixer_norm = after_norm(spec.after_mixer_norm)
         self.mlp = MODULES[type(spec.mlp)](shard, prefix, spec.mlp) if spec.mlp else None
         self.mlp_norm = reading_norm(spec.mlp_norm if spec.mlp else None)
-        self.after_mlp_norm = optional_norm(spec.after_mlp_norm)
+        self.after_mlp_norm = after_norm(spec.after_mlp_norm)
+        self.is_parallel = spec.is_parallel
+        self.side_experts = spec.side_experts and SideExperts(shard, prefix, spec.side_experts)
+        inputs = shard.spec.layer_inputs
+        self.own_input = LayerInput(shard, prefix, inputs) if inputs else None
+        self.scalar = shard.whole(prefix + spec.scalar_name, 1) if spec.scalar_name else None
         self.mixer_rounding = self.mixer.rounding if self.mixer else None
-        if self.mlp and self.mlp_norm is None and self.mlp.rounding != self.mixer_rounding:
+        if self.mlp and spec.is_parallel and self.mlp.rounding != self.mixer_rounding:
             self.mixer_rounding = None  # Both read it, so each rounds for itself.
 
     def forward(
@@ -74,27 +86,39 @@ class Layer:
         cache: Past,
         wanted: Tensor | None,
         history: History | None,
+        own_input: Tensor | None,
     ) -> None:
         if self.ngrams:
             assert isinstance(residual, Streams)
             assert isinstance(cache, LayerState)
             assert history
             self.ngrams.add_to(residual, history, cache)
-        if self.mixer and self.mixer_norm:
+        if self.mixer:
             x = residual.normed(self.mixer_norm, self.mixer_rounding)
             branch = self.mixer.forward(x, rope_rows, cache)
-            if self.mlp and self.mlp_norm is None:  # A parallel block: both read the same x.
+            if self.mlp and self.is_parallel:
                 branch += self.mlp.forward(x)
-            residual.add(self._join(branch, self.after_mixer_norm))
+            residual.add(_normed(self.group.all_reduce(branch), self.after_mixer_norm))
         residual.keep(wanted)
-        if self.mlp and self.mlp_norm:
-            branch = self.mlp.forward(residual.normed(self.mlp_norm, self.mlp.rounding))
-            residual.add(self._join(branch, self.after_mlp_norm))
+        if self.mlp and not self.is_parallel:
+            x = residual.normed(self.mlp_norm, self.mlp.rounding)
+            branch = self.group.all_reduce(self.mlp.forward(x))
+            if self.side_experts:
+                assert isinstance(residual, Residual)
+                branch = self.side_experts.join(residual.sum, branch)
+            residual.add(_normed(branch, self.after_mlp_norm))
+        if self.own_input:
+            assert isinstance(residual, Residual)
+            assert own_input is not None
+            own_input = own_input if wanted is None else own_input.index_select(0, wanted)
+            residual.add(self.own_input.forward(residual.normed(None), own_input))
+        if self.scalar is not None:
+            assert isinstance(residual, Residual)
+            residual.scale(self.scalar)
 
-    def _join(self, branch: Tensor, norm: Norm | None) -> Tensor:
-        """Add up the ranks' terms of a branch."""
-        branch = self.group.all_reduce(branch)
-        return branch if norm is None else wide(norm(branch))
+
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else wide(norm(x))
 
 
 class Decoder:
@@ -119,10 +143,13 @@ class Decoder:
         # Added to a position, this gives a long-regime sequence's row of the RoPE table.
         self.long_rope_offset = spec.long_rope_after or 0
 
-        embedding = shard.by_vocabulary(f"{names.embedding}.weight", hidden)
+        self.embed = Embedding(shard, names.embedding, hidden, scale=spec.embedding_scale)
+        embedding = self.embed.table
         self.embedding = embedding.weight
-        # Gemma was trained with this scale rounded to the model's type.
-        self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()
+        self.embedding_norm = None
+        if spec.norms_embedding:
+            self.embedding_norm = Norm(ops, shard.ones(hidden), None, spec.norm_eps, kind="rms")
+        self.layer_inputs = LayerInputs(shard, spec.layer_inputs) if spec.layer_inputs else None
         self.positions = None
         if names.positions:
             self.positions = shard.whole(f"{names.positions}.weight", spec.max_positions, hidden)
@@ -138,6 +165,7 @@ class Decoder:
             self.classifier = shard.whole(f"{spec.classifier_name}.weight", 1, hidden)
         has_bias = spec.head_bias and spec.has_head
         self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if has_bias else None
+        self.masked_ids = torch.tensor(spec.masked_ids, dtype=torch.int64, device=device)
 
     def forward(
         self,
@@ -151,12 +179,15 @@ class Decoder:
 
         No later layer reads the last one's MLP, so that runs for the wanted tokens alone.
         """
-        embedded = self._embed(tokens, rope_rows)
+        embedded = _normed(self.embed(tokens), self.embedding_norm)
+        if self.positions is not None:
+            embedded += functional.embedding(rope_rows, self.positions)
+        inputs = self.layer_inputs(tokens, embedded) if self.layer_inputs else [None] * len(caches)
         streams = self.spec.streams
         residual = Streams(self.ops, embedded, streams.count) if streams else Residual(embedded)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for layer, cache, own_input in zip(self.layers, caches, inputs, strict=True):
             kept = wanted if layer is self.layers[-1] else None
-            layer.forward(residual, rope_rows, cache, kept, history)
+            layer.forward(residual, rope_rows, cache, kept, history, own_input)
         return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
@@ -166,6 +197,8 @@ class Decoder:
         self.head.logits(self.ops, hidden, local)
         if self.head_bias is not None:
             local += self.head_bias.weight
+        if self.spec.logit_scale != 1:
+            local *= self.spec.logit_scale
         if self.spec.final_cap is not None:
             self.ops.soft_cap(local, self.spec.final_cap)
         if local is not out:
@@ -173,18 +206,5 @@ class Decoder:
             # The last ranks may hold padding alone.
             for columns, part in zip(out.split(width, dim=1), parts, strict=False):
                 columns.copy_(part[:, : columns.shape[1]])
-
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        if self.group.size == 1:
-            x = functional.embedding(tokens, self.embedding)
-        else:
-            rows = tokens - self.shard.vocab_start
-            held = rows.clamp(0, self.shard.vocab_rows - 1)
-            x = functional.embedding(held, self.embedding)
-            x.masked_fill_((held != rows)[:, None], 0)
-            self.group.all_reduce(x)
-        if self.embedding_scale != 1:
-            x *= self.embedding_scale
-        if self.positions is not None:
-            x += functional.embedding(positions, self.positions)
-        return x
+        if self.spec.masked_ids:
+            out.index_fill_(1, self.masked_ids, -torch.inf)

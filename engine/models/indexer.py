@@ -22,7 +22,7 @@ class Indexer:
         self.query_norm = shard.whole(f"{name}.q_layernorm.weight", spec.head_dim)
         self.key_norm = shard.whole(f"{name}.k_layernorm.weight", spec.head_dim)
         self.eps = shard.spec.norm_eps
-        self.rope_table = shard.rope_table(attention.rope)
+        self.rope_table = shard.rotation(attention.rope).table
 
     def narrow(self, x: Activations, rope_rows: Tensor, indexed: IndexedCache) -> LayerCache:
         """The layer's cache, in which each token reads only what is chosen for it."""

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from engine.kernels.packed import Activations, also_wide, rounding_for, wide
+from engine.kernels.routing import Routing
 from engine.models.parts import Part, in_a_row
-from engine.models.shard import Shard
+from engine.models.shard import Norm, Shard
 from engine.protocol.spec import MixtureSpec, MlpSpec
 
 
@@ -13,6 +14,8 @@ class Mlp:
     def __init__(self, shard: Shard, prefix: str, spec: MlpSpec) -> None:
         part = Part(spec.inner_size, shard.group.share(spec.inner_size))
         parts = [part, part] if spec.gated else [part]
+        if spec.interleaved:
+            parts = [part.times(2)]
         modules = [prefix + name for name in spec.up_names]
         self.spec = spec
         self.ops = shard.ops
@@ -22,31 +25,63 @@ class Mlp:
 
     def forward(self, x: Activations) -> Tensor:
         spec = self.spec
-        return self.down(
-            self.ops.activate(self.up(x), spec.activation, spec.gated, self.down.rounding)
+        inner = self.ops.activate(
+            self.up(x),
+            spec.activation,
+            spec.gated,
+            self.down.rounding,
+            spec.limit,
+            spec.interleaved,
         )
+        return self.down(inner)
 
 
 class Router:
     """Every rank routes for itself."""
 
     def __init__(self, shard: Shard, name: str, spec: MixtureSpec) -> None:
-        self.spec = spec
         self.ops = shard.ops
+        self.in_float32 = spec.float32_scores
         self.weight = shard.whole(f"{name}.weight", spec.experts, shard.spec.hidden_size)
-        self.bias = None
+        self.bias = shard.whole(f"{name}.bias", spec.experts) if spec.bias else None
+        correction = None
         if spec.routing.endswith("sigmoid"):
-            bias_name = f"{name}.e_score_correction_bias"
-            self.bias = shard.whole(bias_name, spec.experts, dtype=torch.float32)
+            correction_name = f"{name}.e_score_correction_bias"
+            correction = shard.whole(correction_name, spec.experts, dtype=torch.float32)
+        self.routing = Routing(
+            top_k=spec.top_k,
+            kind=spec.routing,
+            jitter=spec.jitter,
+            bias=correction,
+            scale=spec.scale,
+            groups=spec.groups,
+            kept_groups=spec.kept_groups,
+        )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        spec = self.spec
-        if self.bias is None:
-            scores = self.ops.linear(x, self.weight)
-        else:  # These are trained in float32.
-            scores = self.bias.new_empty(len(x), spec.experts)
+        if self.in_float32:
+            scores = x.new_empty(len(x), len(self.weight), dtype=torch.float32)
             self.ops.head(x, self.weight, scores)
-        return self.ops.route(scores, spec.top_k, spec.routing, spec.jitter, self.bias, spec.scale)
+        else:
+            scores = self.ops.linear(x, self.weight, self.bias)
+        return self.ops.route(scores, self.routing)
+
+
+class RoutedExperts:
+    def __init__(self, shard: Shard, prefix: str, spec: MixtureSpec) -> None:
+        self.spec = spec
+        self.ops = shard.ops
+        self.up, self.down, self.first, *self.biases = shard.experts(prefix, spec)
+        self.rounding = rounding_for(self.up.matrix)
+
+    def __call__(self, x: Activations, weights: Tensor, ids: Tensor) -> Tensor:
+        spec = self.spec
+        if self.first:
+            ids -= self.first
+        matrices = self.up.matrix, self.down.matrix
+        return self.ops.experts(
+            x, *matrices, weights, ids, spec.activation, spec.limit, *self.biases
+        )
 
 
 class Mixture:
@@ -55,15 +90,10 @@ class Mixture:
     def __init__(self, shard: Shard, prefix: str, spec: MixtureSpec) -> None:
         name = prefix + spec.name
         hidden = shard.spec.hidden_size
-        modules = [
-            [f"{name}.experts.{expert}.{role}" for role in spec.expert_names]
-            for expert in range(spec.experts)
-        ]
-        self.spec = spec
         self.ops = shard.ops
         self.router = Router(shard, f"{name}.gate", spec)
-        self.experts = shard.experts(modules, spec.latent_size or hidden, spec.inner_size)
-        self.rounding = also_wide(rounding_for(self.experts.up.matrix))  # For the router.
+        self.experts = RoutedExperts(shard, prefix, spec)
+        self.rounding = also_wide(self.experts.rounding)  # For the router.
         self.latent = None
         if size := spec.latent_size:
             narrow = shard.repeated(f"{name}.fc1_latent_proj", size, hidden)
@@ -77,16 +107,36 @@ class Mixture:
     def forward(self, x: Activations) -> Tensor:
         weights, ids = self.router(wide(x))
         if self.latent is None:
-            total = self._mix(x, weights, ids)
+            total = self.experts(x, weights, ids)
         else:
             narrow, widen = self.latent
-            total = widen(self._mix(narrow(x), weights, ids))
+            total = widen(self.experts(narrow(x), weights, ids))
         if self.shared is not None:
             self.ops.add_gated(total, self.shared.forward(x), wide(x), self.shared_gate)
         return total
 
-    def _mix(self, x: Activations, weights: Tensor, ids: Tensor) -> Tensor:
-        up, down, first = self.experts
-        if first:
-            ids -= first
-        return self.ops.experts(x, up.matrix, down.matrix, weights, ids, self.spec.activation)
+
+class SideExperts:
+    """Gemma-4's experts. They and their router each norm the stream for themselves."""
+
+    def __init__(self, shard: Shard, prefix: str, spec: MixtureSpec) -> None:
+        hidden = shard.spec.hidden_size
+        weight = shard.whole(f"{prefix}router.scale", hidden)
+        self.group = shard.group
+        self.router_norm = Norm(shard.ops, weight, bias=None, eps=shard.spec.norm_eps, kind="rms")
+        self.router = Router(shard, f"{prefix}router.proj", spec)
+        self.router.routing = self.router.routing._replace(
+            sharpness=hidden**-0.5,
+            expert_scales=shard.whole(f"{prefix}router.per_expert_scale", spec.experts),
+        )
+        self.norm = shard.norm(f"{prefix}pre_feedforward_layernorm_2")
+        self.experts = RoutedExperts(shard, prefix, spec)
+        self.after_mlp_norm = shard.norm(f"{prefix}post_feedforward_layernorm_1")
+        self.after_norm = shard.norm(f"{prefix}post_feedforward_layernorm_2")
+
+    def join(self, stream: Tensor, from_mlp: Tensor) -> Tensor:
+        """The MLP's result, summed over the ranks, together with the experts'."""
+        weights, ids = self.router(wide(self.router_norm(stream)))
+        term = self.experts(self.norm(stream, rounding=self.experts.rounding), weights, ids)
+        total = wide(self.after_norm(self.group.all_reduce(term)))
+        return total.add_(wide(self.after_mlp_norm(from_mlp)))

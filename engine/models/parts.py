@@ -11,9 +11,17 @@ class Part(NamedTuple):
     size: int  # Its rows in the checkpoint.
     kept: slice  # This rank's.
 
+    @classmethod
+    def whole(cls, size: int) -> "Part":
+        return cls(size, slice(0, size))
+
     @property
     def kept_size(self) -> int:
         return self.kept.stop - self.kept.start
+
+    def times(self, rows: int) -> "Part":
+        """Where each of its rows stands for so many, as a head does."""
+        return Part(self.size * rows, slice(self.kept.start * rows, self.kept.stop * rows))
 
 
 class Piece(NamedTuple):

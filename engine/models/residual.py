@@ -10,21 +10,31 @@ class Residual:
     """What is added joins it inside the next norm, which saves a kernel."""
 
     def __init__(self, embedded: Tensor) -> None:
-        self._sum = embedded
+        self.sum = embedded  # Up to date after `normed`.
         self._added: Tensor | None = None
+        self._scalar: Tensor | None = None
 
     def add(self, branch: Tensor) -> None:
         """Once between two norms."""
         self._added = branch
 
+    def scale(self, scalar: Tensor) -> None:
+        """Multiply all of it, once a branch is added."""
+        self._scalar = scalar
+
     def keep(self, rows: Tensor | None) -> None:
         """Drop all other tokens, once a branch is added. None keeps them all."""
         if rows is not None and self._added is not None:
-            self._sum = self._sum.index_select(0, rows)
+            self.sum = self.sum.index_select(0, rows)
             self._added = self._added.index_select(0, rows)
 
-    def normed(self, norm: Norm, rounding: Rounding | None = None) -> Activations:
-        added, self._added = self._added, None
+    def normed(self, norm: Norm | None, rounding: Rounding | None = None) -> Activations:
+        """Without a norm it is the stream itself, which must not be waiting for a scalar."""
+        added, scalar = self._added, self._scalar
+        self._added = self._scalar = None
+        if norm is None:
+            assert scalar is None
+            return self.sum if added is None else self.sum.add_(added)
         if added is None:
-            return norm(self._sum, rounding=rounding)
-        return norm(added, residual=self._sum, rounding=rounding)
+            return norm(self.sum, rounding=rounding)
+        return norm(added, residual=self.sum, rounding=rounding, scalar=scalar)

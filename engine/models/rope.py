@@ -9,12 +9,23 @@ import math
 import torch
 from torch import Tensor
 
+from engine.kernels.heads import Rotation
 from engine.protocol.spec import Rope
+
+
+def rotation(rope: Rope, length: int, device: torch.device) -> Rotation:
+    query_scales = None
+    if rope.query_growth:
+        spans = torch.arange(length, device=device) // rope.original_max_positions
+        query_scales = 1 + rope.query_growth * spans.float().log1p()
+    apart = (rope.spread_over or rope.dim) // 2
+    return Rotation(rope_table(rope, length, device), apart, query_scales)
 
 
 def rope_table(rope: Rope, length: int, device: torch.device) -> Tensor:
     """[rows, rope.dim]: cosines, then sines. LongRoPE's long rows follow its short ones."""
-    slowness = rope.theta ** (torch.arange(0, rope.dim, 2, device="cpu").float() / rope.dim)
+    dimensions = torch.arange(0, rope.dim, 2, device="cpu").float()
+    slowness = rope.theta ** (dimensions / (rope.spread_over or rope.dim))
 
     def rows(frequencies: Tensor, count: int, scale: float) -> Tensor:
         angles = torch.arange(count, device=device).float()[:, None] * frequencies.to(device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.arithmetic import ceil_div, round_up
 from engine.errors import StartupError
+from engine.kernels.heads import Rotation
 from engine.kernels.ops import Ops
 from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, suited, wide
 from engine.models.formats import FORMATS
@@ -18,9 +19,9 @@ from engine.models.formats.plain import Plain
 from engine.models.formats.sources import Stored
 from engine.models.parallel import Group
 from engine.models.parts import Part, Piece
-from engine.models.rope import rope_table
+from engine.models.rope import rotation
 from engine.protocol.quantization import PLAIN, Scheme
-from engine.protocol.spec import ModelSpec, Rope
+from engine.protocol.spec import MixtureSpec, ModelSpec, Rope
 
 VOCAB_ALIGNMENT = 16  # Of a rank's slice, for the head's product.
 OUTPUT_ALIGNMENT = 16  # cuBLAS is slow at other widths.
@@ -54,10 +55,16 @@ class Norm:
     kind: str
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None = None, rounding: Rounding | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        rounding: Rounding | None = None,
+        scalar: Tensor | None = None,
     ) -> Activations:
-        """Given a residual, add `x` to it in place and normalise the sum."""
-        return self.ops.norm(x, self.weight, self.bias, self.eps, self.kind, residual, rounding)
+        """Given a residual, add `x` to it in place, and normalise the sum times any scalar."""
+        return self.ops.norm(
+            x, self.weight, self.bias, self.eps, self.kind, residual, rounding, scalar
+        )
 
 
 class Experts(NamedTuple):
@@ -66,6 +73,8 @@ class Experts(NamedTuple):
     up: Format  # With the gates first, if there are any.
     down: Format
     first: int  # The number of the first in the stacks.
+    up_bias: Tensor | None = None  # [experts, up's rows]
+    down_bias: Tensor | None = None  # None also where another rank adds it.
 
 
 class Copy(NamedTuple):
@@ -110,7 +119,7 @@ class Shard:
             self.vocab_rows = round_up(ceil_div(spec.vocab_size, group.size), VOCAB_ALIGNMENT)
         self.vocab_start = group.rank * self.vocab_rows
         self._max_length = max_length
-        self._rope_tables: dict[Rope, Tensor] = {}
+        self._rotations: dict[Rope, Rotation] = {}
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -120,11 +129,11 @@ class Shard:
     def host_tables(self) -> list[HostTable]:
         return [weight for weight in self.weights if isinstance(weight, HostTable)]
 
-    def rope_table(self, rope: Rope) -> Tensor:
+    def rotation(self, rope: Rope) -> Rotation:
         """Layers that rotate alike share one."""
-        if rope not in self._rope_tables:
-            self._rope_tables[rope] = rope_table(rope, self._max_length, self.device)
-        return self._rope_tables[rope]
+        if rope not in self._rotations:
+            self._rotations[rope] = rotation(rope, self._max_length, self.device)
+        return self._rotations[rope]
 
     def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that every rank holds in full."""
@@ -136,18 +145,30 @@ class Shard:
         self, name: str, parts: Sequence[Part], *width: int, dtype: torch.dtype | None = None
     ) -> Tensor:
         """This rank's rows of a tensor that is never quantized."""
-        target = self._plain(name, (sum(part.kept_size for part in parts), *width), dtype)
+        return self.joined_rows([(name, part) for part in parts], *width, dtype=dtype)
+
+    def joined_rows(
+        self, named: Sequence[tuple[str, Part]], *width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The same from several tensors, one after the other."""
+        rows = sum(part.kept_size for _, part in named)
+        target = self._plain(named[0][0], (rows, *width), dtype)
         filled = 0
-        for part in parts:
+        for name, part in named:
             self._expect(Stored(name, (part.size, *width)), target, part.kept, first_row=filled)
             filled += part.kept_size
         return target.weight
 
-    def norm(self, name: str) -> Norm:
+    def ones(self, size: int) -> Tensor:
+        """The weight of a norm that has none."""
+        return torch.ones(size, device=self.device, dtype=self.dtype)
+
+    def norm(self, name: str, *, eps: float | None = None, kind: str | None = None) -> Norm:
+        """Of the hidden state, and as the model's usually are."""
         spec = self.spec
         weight = self.whole(f"{name}.weight", spec.hidden_size)
         bias = self.whole(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
-        return Norm(self.ops, weight, bias, spec.norm_eps, spec.norm)
+        return Norm(self.ops, weight, bias, eps or spec.norm_eps, kind or spec.norm)
 
     def kv_scales(self, attention: str, kv_heads: Part) -> Tensor | None:
         """[2, this rank's KV heads]: what an FP8 cache's keys and values are multiplied by."""
@@ -210,17 +231,27 @@ class Shard:
                 self._expect(stored, table, rows, first_row=start - kept.start)
         return table
 
-    def by_outputs(self, pieces: Sequence[Piece], *, bias: bool, is_plain: bool = False) -> Linear:
-        """A fused product from the hidden state, split by its outputs (column-parallel)."""
-        hidden = self.spec.hidden_size
+    def by_outputs(
+        self,
+        pieces: Sequence[Piece],
+        *,
+        bias: bool,
+        is_plain: bool = False,
+        inputs: int | None = None,
+    ) -> Linear:
+        """A fused product, split by its outputs (column-parallel).
+
+        It reads the hidden state, unless it has other `inputs`.
+        """
+        inputs = inputs or self.spec.hidden_size
         modules = [module for module, _ in pieces]
         rows = sum(part.kept_size for _, part in pieces)
         scheme = PLAIN if is_plain else self._scheme_of(modules)
-        matrix = self._allocate(modules[0], (rows, hidden), scheme, [p.kept for _, p in pieces])
+        matrix = self._allocate(modules[0], (rows, inputs), scheme, [p.kept for _, p in pieces])
         biases = self._plain(modules[0], (rows,)) if bias else None
         filled = 0
         for module, part in pieces:
-            stored = self._matrix(module, part.size, hidden)
+            stored = self._matrix(module, part.size, inputs)
             self._expect(stored, matrix, part.kept, first_row=filled)
             if biases is not None:
                 stored = Stored(f"{module}.bias", (part.size,))
@@ -244,15 +275,21 @@ class Shard:
             self._know(Stored(f"{module}.bias", (hidden,)))
         return Linear(self.ops, matrix, biases, group if scheme.reordered else None)
 
-    def experts(self, modules: Sequence[Sequence[str]], hidden: int, inner: int) -> Experts:
-        """From each expert's modules: any gate, then up, then down.
+    def experts(self, prefix: str, spec: MixtureSpec) -> Experts:
+        """A rank has a slice of every expert, so the ranks have equal work whatever the routing.
 
-        A rank has a slice of every expert, so the ranks have equal work whatever the routing. Where
-        that would cut a block of scales, it has whole experts instead (expert parallelism).
+        It has whole experts instead (expert parallelism) where the spec asks for that, or where a
+        slice would cut a block of scales.
         """
+        hidden = spec.latent_size or self.spec.hidden_size
+        inner = spec.inner_size
+        modules = [
+            [f"{prefix}{spec.prefix}experts.{expert}.{role}" for role in spec.expert_names]
+            for expert in range(spec.experts)
+        ]
         up_scheme = self._scheme_of([name for *ups, _ in modules for name in ups])
         down_scheme = self._scheme_of([down for *_, down in modules])
-        held, kept = self._share_experts(modules, inner, up_scheme, down_scheme)
+        held, kept = self._share_experts(modules, spec, up_scheme, down_scheme)
         width = kept.stop - kept.start
         *ups, down = modules[0]
         up_stack = self._allocate(ups[0], (len(held), len(ups) * width, hidden), up_scheme, [kept])
@@ -268,18 +305,33 @@ class Shard:
                 for place, matrix in enumerate(stored_ups, start=index * len(ups)):
                     self._expect(matrix, up_stack, kept, first_row=place * width)
                 self._expect(stored_down, down_stack, columns=kept, first_row=index * hidden)
-        return Experts(up_stack, down_stack, held.start)
+        biases = self._expert_biases(modules, held, Part(inner, kept), hidden) if spec.bias else ()
+        return Experts(up_stack, down_stack, held.start, *biases)
+
+    def _expert_biases(
+        self, modules: Sequence[Sequence[str]], held: range, inner: Part, hidden: int
+    ) -> tuple[Tensor, Tensor | None]:
+        for *ups, down in modules:
+            for module, size in [*((up, inner.size) for up in ups), (down, hidden)]:
+                self._know(Stored(f"{module}.bias", (size,)))
+        ours = [modules[expert] for expert in held]
+        up_bias = self.joined_rows([(f"{up}.bias", inner) for *ups, _ in ours for up in ups])
+        if inner.kept.start > 0:  # The ranks' sum must hold an expert's last bias once.
+            return up_bias.view(len(held), -1), None
+        down_bias = self.joined_rows([(f"{down}.bias", Part.whole(hidden)) for *_, down in ours])
+        return up_bias.view(len(held), -1), down_bias.view(len(held), -1)
 
     def _share_experts(
-        self, modules: Sequence[Sequence[str]], inner: int, up: Scheme, down: Scheme
+        self, modules: Sequence[Sequence[str]], spec: MixtureSpec, up: Scheme, down: Scheme
     ) -> tuple[range, slice]:
         """This rank's experts, and its part of each one's width."""
         group = self.group
+        inner = spec.inner_size
         everyone = range(len(modules))
         width = inner // group.size
         cuts_a_block = width % up.block[0] or width % (down.block[1] or 1) or down.reordered
         cuts_a_run = width % NIBBLE_RUN and (up, down) != (PLAIN, PLAIN)
-        if not cuts_a_block and not cuts_a_run:
+        if not (spec.placed_whole or cuts_a_block or cuts_a_run):
             return everyone, group.share(inner)
         if len(modules) < group.size:
             raise StartupError(

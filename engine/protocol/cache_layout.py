@@ -1,9 +1,11 @@
 """How a model's layers share one pool of KV pages (a hybrid KV cache).
 
-Layers that keep the same thing form groups of up to `depth`. A page holds `page_size` tokens of one
-group, so all pages have one size and any group can take any of them. A block is a page for each
-group, which is `page_size` tokens of the whole model. A state is what all recurrent layers keep of
-one sequence, and fills a fixed number of pages, wherever they lie.
+Layers that keep the same thing form groups. A page holds `page_size` tokens of one group in `depth`
+places, each with room for one of the widest layers or for several narrow ones side by side. So all
+pages have one size and any group can take any of them.
+
+A block is a page for each group, which is `page_size` tokens of the whole model. A state is what
+all recurrent layers keep of one sequence, and fills a fixed number of pages, wherever they lie.
 """
 
 from bisect import bisect_right
@@ -23,6 +25,7 @@ STATE_ROW_BYTES = 4 * STATE_ROW
 class LayerGroup(NamedTuple):
     cache: CacheSpec
     layers: tuple[int, ...]
+    abreast: int = 1  # Layers in one place.
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,21 @@ class CacheLayout:
         for layer, cache in enumerate(caches):
             if cache is not None:
                 alike[cache].append(layer)
-        counts = [len(layers) for layers in alike.values()]
-        depth = _choose_depth(counts)
-        groups = [
-            LayerGroup(cache, tuple(layers[start : start + depth]))
-            for cache, layers in alike.items()
-            for start in range(0, len(layers), depth)
-        ]
-        sliding = sum(len(layers) for cache, layers in groups if cache.window is not None)
-        if 0 < sliding <= depth * len(groups) - sum(counts):  # Padding would cost more than that.
+        widest = max(cache.token_elements for cache in alike)
+        abreast = {cache: widest // cache.token_elements for cache in alike}
+        places = {cache: ceil_div(len(layers), abreast[cache]) for cache, layers in alike.items()}
+        # Narrow layers fill few places, so only more groups keep their pages from being half empty.
+        depth = _choose_depth(list(places.values()), MOST_GROUPS * min(max(abreast.values()), 2))
+        groups = []
+        for cache, layers in alike.items():
+            size = depth * abreast[cache]
+            for start in range(0, len(layers), size):
+                groups.append(
+                    LayerGroup(cache, tuple(layers[start : start + size]), abreast[cache])
+                )
+        sliding = sum(count for cache, count in places.items() if cache.window is not None)
+        padding = depth * len(groups) - sum(places.values())
+        if 0 < sliding <= padding:  # Freeing their pages would save less than that.
             return cls.of([cache and cache._replace(window=None) for cache in caches], page_size)
         groups.sort(key=lambda group: group.cache.window is not None)
         return cls(page_size, depth, tuple(groups))
@@ -60,7 +69,7 @@ class CacheLayout:
 
     @property
     def layer_elements(self) -> int:
-        """One layer's part of a page. Its keys' half and its values' each hold whole rows."""
+        """One place of a page. Its keys' half and its values' each hold whole rows."""
         elements = self.page_size * max(group.cache.token_elements for group in self.groups)
         return round_up(elements, 2 * self.row_elements)
 
@@ -95,7 +104,7 @@ class CacheLayout:
         return bisect_right(lengths, blocks * len(self.groups), key=self.peak_pages)
 
 
-def _choose_depth(counts: list[int]) -> int:
+def _choose_depth(counts: list[int], most_groups: int) -> int:
     """The depth that leaves the least of any kind's pages empty, and then has the fewest groups."""
 
     def groups(depth: int) -> int:
@@ -104,5 +113,5 @@ def _choose_depth(counts: list[int]) -> int:
     def cost(depth: int) -> tuple[float, int]:
         return max(round_up(count, depth) / count for count in counts), groups(depth)
 
-    most = max(MOST_GROUPS, len(counts))
+    most = max(most_groups, len(counts))
     return min((depth for depth in range(1, max(counts) + 1) if groups(depth) <= most), key=cost)

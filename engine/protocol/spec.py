@@ -2,8 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from engine.arithmetic import ceil_div, next_power_of_2
 from engine.errors import StartupError
@@ -17,9 +17,9 @@ LONGEST_REACH = 128  # Of a convolution, in earlier tokens.
 class Rope:
     """Rotary positions. Field names follow `rope_parameters` in `config.json`."""
 
-    dim: int  # The leading part of a head that rotates.
+    dim: int  # So many of a head's dimensions rotate: the leading ones, unless `spread_over`.
     theta: float
-    kind: str = "default"  # Or "linear", "llama3", "yarn", "longrope".
+    kind: str = "default"  # Or "linear", "proportional", "llama3", "yarn", "longrope".
     factor: float = 1.0
     original_max_positions: int = 0
     low_freq_factor: float = 0.0
@@ -31,6 +31,8 @@ class Rope:
     long_factor: tuple[float, ...] = ()
     scale: float = 1.0  # Multiplies cosines and sines.
     long_scale: float = 1.0  # The same, in LongRoPE's long regime.
+    spread_over: int | None = None  # "proportional": the fastest pairs of a RoPE of this size.
+    query_growth: float = 0.0  # Llama 4's: queries grow with the log of the position.
 
 
 class CacheSpec(NamedTuple):
@@ -66,9 +68,21 @@ class IndexerSpec:
         return (self.kept + 1) * self.bundle - 1
 
 
+class BlockPattern(NamedTuple):
+    """Block-sparse attention: a head sees the latest blocks, and every `stride`-th before them.
+
+    Block K is one of those for head h if `stride` divides K + h * head_step + 1.
+    """
+
+    size: int  # Tokens in a block.
+    latest: int  # Counting the token's own.
+    stride: int
+    head_step: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Grouped-query attention (GQA), over the whole past, a window or an indexer's choice."""
+    """Grouped-query attention (GQA), over the whole past, a window, or some blocks or bundles."""
 
     heads: int
     kv_heads: int
@@ -78,12 +92,20 @@ class AttentionSpec:
     cap: float | None = None
     window: int | None = None  # Tokens visible, counting the token itself.
     indexer: IndexerSpec | None = None
+    pattern: BlockPattern | None = None
+    kv_layer: int | None = None  # An earlier layer whose keys and values it reads (shared KV).
     qkv_bias: bool = False
     output_bias: bool = False
     gated: bool = False  # Each head's query is followed by a sigmoid gate for its output.
     # Names are those of the published checkpoints, inside a layer. One for several means fused.
     qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    by_kv_head: bool = False  # They are fused with each KV head's queries, key and value together.
+    gate_name: str | None = None  # Of such gates, where they are a matrix of their own.
+    sinks_name: str | None = None  # Of a score for each head, which joins its softmax.
     head_norm_names: tuple[str, str] | None = None  # Of queries and of keys, if it has them.
+    norms_span_heads: bool = False  # Each of those two is over all heads together.
+    bare_head_norms: bool = False  # It has such norms, without weights.
+    norms_values: bool = False  # Without a weight.
     output_name: str = "self_attn.o_proj"
 
     def __str__(self) -> str:
@@ -102,6 +124,29 @@ class AttentionSpec:
         window = self.window if self.window and self.window < max_length else None
         index_elements = self.indexer.head_dim if self.indexer else 0
         return CacheSpec(window, kv_heads, self.head_dim, index_elements)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec(AttentionSpec):
+    """Multi-head latent attention (MLA): all heads' keys and values come from one short vector.
+
+    It runs with one KV head. Its key is the latent and then the rotated part, `head_dim` in all,
+    and its value is the latent.
+    """
+
+    latent: int
+    latent_eps: float
+    query_rank: int | None  # Of the two products that make the queries; None for one product.
+    key_dim: int  # Of a head, without the rotated part.
+    value_dim: int
+    adjacent_pairs: bool  # RoPE pairs neighbours, where others pair the halves.
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads"
+
+    def cache(self, ranks: int, max_length: int) -> CacheSpec:
+        """Half of the latent and of the rotated part lies where keys do, and half with values."""
+        return CacheSpec(window=None, kv_heads=1, head_dim=self.head_dim // 2)
 
 
 def tail_rows(channels: int, reach: int) -> int:
@@ -168,7 +213,9 @@ class MlpSpec:
 
     inner_size: int
     activation: str  # A `kind` of `ops.activate`.
+    limit: float | None = None  # Of the "clamped" activation.
     gated: bool = True
+    interleaved: bool = False  # The fused rows of gate and up take turns.
     bias: bool = False
     up_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down_name: str = "mlp.down_proj"
@@ -188,24 +235,50 @@ class MixtureSpec:
     top_k: int
     inner_size: int
     activation: str
-    routing: str  # A `kind` of `ops.route`.
+    limit: float | None = None
+    bias: bool = False  # Of the router and of each expert's products.
+    routing: str  # This and the next four are as in `Routing`.
     jitter: float = 0.0
+    groups: int = 1
+    kept_groups: int = 1
     scale: float = 1.0  # Multiplies the router's weights.
+    float32_scores: bool = False
     shared: MlpSpec | None = None  # An expert that every token has.
     shared_gate_name: str | None = None  # Of a sigmoid that weighs it.
     latent_size: int | None = None  # The routed experts' width, if not the hidden size.
+    placed_whole: bool = False  # A rank has whole experts (expert parallelism).
     name: str = "mlp"  # Holds the router, `gate`, and `experts`.
+    inputs_first: bool = False  # Plain stacks are [experts, in, out], and gate and up take turns.
     expert_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # Two if not gated.
+
+    @property
+    def prefix(self) -> str:
+        """Of its weights' names, inside a layer."""
+        return f"{self.name}." if self.name else ""
 
     @property
     def gated(self) -> bool:
         return len(self.expert_names) == 3
 
     def __str__(self) -> str:
-        return f"experts of width {self.inner_size}"
+        own = (
+            f"{self.experts} experts"
+            if self.placed_whole
+            else f"experts of width {self.inner_size}"
+        )
+        return f"{own} beside {self.shared}" if self.shared else own
 
     def splits_over(self, ranks: int) -> bool:
-        return self.inner_size % ranks == 0 and (not self.shared or self.shared.splits_over(ranks))
+        own = self.experts >= ranks if self.placed_whole else self.inner_size % ranks == 0
+        return own and (not self.shared or self.shared.splits_over(ranks))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInputsSpec:
+    """Each layer gets an embedding of its own of the token (per-layer embeddings, PLE)."""
+
+    size: int
+    activation: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,7 +291,7 @@ class StreamsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class NgramSpec:
-    """Embeddings of a token's last few tokens, added to the streams (per-layer embeddings, PLE).
+    """Embeddings of a token's last few tokens, added to the streams (Qwen4's PLE).
 
     Each length from 2 up has as many heads, and a head hashes into its own rows of one table.
     """
@@ -258,16 +331,32 @@ class LayerSpec:
 
     mixer: AttentionSpec | RecurrenceSpec | None
     mlp: MlpSpec | MixtureSpec | None
-    mixer_norm: str = "input_layernorm"
-    mlp_norm: str | None = "post_attention_layernorm"  # None: the MLP runs beside the mixer.
+    side_experts: MixtureSpec | None = None  # Beside the MLP, with norms of their own.
+    is_parallel: bool = False  # The MLP reads what the mixer does, and runs beside it.
+    mixer_norm: str | None = "input_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
     after_mixer_norm: str | None = None
     after_mlp_norm: str | None = None
     ngrams: NgramSpec | None = None  # Before a recurrent mixer, in a model with streams.
+    scalar_name: str | None = None  # Of a number that multiplies the layer's result.
+
+    @property
+    def mixture(self) -> MixtureSpec | None:
+        return self.mlp if isinstance(self.mlp, MixtureSpec) else self.side_experts
+
+    def with_mixture(self, **changes: Any) -> "LayerSpec":
+        if isinstance(self.mlp, MixtureSpec):
+            return replace(self, mlp=replace(self.mlp, **changes))
+        return replace(
+            self, side_experts=self.side_experts and replace(self.side_experts, **changes)
+        )
 
     def cache(self, ranks: int, max_length: int) -> CacheSpec | None:
         """What it keeps of each token."""
         mixer = self.mixer
-        return mixer.cache(ranks, max_length) if isinstance(mixer, AttentionSpec) else None
+        if isinstance(mixer, AttentionSpec) and mixer.kv_layer is None:
+            return mixer.cache(ranks, max_length)
+        return None
 
     def state_rows(self, ranks: int) -> int:
         """What it keeps of each sequence: the mixer's rows, and then the n-grams'."""
@@ -285,6 +374,7 @@ class Names:
     head: str = "lm_head"
     layers: str = "model.layers"
     transposed: bool = False  # A layer's matrices are stored as [in, out].
+    unread: tuple[str, ...] = ()  # How the names begin of tensors that the model doesn't use.
 
 
 def unwrapped(name: str) -> str:
@@ -304,13 +394,19 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     norm: str = "rms"  # A `kind` of `ops.norm`; "layer" norms have a bias.
     norm_eps: float
+    after_norm_eps: float | None = None  # Of the norms after a branch, if it is another.
+    final_norm: str | None = None  # Its kind, if it is another.
     streams: StreamsSpec | None = None  # None for a plain residual stream.
     embedding_scale: float = 1.0
+    norms_embedding: bool = False  # Without a weight.
+    layer_inputs: LayerInputsSpec | None = None
     tied_head: bool
     has_head: bool = True  # Without one it can't generate.
     classifier_name: str | None = None  # Of a reranker's one row of weights.
     head_bias: bool = False
+    logit_scale: float = 1.0
     final_cap: float | None = None
+    masked_ids: tuple[int, ...] = ()  # Their logits are minus infinity.
     names: Names = Names()
     quantization: Quantization = UNQUANTIZED
     checkpoint_dtype: str | None = None
@@ -328,12 +424,20 @@ class ModelSpec:
     @property
     def long_rope_after(self) -> int | None:
         """LongRoPE's L: a longer sequence uses the long factors at every position."""
-        rope = self.attentions[0].rope
-        return rope.original_max_positions if rope and rope.kind == "longrope" else None
+        ropes = (mixer.rope for mixer in self.attentions if mixer.rope)
+        return next((r.original_max_positions for r in ropes if r.kind == "longrope"), None)
+
+    def placing_experts(self, *, whole: bool) -> "ModelSpec":
+        layers = tuple(layer.with_mixture(placed_whole=whole) for layer in self.layers)
+        return replace(self, layers=layers)
 
     def check_split(self, ranks: int) -> None:
         """Refuse a number of ranks that can't share the layers evenly."""
-        each = (part for layer in self.layers for part in (layer.mixer, layer.mlp, layer.ngrams))
+        each = (
+            part
+            for layer in self.layers
+            for part in (layer.mixer, layer.mlp, layer.side_experts, layer.ngrams)
+        )
         parts = dict.fromkeys(filter(None, each))
 
         def splits_over(count: int) -> bool:

@@ -35,17 +35,18 @@ def block_bytes(setup: WorkerSetup) -> int:
 class KvCache:
     """Layers whose attention is alike share a back end. The pool is empty until `allocate`."""
 
-    def __init__(self, setup: WorkerSetup, table: SlotTable) -> None:
+    def __init__(self, setup: WorkerSetup, table: SlotTable, rank: int) -> None:
         self._layout = setup.cache_layout
         self._dtype = cache_dtype(setup)
         self._index_dtype = getattr(torch, setup.dtype)
         self._device = table.rows.device
         self._layers = len(setup.spec.layers)
-        kinds = {
-            index: _attention_setup(setup, layer.mixer)
+        self._mixers = {
+            index: layer.mixer
             for index, layer in enumerate(setup.spec.layers)
             if isinstance(layer.mixer, AttentionSpec)
         }
+        kinds = {at: _attention_setup(setup, mixer, rank) for at, mixer in self._mixers.items()}
         by_kind = {
             kind: choose_attention(setup.config, kind, table, build=setup.build_kernels)
             for kind in dict.fromkeys(kinds.values())
@@ -81,9 +82,11 @@ class KvCache:
         make = torch.zeros if self._device.type == "cuda" else torch.empty
         pool = make(shape, dtype=self._dtype, device=self._device)
         pool[:, :, :OWN_PAGES].zero_()
-        for group, (cache, layers) in enumerate(layout.groups):
+        for group, (cache, layers, abreast) in enumerate(layout.groups):
             page = torch.Size([layout.page_size, cache.kv_heads, cache.head_dim])
-            for layer, plane in zip(layers, pool, strict=False):
+            width = layout.page_size * cache.token_elements // 2
+            for index, layer in enumerate(layers):
+                plane = pool[index // abreast, ..., index % abreast * width :]
                 self._places[layer] = group, plane[..., : page.numel()].unflatten(-1, page)
                 if size := layout.page_size * cache.index_elements // 2:
                     halves = plane[..., page.numel() :][..., :size].view(self._index_dtype)
@@ -106,7 +109,8 @@ class KvCache:
         if self.states:
             caches[:] = self.states.layers
         for layer, backend in self._backend_of.items():
-            group, pages = self._places[layer]
+            owner = self._mixers[layer].kv_layer
+            group, pages = self._places[layer if owner is None else owner]
             attend = partial(backend.run, group, pages)
             if layer in self._index_pages:
                 select = partial(
@@ -118,17 +122,12 @@ class KvCache:
         return caches
 
 
-def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec) -> AttentionSetup:
-    ranks = setup.config.tensor_parallel_size
-    heads, kv_heads = mixer.local_heads(ranks)
-    return AttentionSetup(
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=mixer.head_dim,
-        scale=mixer.scale,
-        cap=mixer.cap,
-        window=mixer.cache(ranks, setup.max_model_len).window,
-        indexer=mixer.indexer,
+def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec, rank: int) -> AttentionSetup:
+    return AttentionSetup.of(
+        mixer,
+        rank,
+        setup.config.tensor_parallel_size,
+        setup.max_model_len,
         dtype=getattr(torch, setup.dtype),
         fp8_cache=setup.config.kv_cache_dtype == "fp8",
         max_tokens=setup.token_budget,

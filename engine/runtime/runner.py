@@ -34,7 +34,7 @@ class Runner:
         budget = setup.token_budget
         groups = len(setup.cache_layout.groups)
         self.table = SlotTable(setup.slots, setup.max_model_len, config.block_size, device, groups)
-        self.cache = KvCache(setup, self.table)
+        self.cache = KvCache(setup, self.table, decoder.group.rank)
         can_capture = device.type == "cuda" and self.cache.capturable and decoder.group.capturable
         shares = self.cache.shares_prefixes
         self.shapes = Shapes(

@@ -66,7 +66,7 @@ class Cache:
             WindowGroup(pool, number, size, cache.window)
             if cache.window
             else FullGroup(pool, number, size)
-            for number, (cache, _) in enumerate(layout.groups)
+            for number, (cache, *_) in enumerate(layout.groups)
         ]
         self._holdings: dict[int, Holding] = {}
         self._changes: dict[int, list[PageChange]] = defaultdict(list)  # By slot, until taken.

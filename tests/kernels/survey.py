@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from engine.errors import StartupError
+from engine.protocol.spec import BlockPattern
 from tests.kernels.chips import CHIPS, launches_of
 from tests.kernels.workloads import (
     SCHEMES,
@@ -27,6 +28,11 @@ from tests.kernels.workloads import (
 # (head size, query heads to a KV head). A tile is as wide as the next power of two.
 FAMILIES_HEADS = [(64, 3), (80, 1), (96, 1), (128, 16), (256, 2)]
 ODD_HEADS = [(16, 1), (32, 1), (128, 48), (256, 128), (512, 4)]
+UNUSUAL = [
+    {"head_dim": 64, "group": 8, "has_sinks": True},
+    {"head_dim": 128, "group": 4, "pattern": BlockPattern(64, 16, 8, 1)},
+    *({"head_dim": 576, "group": heads, "latent": 512} for heads in (16, 20, 128)),
+]
 # With the two widths, these reach every tile of the dense products and of the experts.
 TOKENS = [1, 16, 32, 64, 128, 256, 512, 4096]
 WIDTHS = [4096, 28672]
@@ -58,8 +64,9 @@ def everything(half):
         yield partial(sparse_attention, dtype=dtype, deterministic=True)
         yield partial(sparse_attention, dtype=dtype, fp8_cache=True)
         yield partial(sparse_attention, dtype=dtype, heads=16, head_dim=256)
-        for head_dim, group in FAMILIES_HEADS + ODD_HEADS:
-            attend = partial(attention, dtype=dtype, head_dim=head_dim, group=group)
+        usual = [{"head_dim": size, "group": group} for size, group in FAMILIES_HEADS + ODD_HEADS]
+        for kind in usual + UNUSUAL:
+            attend = partial(attention, dtype=dtype, **kind)
             yield attend
             yield partial(attend, deterministic=True)
             yield partial(attend, fp8_cache=True)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine.kernels.attention import AttentionSetup
+from engine.kernels.attention import AttentionSetup, Learned
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
+from engine.protocol.spec import BlockPattern
 from engine.protocol.steps import Step
 from engine.runtime import sharing
 from engine.runtime.layout import lay_out
@@ -21,7 +22,7 @@ MIXED = [(0, 40), *DECODES, (130, 70)]
 
 def attend(
     kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, window=None,
-    fp8=False, first_page=0, gap=0,
+    fp8=False, first_page=0, gap=0, **unusual,
 ):  # fmt: skip
     """The cache is the second group's. It begins at `first_page`, with `gap` between its pages."""
     on_gpu = device == "cuda"
@@ -30,7 +31,7 @@ def attend(
     spec = AttentionSetup(
         heads=heads[0], kv_heads=heads[1], head_dim=heads[2], scale=0.2, cap=cap, window=window,
         dtype=dtype, fp8_cache=fp8, max_tokens=256, max_decodes=shapes.max_decodes,
-        max_prefills=SLOTS,
+        max_prefills=SLOTS, **unusual,
     )  # fmt: skip
     table, per_slot = SlotTable(SLOTS, LENGTH, PAGE, torch.device(device), groups=2), LENGTH // PAGE
     pages = np.random.default_rng(0).permutation((SLOTS + 1) * per_slot).reshape(SLOTS + 1, -1)
@@ -44,7 +45,7 @@ def attend(
     assert layout.shape.shares == bool(shared)
 
     torch.manual_seed(0)
-    page = torch.Size([PAGE, *heads[1:]])
+    page = torch.Size([PAGE, heads[1], heads[2] // 2 if spec.latent else heads[2]])
     kept = torch.float8_e4m3fn if fp8 else dtype
     pool = torch.zeros(2, blank + 1, page.numel() + gap, dtype=kept, device=device)
     cache = pool[..., : page.numel()].unflatten(-1, page)
@@ -55,7 +56,8 @@ def attend(
             cache[:, pages[slot, :behind]] = torch.nan
             table.pages[1][slot, :behind] = blank
     qkv = torch.randn(layout.shape.tokens, heads[0] + 2, heads[2], device=device).to(dtype)
-    scales = 0.5 + torch.rand(2, heads[1], device=device) / 2 if fp8 else None
+    scales = 0.5 + torch.rand(2, heads[1], device=device) / 2 if fp8 and not spec.latent else None
+    sinks = 3 + torch.randn(heads[0], device=device) if spec.has_sinks else None
     outputs = []
     for attention in (_build(kind, spec, table), TorchAttention(spec, table)):
         staging = Staging(1 << 16, torch.device(device))
@@ -63,7 +65,9 @@ def attend(
         staging.upload()
         attention.prepare()
         outputs.append(
-            attention.run(1, cache, qkv[:, : heads[0]], scales)[: len(layout.slots)].cpu()
+            attention.run(1, cache, qkv[:, : heads[0]], Learned(scales, sinks))[
+                : len(layout.slots)
+            ].cpu()
         )
     assert outputs[1].abs().max() > 0.2
     if fp8 and not on_gpu:  # Triton multiplies in float16 then.
@@ -137,3 +141,38 @@ def test_shared_prefixes_are_read_once_with_the_same_result(
     monkeypatch.setattr(sharing, "LEAST_SAVING", 1)
     rows = [(330 + 7 * row, 1 + (row == 2)) for row in range(11)]
     attend(kind, rows + prefills, kernel_device, padded=padded, shared=20)
+
+
+UNUSUAL = {
+    "sinks": {"has_sinks": True},
+    "sinks in a window": {"has_sinks": True, "window": 37},
+    "blocks": {"pattern": BlockPattern(24, 2, 8, 1), "first_head": 6},
+    "blocks with heads far apart": {"pattern": BlockPattern(64, 1, 16, 2)},
+    "blocks alike for all heads": {"pattern": BlockPattern(16, 3, 4, 0)},
+    "latent": {"heads": (3, 1, 56), "latent": 48},
+    "latent in groups of heads": {"heads": (20, 1, 80), "latent": 64},
+    "latent in FP8": {"heads": (2, 1, 80), "latent": 64, "fp8": True},
+}
+AT_FULL_SIZE = {
+    "gemma4": {"heads": (16, 2, 512)},
+    "gemma4 in FP8": {"heads": (16, 2, 512), "fp8": True},
+    "latent in FP8": {"heads": (16, 1, 576), "latent": 512, "fp8": True},
+    **{f"latent {n}": {"heads": (n, 1, 576), "latent": 512} for n in (16, 20, 128)},
+}
+SHARING = [(330 + 7 * row, 1) for row in range(4)]
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_sinks_blocks_and_latents_hold_in_every_piece(kernel_device, name, monkeypatch):
+    """A sink counts once however a decode is cut, and a head may see nothing of a piece."""
+    monkeypatch.setattr(sharing, "LEAST_SAVING", 1)
+    shared = 0 if "window" in name else 20
+    rows = [*SHARING, (320, 1), (600, 1), (0, 1), (100, 20)]
+    attend("triton", rows, kernel_device, padded=False, shared=shared, **UNUSUAL[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["triton", "deterministic"])
+@pytest.mark.parametrize("name", AT_FULL_SIZE)
+def test_the_widest_heads(kernel_device, kind, name):
+    attend(kind, MIXED, kernel_device, padded=True, **AT_FULL_SIZE[name])

@@ -1,9 +1,12 @@
 """The Triton expert kernels against their torch twins."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from engine.kernels.reference import experts as twin
+from engine.kernels.routing import Routing
 
 KINDS = ["softmax", "top_softmax", "sparsemixer"]
 # Triton's interpreter computes with NumPy, which warns about infinities.
@@ -12,9 +15,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 @pytest.fixture
 def kernels(kernel_device):
-    from engine.kernels.gpu import experts
+    from engine.kernels.gpu import experts, routing
 
-    return experts
+    return SimpleNamespace(experts=experts.experts, route=routing.route)
 
 
 def draw(*shape, device, dtype=torch.float32, spread=1.0):
@@ -31,7 +34,7 @@ def mixture(tokens, count, top_k, hidden, width, device, dtype=torch.float32, sk
         draw(tokens, hidden, **like),
         draw(count, 2 * width, hidden, spread=hidden**-0.5, **like),
         draw(count, hidden, width, spread=width**-0.5, **like),
-        *twin.route(scores, top_k, "top_softmax"),
+        *twin.route(scores, Routing(top_k, "top_softmax")),
     )
 
 
@@ -40,16 +43,42 @@ def mixture(tokens, count, top_k, hidden, width, device, dtype=torch.float32, sk
 def test_routing_equals_its_twin_ties_included(kernels, kernel_device, kind, count, top_k):
     scores = (draw(7, count + 2, device=kernel_device) * 4).round()[:, :count] / 4
     torch.testing.assert_close(
-        kernels.route(scores, top_k, kind, 0.3), twin.route(scores, top_k, kind, 0.3)
+        kernels.route(scores, Routing(top_k, kind, 0.3)),
+        twin.route(scores, Routing(top_k, kind, 0.3)),
     )
 
 
 @pytest.mark.parametrize("kind", ["sigmoid", "top_sigmoid"])
 def test_a_bias_steers_the_choice_and_leaves_the_weights_alone(kernels, kernel_device, kind):
     scores, bias = draw(7, 24, device=kernel_device), draw(24, device=kernel_device, spread=0.3)
-    weights, ids = kernels.route(scores, 5, kind, bias=bias, scale=2.5)
-    torch.testing.assert_close((weights, ids), twin.route(scores, 5, kind, bias=bias, scale=2.5))
-    assert not torch.equal(ids, twin.route(scores, 5, "softmax")[1])
+    weights, ids = kernels.route(scores, Routing(5, kind, bias=bias, scale=2.5))
+    torch.testing.assert_close(
+        (weights, ids), twin.route(scores, Routing(5, kind, bias=bias, scale=2.5))
+    )
+    assert not torch.equal(ids, twin.route(scores, Routing(5, "softmax"))[1])
+
+
+@pytest.mark.parametrize("kind", ["softmax", "top_sigmoid"])
+@pytest.mark.parametrize(("count", "groups", "kept"), [(256, 8, 4), (18, 3, 2)])
+def test_only_the_best_groups_are_chosen_from(kernels, kernel_device, kind, count, groups, kept):
+    scores = (draw(9, count, device=kernel_device) * 4).round() / 4
+    scores[0], scores[1], scores[2, ::2] = 0, torch.nan, torch.inf
+    scales = draw(count, device=kernel_device)
+    routing = Routing(8, kind, expert_scales=scales, sharpness=0.5, groups=groups, kept_groups=kept)
+    weights, ids = kernels.route(scores, routing)
+    for row in ids.tolist():
+        assert len(set(row) & set(range(count))) == 8
+        assert len({expert * groups // count for expert in row}) <= kept
+    expected = [each[[0, *range(3, 9)]] for each in twin.route(scores, routing)]
+    torch.testing.assert_close([each[[0, *range(3, 9)]] for each in (weights, ids)], expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_biases_and_the_clamped_activation_equal_their_twin(kernels, kernel_device, tokens):
+    biases = draw(6, 80, device=kernel_device), draw(6, 64, device=kernel_device)
+    arguments = *mixture(tokens, 6, 2, 64, 40, kernel_device), "clamped", 0.7, *biases
+    expected = twin.experts(*arguments)
+    torch.testing.assert_close(kernels.experts(*arguments), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -84,11 +113,11 @@ def test_rows_of_garbage_get_real_experts_and_harm_no_other_row(
     ops = kernels if implementation == "triton" else twin
     x, gate_up, down, *_ = mixture(7, 6, 3, 32, 16, kernel_device)
     scores = draw(7, 6, device=kernel_device)
-    clean = ops.experts(x, gate_up, down, *ops.route(scores, 3, kind, 0.01), "silu")
+    clean = ops.experts(x, gate_up, down, *ops.route(scores, Routing(3, kind, 0.01)), "silu")
     for row, garbage in enumerate([torch.nan, torch.inf, -torch.inf]):
         x[row], scores[row] = garbage, garbage
     scores[3, ::2] = torch.nan
-    weights, ids = ops.route(scores, 3, kind, 0.01)
+    weights, ids = ops.route(scores, Routing(3, kind, 0.01))
     assert all(len(set(row) & set(range(6))) == 3 for row in ids.tolist())
     torch.testing.assert_close(ops.experts(x, gate_up, down, weights, ids, "silu")[4:], clean[4:])
 
@@ -99,7 +128,7 @@ def test_a_graph_follows_new_routing_at_the_qwen3_30b_shape_in_bfloat16(kernels)
     wide = (gate_up.float(), down.float())
 
     def run(scores):
-        routing = kernels.route(scores, 8, "top_softmax")
+        routing = kernels.route(scores, Routing(8, "top_softmax"))
         return kernels.experts(x[: len(scores)], gate_up, down, *routing, "silu")
 
     for tokens in (1, 3, 50, 256, 2000):
@@ -109,7 +138,7 @@ def test_a_graph_follows_new_routing_at_the_qwen3_30b_shape_in_bfloat16(kernels)
             result = run(scores)
         scores.copy_(draw(tokens, 128, device="cuda"))
         graph.replay()
-        routing = twin.route(scores, 8, "top_softmax")
+        routing = twin.route(scores, Routing(8, "top_softmax"))
         expected = twin.experts(x[:tokens].float(), *wide, *routing, "silu")
         # Three roundings to 8 bits: the inner values, the terms and their sum.
         assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3 * 2**-8

@@ -58,7 +58,7 @@ def test_every_tile_fits_or_its_model_is_refused(chip):
     for line in lines:
         if "refusal" in line:
             assert "bytes of shared memory; use" in line["refusal"]
-            assert line["call"]["head_dim"] == "512" or line["call"]["group"] == "128"
+            assert line["call"]["head_dim"] in ("512", "576") or line["call"]["group"] == "128"
 
 
 @pytest.mark.slow

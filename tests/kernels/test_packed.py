@@ -9,6 +9,7 @@ from engine.kernels.packed import FP8, Rounding, rounding_for
 from engine.kernels.reference import experts as twin_experts
 from engine.kernels.reference import layers as twin_layers
 from engine.kernels.reference import packed as twin
+from engine.kernels.routing import Routing
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Wanted
 from engine.models.formats.sources import Wide
@@ -175,7 +176,9 @@ def check_experts(name, tokens, count, sizes, device, dtype):
     hidden, width = sizes
     gate_up = matrix_of(name, (count, 2 * width, hidden), device, dtype)
     down = matrix_of(name, (count, hidden, width), device, dtype)
-    weights, ids = twin_experts.route(draw(tokens, count + 2, device=device), 3, "top_softmax")
+    weights, ids = twin_experts.route(
+        draw(tokens, count + 2, device=device), Routing(3, "top_softmax")
+    )
     ids -= 1
     x = inputs_for(gate_up, tokens, device, dtype)
     ours = experts.experts(x, gate_up, down, weights, ids, "silu")

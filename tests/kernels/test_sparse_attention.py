@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.kernels.attention import AttentionSetup
+from engine.kernels.attention import AttentionSetup, Learned
 from engine.kernels.packed import FP8
 from engine.kernels.reference.sparse_attention import TorchSparseAttention
 from engine.kernels.slot_table import SlotTable
@@ -96,7 +96,9 @@ class Batch:
         return backend.select(1, index, self.inputs._replace(projected=projected)), index, projected
 
     def attend(self, backend, chosen):
-        return backend.run(1, self.cache, self.queries, self.scales, chosen)[: self.live].float()
+        return backend.run(1, self.cache, self.queries, Learned(self.scales), chosen)[
+            : self.live
+        ].float()
 
 
 def check(batch, **options):

@@ -5,16 +5,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from engine.kernels.attention import AttentionSetup, Layout, Shape, SharedPrefix
+from engine.kernels.attention import AttentionSetup, Layout, Learned, Shape, SharedPrefix
 from engine.kernels.choose import FP8_CAPABILITY
 from engine.kernels.gpu import slots
 from engine.kernels.gpu.ops import gpu_ops
 from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.gpu.triton_recurrence import TritonRecurrence
 from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
+from engine.kernels.heads import HeadNorms, LatentNorm, Rotation
 from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import FP8, GroupNorm, Rounding
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
+from engine.kernels.routing import Routing
 from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
@@ -48,18 +50,21 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attention(chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=False, cap=None):
+def attention(
+    chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=False, cap=None, **more
+):
     """One step with a prefill, and decodes that share a prefix."""
     if fp8_cache and not has_fp8(chip):
         return
     decodes = 8
     tokens = 64
-    kv_heads = 2
+    kv_heads, held = (1, head_dim // 2) if "latent" in more else (2, head_dim)
     setup = AttentionSetup(
         heads=kv_heads * group, kv_heads=kv_heads, head_dim=head_dim, scale=0.1, cap=cap,
         window=None, dtype=dtype, fp8_cache=fp8_cache, max_tokens=tokens, max_decodes=decodes,
-        max_prefills=1,
+        max_prefills=1, **more,
     )  # fmt: skip
+    sinks = empty(setup.heads, dtype=torch.float32) if setup.has_sinks else None
     backend = TritonAttention(setup, SlotTable(16, 1024, PAGE, META), deterministic)
     layout = Layout(
         Shape(tokens, decodes, prefills=1, shares=True),
@@ -70,9 +75,9 @@ def attention(chip, dtype, head_dim, group, *, fp8_cache=False, deterministic=Fa
         shared=[SharedPrefix(np.arange(decodes), length=256)],
     )
     backend.plan(layout, Staging(1 << 16, META))
-    cache = empty(2, 64, PAGE, kv_heads, head_dim, dtype=FP8 if fp8_cache else dtype)
+    cache = empty(2, 64, PAGE, kv_heads, held, dtype=FP8 if fp8_cache else dtype)
     scales = empty(2, kv_heads, dtype=torch.float32) if fp8_cache else None
-    backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), scales)
+    backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), Learned(scales, sinks))
 
 
 def sparse_attention(chip, dtype, heads=4, head_dim=128, *, fp8_cache=False, deterministic=False):
@@ -94,7 +99,7 @@ def sparse_attention(chip, dtype, heads=4, head_dim=128, *, fp8_cache=False, det
     chosen = backend.select(0, empty(2, 64, PAGE, head_dim // 2, dtype=dtype), inputs)
     cache = empty(2, 64, PAGE, 2, 256, dtype=FP8 if fp8_cache else dtype)
     scales = empty(2, 2, dtype=torch.float32) if fp8_cache else None
-    backend.run(0, cache, empty(1, 24, 256, dtype=dtype), scales, chosen)
+    backend.run(0, cache, empty(1, 24, 256, dtype=dtype), Learned(scales), chosen)
 
 
 def streams_and_ngrams(chip, dtype):
@@ -157,7 +162,9 @@ def experts(chip, dtype, scheme, tokens, *, deterministic=False):
     inner = 2048
     gate_up = _matrix(chip, dtype, scheme, count, 2 * inner, HIDDEN)
     down = _matrix(chip, dtype, scheme, count, HIDDEN, inner)
-    weights, ids = ops.route(empty(tokens, count, dtype=dtype), 2, "softmax")
+    weights, ids = ops.route(
+        empty(tokens, count, dtype=dtype), Routing(2, "softmax", groups=4, kept_groups=2)
+    )
     ops.experts(empty(tokens, HIDDEN, dtype=dtype), gate_up, down, weights, ids, "silu")
 
 
@@ -172,8 +179,20 @@ def layers(chip, dtype):
     ops.add_gated(x, x, x, x[:1])
     rope = empty(1024, 256, dtype=torch.float32)
     cache = empty(2, 64, PAGE, 8, 256, dtype=dtype)
-    norms = x[0, :256], x[1, :256]
-    ops.rotate_and_store(empty(16, 48 * 256, dtype=dtype), rope, empty(16), cache, empty(16), norms)
+    rows = empty(16)
+    norms = HeadNorms(x[0, :256], x[1, :256], 1e-5, of_values=True)
+    rotation = Rotation(rope, 128, rope[0])
+    ops.rotate_and_store(empty(16, 48 * 256, dtype=dtype), rotation, rows, cache, rows, norms)
+    ops.rotate_and_store(empty(16, 32 * 256, dtype=dtype), rotation, rows, cache, None, norms)
+    ops.norm_by_squares(x, 8192, ops.mean_squares(x, 8192), 2, x[0], 1e-5)
+    ops.activate(x, "clamped", True, limit=7.0, interleaved=True)
+
+    queries = empty(16, 128, 576, dtype=dtype)
+    rotated = queries[..., 512:]
+    cache = empty(2, 64, PAGE, 1, 288, dtype=dtype)
+    norm = LatentNorm(x[0, :512], 1e-6)
+    ops.by_head(queries[..., :128], empty(128, 128, 512, dtype=dtype), queries[..., :512])
+    ops.store_latent(x[:, :576], rotated, rotated, norm, rope[:, :64], rows, True, cache, rows)
 
 
 def sampling(chip):

@@ -11,6 +11,7 @@ from engine.config import EngineConfig
 from engine.kernels.attention import AttentionSetup, LayerCache, Layout
 from engine.kernels.ops import Ops
 from engine.kernels.recurrence import LayerState, Runs, StatePool
+from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.reference.recurrence import TorchRecurrence
 from engine.kernels.reference.sparse_attention import TorchSparseAttention
 from engine.kernels.slot_table import History, SlotTable
@@ -20,6 +21,7 @@ from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.parallel import Group
 from engine.protocol.spec import STATE_ROW, AttentionSpec
+from tests.tiny import model_class
 
 TOLERANCE = 1e-4
 WEIGHT_ONLY = Ops(multiplies_fp8=False)  # As on an A100: no input is rounded.
@@ -66,28 +68,14 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
     positions = torch.arange(length, dtype=torch.int32, device=device)
     offset = decoder.long_rope_offset if length > (spec.long_rope_after or length) else 0
 
-    def attend(mixer, cache, rows, queries, kv_scales, chosen=None):
-        repeats = queries.shape[1] // cache.shape[3]
-        held = cache[:, :, 0].float() * (1 if kv_scales is None else kv_scales[:, None, :, None])
-        keys, values = held.repeat_interleave(repeats, dim=2)
-        scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * mixer.scale
-        if mixer.cap:
-            scores = (scores / mixer.cap).tanh() * mixer.cap
-        age = rows[:, None] - positions
-        hidden = (age < 0) | (age >= (mixer.window or length))
-        if chosen is not None:
-            bundles = positions // mixer.indexer.bundle
-            hidden |= (bundles[None, :, None] != chosen[:, None]).all(-1)
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", weights, values).to(queries.dtype)
-
-    def pool_for(mixer):
-        shape = 2, length, 1, mixer.local_heads(decoder.group.size)[1], mixer.head_dim
-        return torch.zeros(shape, device=device, dtype=cache_type or decoder.shard.dtype)
-
     mixers = enumerate(layer.mixer for layer in spec.layers)
-    pools = {at: (m, pool_for(m)) for at, m in mixers if isinstance(m, AttentionSpec)}
-    indexes = {at: _Index(decoder, m, length) for at, (m, _) in pools.items() if m.indexer}
+    pasts = {}
+    for at, mixer in mixers:
+        if isinstance(mixer, AttentionSpec):
+            is_shared = mixer.kv_layer is not None
+            pasts[at] = (
+                pasts[mixer.kv_layer] if is_shared else _Past(decoder, mixer, length, cache_type)
+            )
     sizes = [layer.state_rows(decoder.group.size) for layer in spec.layers]
     recurrence = TorchRecurrence(device)
     state = torch.zeros(1, 1, sum(sizes), STATE_ROW, device=device)
@@ -96,40 +84,41 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
     for rows in positions.split([length - decoded] + [1] * decoded):
         recurrence.plan(None, Runs(*map(np.array, ([0], [0], [0], [0, 1], [len(rows)], [0]))), None)
         caches = [LayerState(recurrence, sum(sizes[:at])) for at in range(len(sizes))]
-        for at, (mixer, pool) in pools.items():
-            caches[at] = LayerCache(pool, rows, partial(attend, mixer, pool, rows))
-        for at, index in indexes.items():
-            caches[at] = IndexedCache(*caches[at], index.selector(rows))
+        for at, past in pasts.items():
+            caches[at] = past.open(rows)
         history = History(ids[None], torch.zeros_like(rows), rows)
         states = decoder.forward(ids[rows], rows + offset, caches, history=history)
         decoder.logits(states, logits[rows[0] : rows[-1] + 1])
     return logits
 
 
-class _Index:
-    """One sequence's keys for a layer's indexer, a token to a page."""
+class _Past:
+    """One layer's cache of one sequence, a token to a page."""
 
-    def __init__(self, decoder, mixer, length):
-        device, dtype = decoder.shard.device, decoder.shard.dtype
+    def __init__(self, decoder, mixer, length, cache_type):
+        device, dtype, group = decoder.shard.device, decoder.shard.dtype, decoder.group
         table = SlotTable(1, length, 1, device)
         table.pages[0][0, :length] = torch.arange(length)
-        setup = AttentionSetup(
-            heads=1, kv_heads=1, head_dim=1, scale=1.0, cap=None, window=None, dtype=dtype,
-            indexer=mixer.indexer, max_tokens=length, max_decodes=1, max_prefills=1,
-        )  # fmt: skip
-        self.backend = TorchSparseAttention(setup, table)
-        shape = 2, length, 1, mixer.indexer.head_dim // 2
-        self.pages = torch.zeros(shape, device=device, dtype=dtype)
+        batch = {"dtype": dtype, "max_tokens": length, "max_decodes": 1, "max_prefills": 1}
+        setup = AttentionSetup.of(mixer, group.rank, group.size, length, **batch)
+        self.backend = (TorchSparseAttention if mixer.indexer else TorchAttention)(setup, table)
+        _, kv_heads, head_dim, index_elements = mixer.cache(group.size, length)
+        shape = 2, length, 1, kv_heads, head_dim
+        self.pages = torch.zeros(shape, device=device, dtype=cache_type or dtype)
+        self.index = torch.zeros(2, length, 1, index_elements // 2, device=device, dtype=dtype)
 
-    def selector(self, rows):
+    def open(self, rows):
         positions = rows.cpu().numpy()
         self.backend.plan(Layout(None, 0 * positions, positions, 0, None, []), None)
-        return partial(self.backend.select, 0, self.pages)
+        cache = LayerCache(self.pages, rows, partial(self.backend.run, 0, self.pages))
+        if not self.index.numel():
+            return cache
+        return IndexedCache(*cache, partial(self.backend.select, 0, self.index))
 
 
 def load_reference(folder, dtype=torch.float32):
     """transformers' model, with eager attention because the default drops the soft cap."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     if model.config.model_type == "phimoe" and "long_factor" in model.config.rope_parameters:

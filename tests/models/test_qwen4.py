@@ -268,7 +268,7 @@ def test_the_indexers_keys_keep_their_type_beside_an_fp8_cache(folder):
         config=config, spec=read_spec(folder), device="cpu", dtype="bfloat16", max_model_len=64,
         token_budget=64, sampled_vocab=285,
     )  # fmt: skip
-    cache = KvCache(setup, SlotTable(1, 64, config.block_size, torch.device("cpu")))
+    cache = KvCache(setup, SlotTable(1, 64, config.block_size, torch.device("cpu")), rank=0)
     (_, pages), index = cache._places[1], cache._index_pages[1]
     assert (pages.dtype, index.dtype, index.shape[2:]) == (FP8, torch.bfloat16, (16, 10))
     index.fill_(3)

@@ -25,7 +25,7 @@ def test_every_layer_is_in_one_group_of_its_own_kind(windows, depth, groups):
     layout = layout_of(windows)
     assert (layout.depth, len(layout.groups)) == (depth, groups)
     assert len(layout.groups) <= max(MOST_GROUPS, len(set(windows)))
-    placed = sorted((layer, cache.window) for cache, layers in layout.groups for layer in layers)
+    placed = sorted((layer, cache.window) for cache, layers, _ in layout.groups for layer in layers)
     assert placed == list(enumerate(windows))
     assert (layout.groups[0].cache.window is None) == (None in windows)
 

@@ -8,12 +8,11 @@ routing, and programs without a tile return at once. Another rank's experts get 
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.layers import activate, activation
+from engine.kernels.gpu.layers import activate, activation, gated_activation
 from engine.kernels.gpu.operands import Operands
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 from engine.kernels.gpu.packed_tile import packed_tile
@@ -53,25 +52,6 @@ TILINGS = {
 DETERMINISTIC_PAIRS = 64
 
 
-def route(
-    scores: Tensor,
-    top_k: int,
-    kind: str,
-    jitter: float = 0.0,
-    bias: Tensor | None = None,
-    scale: float = 1.0,
-) -> tuple[Tensor, Tensor]:
-    tokens, count = scores.shape
-    weights = scores.new_empty(tokens, top_k, dtype=torch.float32)
-    ids = scores.new_empty(tokens, top_k, dtype=torch.int32)
-    _route[(tokens,)](
-        scores, scores.stride(0), weights, ids, jitter, bias, scale, kind,
-        count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(top_k),
-        num_warps=1, **overlapped(scores.device),
-    )  # fmt: skip
-    return weights, ids
-
-
 def experts(
     x: Activations,
     gate_up: Matrix,
@@ -79,6 +59,9 @@ def experts(
     weights: Tensor,
     ids: Tensor,
     kind: str,
+    limit: float | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     *,
     deterministic: bool = False,
 ) -> Tensor:
@@ -88,10 +71,12 @@ def experts(
     gated = gate_up.shape[1] > width
     routed = Routed(weights, ids, count, deterministic=deterministic)
     if rounding_for(gate_up) or rounding_for(down):
-        inner = activate(routed.multiply(x, gate_up), kind, gated, rounding_for(down))
+        inner = activate(
+            routed.multiply(x, gate_up, up_bias), kind, gated, rounding_for(down), limit
+        )
     else:
-        inner = routed.multiply(x, gate_up, activation=kind, gated=gated)
-    terms = routed.multiply(inner, down, weighted=True)
+        inner = routed.multiply(x, gate_up, up_bias, activation=kind, limit=limit, gated=gated)
+    terms = routed.multiply(inner, down, down_bias, weighted=True)
     total = terms.new_empty(tokens, hidden)
     _add_up[tokens, triton.cdiv(hidden, 1024)](
         terms, ids, total, count, hidden, top_k, 1024, **overlapped(ids.device)
@@ -121,8 +106,10 @@ class Routed:
         self,
         x: Activations,
         matrices: Matrix,
+        biases: Tensor | None,
         *,
         activation: str | None = None,
+        limit: float | None = None,
         gated: bool = False,
         weighted: bool = False,
     ) -> Tensor:
@@ -145,54 +132,13 @@ class Routed:
         blocks = triton.cdiv(outputs, tiling.columns)
         out = ids.new_empty(pairs, outputs // 2 if gated else outputs, dtype=x.dtype)
         _multiply[tiling.together, blocks, triton.cdiv(tiles, tiling.together)](
-            *operands, out, self._weights if weighted else None, ids, self._members, self._sizes,
-            tokens, int(self._grouped), activation, gated, count, triton.next_power_of_2(count),
+            *operands, biases, out, self._weights if weighted else None,
+            ids, self._members, self._sizes, tokens, int(self._grouped),
+            activation, limit, gated, count, triton.next_power_of_2(count),
             top_k, pairs_a_row, outputs, tiling.rows, tiling.columns, depth, stages,
             num_warps=tiling.warps, num_stages=stages, **overlapped(ids.device),
         )  # fmt: skip
         return out
-
-
-@triton.jit
-def _route(
-    scores, stride, weights, ids, jitter, bias, scale, KIND: tl.constexpr,
-    EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr, TOP_K_UP: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    await_inputs(OVERLAP)
-    token = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, EXPERTS_UP)
-    choice = tl.arange(0, TOP_K_UP)
-    left = tl.load(scores + token * stride + expert, expert < EXPERTS, 0.0).to(tl.float32)
-    if bias is not None:
-        sigmoids = tl.sigmoid(left)
-        left = sigmoids + tl.load(bias + expert, expert < EXPERTS, 0.0)
-    # -inf marks what can't be chosen, so no score may be -inf or NaN: padded rows hold anything.
-    left = tl.where(expert < EXPERTS, tl.where(left > -3e38, left, -3e38), -float("inf"))
-    highest = tl.max(left)
-    total = tl.sum(tl.exp(left - highest))
-    chosen = tl.zeros([TOP_K_UP], tl.int32)
-    shares = tl.zeros([TOP_K_UP], tl.float32)
-    for k in tl.static_range(TOP_K):
-        best, best_expert = tl.max(left, 0, return_indices=True)
-        if KIND == "sparsemixer":
-            far = (best - left) / tl.maximum(tl.abs(left), best) > 2 * jitter
-            share = 1 / tl.sum(tl.where(far, 0.0, tl.exp(left - best)))
-        elif bias is not None:
-            share = tl.sum(tl.where(expert == best_expert, sigmoids, 0.0))
-        else:
-            share = tl.exp(best - highest)
-        chosen = tl.where(choice == k, best_expert, chosen)
-        shares = tl.where(choice == k, share, shares)
-        left = tl.where(expert == best_expert, -float("inf"), left)
-    if KIND == "softmax":
-        shares /= total
-    elif KIND == "top_softmax":
-        shares /= tl.sum(shares)
-    elif KIND == "top_sigmoid":
-        shares /= tl.sum(shares) + 1e-20
-    tl.store(weights + token * TOP_K + choice, shares * scale, choice < TOP_K)
-    tl.store(ids + token * TOP_K + choice, chosen, choice < TOP_K)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -222,7 +168,8 @@ def _group(
 def _multiply(
     x, x_stride, x_scales, x_scale_stride, codes, scales, zeros, row_scales,
     ENCODING: tl.constexpr, INPUTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
-    out, weights, ids, members, sizes, tokens, grouped, ACTIVATION: tl.constexpr,
+    biases, out, weights, ids, members, sizes, tokens, grouped,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     GATED: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_UP: tl.constexpr, TOP_K: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
@@ -262,11 +209,13 @@ def _multiply(
             ENCODING, INPUTS, BLOCK_ROWS, GROUP, x_row, live, matrix_row, 0, INPUTS, DEPTH, STAGES,
         )  # fmt: skip
 
+    if biases is not None:
+        product += tl.load(biases + matrix_row).to(tl.float32)[None, :]
     if weights is not None:
         product *= tl.load(weights + pair, live, 0.0)[:, None]
     if GATED:
         gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS // 2, 2]))
-        _store(out, activation(gate, ACTIVATION) * up, pair, live, block, OUTPUTS // 2)
+        _store(out, gated_activation(gate, up, ACTIVATION, LIMIT), pair, live, block, OUTPUTS // 2)
     elif ACTIVATION is not None:
         _store(out, activation(product, ACTIVATION), pair, live, block, OUTPUTS)
     else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div
-from engine.kernels.attention import AttentionSetup, Layout
+from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import flashinfer_modules
 from engine.kernels.gpu.slots import pack_pages
 from engine.kernels.gpu.triton_attention import TritonAttention
@@ -161,9 +161,9 @@ class FlashInferAttention:
         self._listed_group = None
 
     def run(
-        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+        self, group: int, cache: Tensor, queries: Tensor, learned: Learned = NOTHING_LEARNED
     ) -> Tensor:
-        assert kv_scales is None  # It is never chosen for an FP8 cache.
+        assert all(each is None for each in learned)  # It is never chosen for those.
         if group != self._listed_group:  # A group's layers follow each other, so this is seldom.
             self._listed_group = group
             self._prefill.list_pages(group)

@@ -7,7 +7,7 @@ choice doesn't depend on its batch.
 import triton
 import triton.language as tl
 
-from engine.kernels.gpu.layers import rotate
+from engine.kernels.gpu.heads import rotate
 from engine.kernels.gpu.overlap import await_inputs
 
 ITEM = tl.constexpr(2)  # first token, tokens
@@ -47,7 +47,7 @@ def store_keys(
     rope_row = tl.load(rope_rows_ptr + token).to(tl.int64)
     queries = rotate(
         projected_ptr + head * DIM, dim, inside, rope_ptr, rope_row, norm_ptr, eps,
-        DIM, ROTARY, PLUS_ONE=True,
+        DIM, ROTARY, ROTARY // 2, PLUS_ONE=True,
     )  # fmt: skip
     tl.debug_barrier()  # Other threads may still be reading what this one overwrites.
     tl.store(projected_ptr + head * DIM + dim, queries, inside)
@@ -80,7 +80,10 @@ def finish_bundles(
     tl.store(mean_ptr + dim, total / BUNDLE, dim < DIM)
     tl.debug_barrier()
     rope_row = tl.load(rope_rows_ptr + token).to(tl.int64) - (BUNDLE - 1)
-    key = rotate(mean_ptr, dim, dim < DIM, rope_ptr, rope_row, norm_ptr, eps, DIM, ROTARY, True)
+    key = rotate(
+        mean_ptr, dim, dim < DIM, rope_ptr, rope_row, norm_ptr, eps,
+        DIM, ROTARY, ROTARY // 2, PLUS_ONE=True,
+    )  # fmt: skip
     tl.store(cells, key, dim < DIM)
 
 

@@ -23,16 +23,30 @@ def _tanh(x):
     return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit
+def _halves(first_ptr, second_ptr, place, dim, read, WIDTH: tl.constexpr):
+    """Vectors of which each plane of the cache holds a half."""
+    half: tl.constexpr = WIDTH // 2
+    cells = tl.where(dim < half, first_ptr + dim, second_ptr + (dim - half))
+    return tl.load(cells + place, read[:, None] & (dim < WIDTH), 0.0)
+
+
+@triton.jit(do_not_specialize=["window", "first_head"])
 def attend(
-    queries_ptr, query_stride, keys_ptr, values_ptr, kv_scales_ptr, out_ptr,
+    queries_ptr, query_stride, keys_ptr, values_ptr, kv_scales_ptr, sinks_ptr, out_ptr,
     pages_ptr, pages_stride,
     items_ptr, members_ptr, positions_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,
-    scale, window, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    scale, window, first_head, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, ROTATED: tl.constexpr, ROTATED_BLOCK: tl.constexpr,
+    SPARSE_SIZE: tl.constexpr, SPARSE_LATEST: tl.constexpr, SPARSE_STRIDE: tl.constexpr,
+    SPARSE_STEP: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one item and one KV head; its rows are tokens times the GROUP query heads."""
+    """A program takes one item and one KV head; its rows are tokens times the GROUP query heads.
+
+    With latent attention a key is the value and ROTATED more, and all KV_HEADS read the same one.
+    The SPARSE arguments are a `BlockPattern`, or None.
+    """
     items_ptr += tl.program_id(0) // KV_HEADS * ITEM
     kv_head = tl.program_id(0) % KV_HEADS
     # The plan was on the device before the step's first kernel, so it needs no wait.
@@ -46,36 +60,64 @@ def attend(
     token = tl.load(items_ptr) + row // GROUP
     if members_ptr is not None:
         token = tl.load(members_ptr + token, live, 0)
-    position = tl.load(positions_ptr + token, live, 0)[:, None]
+    position = tl.load(positions_ptr + token, live, 0)
+    earliest = tl.min(tl.where(live, position, 2**30))
+    position = position[:, None]
     await_inputs(OVERLAP)
     if count == 0:
         return
     head = kv_head * GROUP + row % GROUP
     inside = live[:, None] & (dim < DIM)
-    at = token.to(tl.int64) * query_stride + head * DIM
-    queries = tl.load(queries_ptr + at[:, None] + dim, inside, 0.0)
+    queries_ptr += (token.to(tl.int64) * query_stride + head * (DIM + ROTATED))[:, None]
+    queries = tl.load(queries_ptr + dim, inside, 0.0)
     if keys_ptr.dtype.element_ty.is_fp8():
         queries = queries.to(tl.float16)  # The hardware widens 8-bit floats to this type only.
+    if ROTATED:
+        turn = tl.arange(0, ROTATED_BLOCK)[None, :]
+        rotated_queries = tl.load(queries_ptr + DIM + turn, live[:, None] & (turn < ROTATED), 0.0)
+        rotated_queries = rotated_queries.to(queries.dtype)
     if kv_scales_ptr is not None:
         scale *= tl.load(kv_scales_ptr + kv_head)
 
     best = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    if sinks_ptr is not None:  # Only a token's first piece counts it.
+        best = tl.where(piece <= 0, tl.load(sinks_ptr + head) * LOG2_E, best)
+        total = tl.where(piece <= 0, 1.0, total)
     for start in range(low, high, KEYS):
         seen = start + tl.arange(0, KEYS)
         page = tl.load(pages_ptr + seen // PAGE, seen < high, 0).to(tl.int64)
-        place = (page * PAGE_STRIDE + (seen % PAGE * KV_HEADS + kv_head) * DIM)[:, None] + dim
-        present = (seen < high)[:, None] & (dim < DIM)
-        keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
-        values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        read = seen < high
+        if SPARSE_SIZE is not None:  # A block that none of these heads sees costs no bandwidth.
+            block = seen // SPARSE_SIZE
+            phase = block + (first_head + kv_head * GROUP) * SPARSE_STEP + 1
+            to_stride = SPARSE_STRIDE - 1 - (phase - 1) % SPARSE_STRIDE
+            is_latest = earliest // SPARSE_SIZE - block < SPARSE_LATEST
+            read &= is_latest | (to_stride <= (GROUP - 1) * SPARSE_STEP)
+        if ROTATED:
+            place = (page * PAGE_STRIDE + seen % PAGE * ((DIM + ROTATED) // 2))[:, None]
+            values = _halves(keys_ptr, values_ptr, place, dim, read, DIM).to(queries.dtype)
+            rotated = _halves(keys_ptr, values_ptr, place + DIM // 2, turn, read, ROTATED)
+            scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
+            rotated = tl.trans(rotated.to(queries.dtype))
+            scores = tl.dot(rotated_queries, rotated, scores, input_precision="ieee")
+        else:
+            place = (page * PAGE_STRIDE + (seen % PAGE * KV_HEADS + kv_head) * DIM)[:, None] + dim
+            present = read[:, None] & (dim < DIM)
+            keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
+            values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if CAP is not None:
             scores = _tanh(scores * (scale / CAP)) * (CAP * LOG2_E)
         else:
             scores *= scale * LOG2_E
         back = position - seen[None, :]
         visible = (back >= 0) & (back < window) & (seen < high)[None, :]
+        if SPARSE_SIZE is not None:
+            phases = phase[None, :] + (row % GROUP * SPARSE_STEP)[:, None]
+            is_recent = position // SPARSE_SIZE - block[None, :] < SPARSE_LATEST
+            visible &= is_recent | (phases % SPARSE_STRIDE == 0)
         scores = tl.where(visible, scores, -float("inf"))
         # Keys that a row can't see change none of its bits, which determinism relies on.
         new_best = tl.maximum(best, tl.max(scores, 1))
@@ -87,6 +129,7 @@ def attend(
             weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
         )
 
+    total = tl.maximum(total, 1.0)  # It is less only where a head sees nothing of a piece.
     sums *= (1.0 / total)[:, None]
     if kv_scales_ptr is not None:
         sums *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)

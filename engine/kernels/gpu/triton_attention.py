@@ -4,7 +4,7 @@ Long decodes are cut into pieces that are merged afterwards (flash decoding), an
 one more piece (cascade attention).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine.arithmetic import ceil_div, enumerate_parts, round_up
 from engine.errors import StartupError
-from engine.kernels.attention import LEAST_SHARERS, AttentionSetup, Layout
+from engine.kernels.attention import LEAST_SHARERS, NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import paged
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
@@ -57,6 +57,7 @@ class TritonAttention:
         device = table.rows.device
         card = INTERPRETER if device.type == "cpu" else describe_card(device)
         processors = card.processors
+        setup = with_head_groups(setup, card)
         self.shares_prefixes = not deterministic and setup.window is None
         self.decode_tile, self.prefill_tile = choose_tiles(setup, card, deterministic=deterministic)
         self._setup = setup
@@ -70,7 +71,7 @@ class TritonAttention:
         own_pieces = setup.max_decodes + self._extra_items
         shared_pieces = setup.max_decodes + self._shared_items * self._tile_tokens
         shape = own_pieces + shared_pieces, setup.heads
-        self._pieces = torch.empty(*shape, setup.head_dim, dtype=torch.float32, device=device)
+        self._pieces = torch.empty(*shape, setup.value_dim, dtype=torch.float32, device=device)
         self._piece_weights = self._pieces.new_empty(shape)
         self._launches: list[Launch] = []
         self._first_pieces: Tensor | None = None  # [decodes + 1] Where each token's pieces begin.
@@ -92,23 +93,28 @@ class TritonAttention:
         group: int,
         cache: Tensor,
         queries: Tensor,
-        kv_scales: Tensor | None = None,
+        learned: Learned = NOTHING_LEARNED,
         out: Tensor | None = None,
     ) -> Tensor:
         setup = self._setup
         table = self._table
-        block = max(triton.next_power_of_2(setup.head_dim), LEAST_DOT)
-        out = queries.new_empty(queries.shape) if out is None else out
+        dim = setup.value_dim
+        rotated = setup.head_dim - dim
+        size, latest, stride, step = setup.pattern or [None] * 4
+        block = _block(dim)
+        out = queries.new_empty(*queries.shape[:2], dim) if out is None else out
         options = overlapped(queries.device)
         for launch in self._launches:
             tile = launch.tile
             whole_only = tile is self.prefill_tile and launch.members is None
             paged.attend[(len(launch.items) // ITEM * setup.kv_heads,)](
-                queries, queries.stride(0), cache[0], cache[1], kv_scales, out,
+                queries, queries.stride(0), cache[0], cache[1], *learned, out,
                 table.pages[group], table.width, launch.items, launch.members, self._positions,
                 None if whole_only else self._first_pieces, self._pieces, self._piece_weights,
-                setup.scale, self._window, CAP=setup.cap, KV_HEADS=setup.kv_heads,
-                GROUP=self._heads_a_kv_head, DIM=setup.head_dim, BLOCK=block,
+                setup.scale, self._window, setup.first_head, CAP=setup.cap, KV_HEADS=setup.kv_heads,
+                GROUP=self._heads_a_kv_head, DIM=dim, BLOCK=block,
+                ROTATED=rotated, ROTATED_BLOCK=_block(rotated),
+                SPARSE_SIZE=size, SPARSE_LATEST=latest, SPARSE_STRIDE=stride, SPARSE_STEP=step,
                 PAGE=table.page_size, PAGE_STRIDE=cache.stride(1), ROWS=tile.rows, KEYS=tile.keys,
                 num_warps=tile.warps, num_stages=tile.stages, **options,
             )  # fmt: skip
@@ -117,7 +123,7 @@ class TritonAttention:
             are_few = tokens < FEW_TOKENS
             paged.merge[(tokens, ceil_div(setup.heads, paged.MERGED_HEADS.value))](
                 out, self._first_pieces, self._pieces, self._piece_weights,
-                HEADS=setup.heads, DIM=setup.head_dim, BLOCK=block, AT_ONCE=8 if are_few else 2,
+                HEADS=setup.heads, DIM=dim, BLOCK=block, AT_ONCE=8 if are_few else 2,
                 num_warps=4 if are_few else 1, **options,
             )  # fmt: skip
         return out
@@ -199,33 +205,49 @@ class TritonAttention:
         return np.maximum(positions + 1 - self._window, 0) // tile.keys * tile.keys
 
 
+def with_head_groups(setup: AttentionSetup, card: Card) -> AttentionSetup:
+    """No tile holds all heads of a large latent model, so groups of them pose as KV heads."""
+    if not setup.latent:
+        return setup
+    most = 64 if card.is_hopper and setup.dtype.itemsize == 2 else LEAST_DOT
+    group = max(size for size in range(1, most + 1) if setup.heads % size == 0)
+    return replace(setup, kv_heads=setup.heads // group)
+
+
 def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
     """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
     least_rows = triton.next_power_of_2(setup.heads // setup.kv_heads)
-    key_bytes = triton.next_power_of_2(setup.head_dim) * setup.dtype.itemsize
+    key_bytes = triton.next_power_of_2(setup.value_dim) * setup.dtype.itemsize
     decode_rows = max(least_rows, LEAST_DOT)
     if card.is_hopper and key_bytes <= 512:
         keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
         decode = Tile(decode_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
         prefill = Tile(max(least_rows, 128), keys=64, warps=4 if key_bytes <= 256 else 8, stages=3)
+    elif card.is_hopper and key_bytes == 1024 and setup.dtype.itemsize == 2 and least_rows <= 64:
+        prefill = Tile(rows=64, keys=32, warps=8, stages=2)
+        decode = prefill if least_rows == 64 else Tile(decode_rows, keys=32, warps=4, stages=2)
     else:
         decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
         prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
         decode = _shrunk(decode, setup, card, least_rows=decode_rows)
         prefill = _shrunk(prefill, setup, card, least_rows=decode_rows)
     if deterministic:  # Only the same tile gives the same bits.
-        decode = prefill = prefill._replace(rows=max(least_rows, min(prefill.rows, 64)), warps=4)
+        rows = max(least_rows, min(prefill.rows, 64))
+        decode = prefill = prefill._replace(
+            rows=rows, warps=4 if key_bytes <= 512 else prefill.warps
+        )
     return decode, prefill
 
 
 def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -> Tile:
     """Halves its rows, and then its keys, until it fits the card's shared memory."""
-    block = triton.next_power_of_2(setup.head_dim)
+    block = triton.next_power_of_2(setup.value_dim)
+    rotated = setup.head_dim - setup.value_dim
     # Triton leaves the tensor cores of older cards unused, and multiplies in float32.
     dtype = setup.dtype if card.capability >= (8, 0) else torch.float32
     while True:
         # The queries, one step's keys and values, and its weights.
-        cells = (tile.rows + 2 * tile.keys) * block + tile.rows * tile.keys
+        cells = (tile.rows + 2 * tile.keys) * (block + rotated) + tile.rows * tile.keys
         if cells * dtype.itemsize + SCRATCH_BYTES <= card.shared_bytes:
             return tile
         if tile.rows > least_rows:
@@ -238,6 +260,10 @@ def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -
                 f"to a KV head, needs more than this card's {card.shared_bytes:,} bytes of shared "
                 "memory; use attention_backend 'torch', or a larger card"
             )
+
+
+def _block(dim: int) -> int:
+    return max(triton.next_power_of_2(dim), LEAST_DOT)
 
 
 def _items(*columns: np.ndarray | int) -> np.ndarray:

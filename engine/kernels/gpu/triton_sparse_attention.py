@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, enumerate_parts, next_power_of_2, round_up
-from engine.kernels.attention import AttentionSetup, Layout
+from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import indexer, paged, paged_sparse
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
@@ -124,7 +124,7 @@ class TritonSparseAttention:
         group: int,
         cache: Tensor,
         queries: Tensor,
-        kv_scales: Tensor | None = None,
+        learned: Learned = NOTHING_LEARNED,
         chosen: Tensor | None = None,
     ) -> Tensor:
         assert chosen is not None
@@ -139,9 +139,9 @@ class TritonSparseAttention:
             piece_weights = self._scores.new_empty(tokens * self._pieces, setup.heads)
             pieces = self._scores.new_empty(*piece_weights.shape, setup.head_dim)
 
-        out = self._dense.run(group, cache, queries, kv_scales)
+        out = self._dense.run(group, cache, queries, learned)
         paged_sparse.attend_chosen[tokens * setup.kv_heads, self._pieces](
-            queries, queries.stride(0), cache[0], cache[1], kv_scales, out,
+            queries, queries.stride(0), cache[0], cache[1], learned.kv_scales, out,
             table.pages[group], table.width, self._slots, self._positions, chosen,
             self._first_pieces, pieces, piece_weights, self._piece_keys, setup.scale,
             BUNDLE=self._indexer.bundle, KEPT=self._indexer.kept, KV_HEADS=setup.kv_heads,

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div
-from engine.kernels.attention import AttentionSetup, Layout
+from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
+from engine.protocol.spec import BlockPattern
 
 QUERIES_AT_ONCE = 256  # Bounds the matrix of scores.
 
@@ -38,15 +39,15 @@ class TorchAttention:
         pass
 
     def run(
-        self, group: int, cache: Tensor, queries: Tensor, kv_scales: Tensor | None = None
+        self, group: int, cache: Tensor, queries: Tensor, learned: Learned = NOTHING_LEARNED
     ) -> Tensor:
-        out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+        out = queries.new_zeros(*queries.shape[:2], self._setup.value_dim)
         for tokens, slot, length in self._runs:
             first_query = length - (tokens.stop - tokens.start)
             first_key = max(first_query + 1 - (self._setup.window or length), 0)
             seen = self._read(group, cache, slot, first_key, length)
-            keys, values = seen if kv_scales is None else seen * kv_scales[:, None, :, None]
-            out[tokens] = self._attend(queries[tokens].float(), keys, values)
+            keys, values = self._keys_and_values(seen, learned)
+            out[tokens] = self._attend(queries[tokens].float(), keys, values, learned)
         return out
 
     def _read(self, group: int, cache: Tensor, slot: int, start: int, end: int) -> Tensor:
@@ -56,8 +57,22 @@ class TorchAttention:
         held = cache.index_select(1, pages).flatten(1, 2)
         return held[:, start % size :][:, : end - start].float()
 
+    def _keys_and_values(self, planes: Tensor, learned: Learned) -> tuple[Tensor, Tensor]:
+        if learned.kv_scales is not None:
+            planes = planes * learned.kv_scales[:, None, :, None]
+        if not (latent := self._setup.latent):
+            return planes[0], planes[1]
+        latents, rotated = planes.tensor_split([latent // 2], dim=-1)
+        keys = torch.cat([*latents, *rotated], dim=-1)
+        return keys, keys[..., :latent]
+
     def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, unread: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        learned: Learned,
+        unread: Tensor | None = None,
     ) -> Tensor:
         """The queries are those of the last positions; keys are [length, kv_heads, head_dim]."""
         setup = self._setup
@@ -71,4 +86,19 @@ class TorchAttention:
             scores.masked_fill_((back < 0) | (back >= (setup.window or len(keys))), -torch.inf)
         if unread is not None:  # [queries, length]
             scores.masked_fill_(unread, -torch.inf)
-        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
+        if setup.pattern:
+            scores.masked_fill_(self._outside(setup.pattern, scores), -torch.inf)
+        weights = scores.softmax(-1)
+        if learned.sinks is not None:  # This is the share of a softmax that a sink leaves.
+            sinks = learned.sinks.view(setup.kv_heads, -1, 1, 1)
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+
+    def _outside(self, pattern: BlockPattern, scores: Tensor) -> Tensor:
+        """Which of the scores it leaves out. Their keys begin at position 0."""
+        kv_heads, _, queries, length = scores.shape
+        blocks = torch.arange(length, device=scores.device) // pattern.size
+        heads = self._setup.first_head + torch.arange(self._setup.heads, device=scores.device)
+        is_old = blocks[-queries:, None] - blocks >= pattern.latest
+        phases = heads.view(kv_heads, -1, 1, 1) * pattern.head_step + 1
+        return is_old & ((blocks + phases) % pattern.stride != 0)

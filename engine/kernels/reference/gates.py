@@ -2,20 +2,20 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engine.kernels.packed import Activations, GroupNorm, Rounding
+from engine.kernels.reference.layers import activation
 from engine.kernels.reference.packed import round_to_fp8
 
 
 def gate(
     x: Tensor,  # [tokens, width]
     gates: Tensor,  # [tokens, width]
-    kind: str,  # "silu" or "sigmoid"
+    kind: str,  # Of `activate`, or "sigmoid"
     norm: GroupNorm | None = None,
     rounding: Rounding | None = None,
 ) -> Activations:
-    factors = getattr(functional, kind)(gates.float())
+    factors = activation(gates.float(), kind)
     if norm is None:
         values = x.float() * factors
     elif norm.after_gate:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import AttentionSetup
+from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Learned
 from engine.kernels.packed import wide
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.reference.layers import norm, rotate
@@ -37,21 +37,20 @@ class TorchSparseAttention(TorchAttention):
         group: int,
         cache: Tensor,
         queries: Tensor,
-        kv_scales: Tensor | None = None,
+        learned: Learned = NOTHING_LEARNED,
         chosen: Tensor | None = None,
     ) -> Tensor:
         assert chosen is not None
         size = self._indexer.bundle
         out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for tokens, slot, length in self._runs:
-            seen = self._read(group, cache, slot, 0, length)
-            keys, values = seen if kv_scales is None else seen * kv_scales[:, None, :, None]
+            keys, values = self._keys_and_values(self._read(group, cache, slot, 0, length), learned)
             unread = chosen.new_ones(
                 tokens.stop - tokens.start, length // size + 1, dtype=torch.bool
             )
             unread.scatter_(1, chosen[tokens].long(), value=False)
             unread = unread.repeat_interleave(size, dim=1)[:, :length]
-            out[tokens] = self._attend(queries[tokens].float(), keys, values, unread)
+            out[tokens] = self._attend(queries[tokens].float(), keys, values, learned, unread)
         return out
 
     def _keys(self, group: int, index: Tensor, slot: int, start: int, end: int) -> Tensor:

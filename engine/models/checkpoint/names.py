@@ -14,7 +14,9 @@ from engine.protocol.spec import MixtureSpec, ModelSpec, unwrapped
 NOT_WEIGHTS = re.compile(
     r"""
     rotary_emb\.inv_freq$ | \.attn\.(masked_)?bias$  # Buffers that old checkpoints saved.
-    | ^(model\.)?(vision_tower|multi_modal_projector|visual)\.  # Only images reach these.
+    # Only images and sound reach these.
+    | ^(model\.)?(vision_(tower|adapter|projection)|(multi_modal|mm)_projector|visual)\.
+    | ^(model\.)?(audio_tower|embed_(vision|audio))\.
     | ^(model\.)?mtp\.  # Layers that guess further tokens.
     | \.weight_shape$  # The config says the same.
     # Fixed scales for activations. Each token gets its own instead, or is not rounded at all.
@@ -23,13 +25,15 @@ NOT_WEIGHTS = re.compile(
     re.VERBOSE,
 )
 KV_SCALE = re.compile(r"(.+?)\.(?:[kv]_proj\.)?(k|v|kv)_scale|(.+)\.(k|v)_proj\.output_scale")
-STACKED = re.compile(r"(.+)\.\w+\.experts\.(gate_up|up|down)_proj(|_scale_inv|_blocks|_scales)")
-# A stack's suffix, and that of each expert's own tensor. The last two are gpt-oss's MXFP4.
+STACKED = re.compile(r"(.+\.\d+)\.(?:\w+\.)?experts\.(gate_up|up|down)_proj(\w*)")
+ROUTER = re.compile(r"\.mlp\.(gate|router)\.|\.(mlp|block_sparse_moe)\.(?=e_score_correction_bias)")
+# A stack's suffix, and that of each expert's own tensor. The last three are gpt-oss's.
 UNSTACKED = {
     "": "weight",
     "_scale_inv": "weight_scale_inv",
     "_blocks": "weight_packed",
     "_scales": "weight_scale",
+    "_bias": "bias",
 }
 
 Named = Iterator[tuple[str, Tensor]]
@@ -37,13 +41,12 @@ Named = Iterator[tuple[str, Tensor]]
 
 def published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights among `given`, under the names that they mostly have on the Hub."""
-    mixtures = (layer.mlp for layer in spec.layers if isinstance(layer.mlp, MixtureSpec))
-    mixture = next(mixtures, None)
+    mixture = next((layer.mixture for layer in spec.layers if layer.mixture), None)
     tensors = {}
     for given_name, whole in given.items():
         if not isinstance(given_name, str) or not isinstance(whole, Tensor):
             raise StartupError(f"weight {given_name!r} must be a named torch.Tensor")
-        if NOT_WEIGHTS.search(given_name):
+        if NOT_WEIGHTS.search(given_name) or unwrapped(given_name).startswith(spec.names.unread):
             continue
         if type(whole) not in (Tensor, torch.nn.Parameter) or whole.is_meta or whole.is_sparse:
             raise StartupError(f"weight {given_name} must be a whole, dense tensor with its data")
@@ -66,25 +69,31 @@ def _respell(mixture: MixtureSpec | None, name: str, tensor: Tensor) -> Named:
         yield from ((f"{attention}.{kind}_scale", tensor) for kind in kinds)
     elif mixture is None:
         yield name, tensor
-    elif (found := STACKED.fullmatch(name)) and tensor.ndim >= 3:
+    elif (found := STACKED.fullmatch(name)) and _is_stack(found[3], tensor):
         yield from _unstack(mixture, found, tensor)
     else:
-        yield re.sub(r"\.mlp\.(gate|router)\.", f".{mixture.name}.gate.", name), tensor
+        yield ROUTER.sub(f".{mixture.prefix}gate.", name), tensor
+
+
+def _is_stack(suffix: str, tensor: Tensor) -> bool:
+    return suffix in UNSTACKED and tensor.ndim >= (2 if suffix == "_bias" else 3)
 
 
 def _unstack(mixture: MixtureSpec, found: re.Match[str], stack: Tensor) -> Named:
     """transformers puts all of gate before up, and gpt-oss lets their rows take turns."""
     layer, kind, suffix = found.groups()
     gate, up, down = ("gate_proj", *mixture.expert_names)[-3:]
+    if mixture.inputs_first and not suffix:
+        stack = stack.mT
     if kind != "gate_up":
         parts = {down if kind == "down" else up: stack}
-    elif suffix in ("_blocks", "_scales"):
+    elif mixture.inputs_first or suffix in ("_blocks", "_scales"):
         parts = {gate: stack[:, 0::2], up: stack[:, 1::2]}
     else:
         parts = dict(zip((gate, up), stack.tensor_split(2, dim=1), strict=True))
     for role, part in parts.items():
-        for expert, matrix in enumerate(part.flatten(2)):
-            yield f"{layer}.{mixture.name}.experts.{expert}.{role}.{UNSTACKED[suffix]}", matrix
+        for expert, matrix in enumerate(part.flatten(2) if part.ndim > 3 else part):
+            yield f"{layer}.{mixture.prefix}experts.{expert}.{role}.{UNSTACKED[suffix]}", matrix
 
 
 def _cut_table(table: str, file_rows: int, tensors: dict[str, Tensor]) -> None:

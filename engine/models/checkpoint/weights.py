@@ -124,6 +124,7 @@ def _check_room(shard: Shard, model: str) -> None:
 def _check_same_model(ours: ModelSpec, theirs: ModelSpec) -> None:
     theirs = replace(theirs, quantization=ours.quantization, checkpoint_dtype=ours.checkpoint_dtype)
     theirs = replace(theirs, has_head=ours.has_head)  # Its tensors tell.
+    ours = ours.placing_experts(whole=False)
     if changed := dict.fromkeys(_differences("model", ours, theirs)):
         raise StartupError(f"the new config.json differs in {', '.join(changed)}; restart instead")
 
@@ -157,11 +158,11 @@ def _draw(shard: Shard) -> None:
         for chunk in _cut(whole, DUMMY_CHUNKS_AT_ONCE * CHUNK_ELEMENTS):
             _fill(Wide(values), chunk)
     for name, (stored, copies) in shard.destinations.items():
-        is_kv_scale = name in shard.kv_scale_names
+        is_one = name in shard.kv_scale_names or name.endswith("scalar")
         # Biases of that size would outweigh the tokens, and send them all to the same experts.
-        if is_kv_scale or name.endswith("bias"):
+        if is_one or name.endswith("bias"):
             for copy in copies:
-                _fill(Wide(torch.full(stored.shape, float(is_kv_scale))), copy)
+                _fill(Wide(torch.full(stored.shape, float(is_one))), copy)
 
 
 @torch.inference_mode()

@@ -10,16 +10,23 @@ from typing import Any
 from engine.errors import StartupError
 from engine.models.families.common import Family, without_tower
 from engine.models.families.config_json import ConfigJson
+from engine.models.families.deepseeks import deepseek_v2, deepseek_v3, glm4_moe, glm4_moe_lite
+from engine.models.families.gemma4 import gemma4, gemma4_text
 from engine.models.families.gemmas import gemma2, gemma3, gemma3_text
+from engine.models.families.gpt_oss import gpt_oss
 from engine.models.families.gpts import gpt2
 from engine.models.families.hybrid_qwens import (
     qwen3_5_moe_text,
     qwen3_5_text,
     qwen3_next,
 )
-from engine.models.families.llamas import llama, mistral, mixtral
+from engine.models.families.llamas import llama, ministral3, mistral, mistral3, mixtral, smollm3
+from engine.models.families.minimax import minimax_m2
 from engine.models.families.missing import missing_mechanism
+from engine.models.families.muse import muse_glimmer_text
 from engine.models.families.nemotrons import nemotron_h
+from engine.models.families.olmo import olmo3
+from engine.models.families.phi3_small import phi3small
 from engine.models.families.phis import phi, phi3, phimoe
 from engine.models.families.quantization_config import read_quantization
 from engine.models.families.qwen4 import qwen4_exp_text, qwen4_moe_text, qwen4_text
@@ -29,7 +36,11 @@ from engine.protocol.spec import ModelSpec
 FAMILIES: dict[str, Family] = {
     "llama": llama,
     "mistral": mistral,
+    "mistral3": mistral3,
+    "ministral3": ministral3,
     "mixtral": mixtral,
+    "smollm3": smollm3,
+    "olmo3": olmo3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
@@ -48,8 +59,21 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma2,
     "gemma3": gemma3,
     "gemma3_text": gemma3_text,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4_text,
+    "gpt_oss": gpt_oss,
+    "deepseek_v2": deepseek_v2,
+    "deepseek_v3": deepseek_v3,
+    "kimi_k2": deepseek_v3,
+    "kimi_k25": without_tower(deepseek_v3),
+    "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
+    "minimax_m2": minimax_m2,
+    "muse_glimmer": without_tower(muse_glimmer_text),
+    "muse_glimmer_text": muse_glimmer_text,
     "phi": phi,
     "phi3": phi3,
+    "phi3small": phi3small,
     "phimoe": phimoe,
     "gpt2": gpt2,
 }

@@ -105,15 +105,62 @@ def with_window(spec: ModelSpec, config: ConfigJson, where: list[bool] | None = 
     return spec if window >= spec.max_positions else with_mixers(spec, where, window=window)
 
 
+def with_four_norms(spec: ModelSpec) -> ModelSpec:
+    """One after each branch too, under Gemma's names."""
+    return with_layers(
+        spec,
+        after_mixer_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+    )
+
+
+def rope_by_layer_type(
+    config: ConfigJson, *, full_theta: float, sliding_theta: float
+) -> tuple[ConfigJson, ConfigJson]:
+    """The config with the full layers' RoPE, and with the sliding layers'."""
+    by_type = config.get("rope_parameters") or {}
+    if by_type.keys() - SLIDES.keys():
+        raise StartupError(
+            f"config.json: this model's rope_parameters must hold {', '.join(SLIDES)}"
+        )
+    full = ConfigJson(
+        config,
+        rope_theta=config.get("rope_theta", full_theta),
+        rope_parameters=(by_type.get("full_attention") or {}) | (config.get("rope_scaling") or {}),
+        rope_scaling=None,
+    )
+    local = ConfigJson(
+        full, rope_theta=sliding_theta, rope_parameters=by_type.get("sliding_attention")
+    )
+    if "longrope" in (each.rope_parameters()["rope_type"] for each in (full, local)):
+        raise StartupError("config.json: rope_type 'longrope' is not supported for this model")
+    return full, local
+
+
+def with_own_rope(spec: ModelSpec, config: ConfigJson, where: list[bool]) -> ModelSpec:
+    rope = read_rope(config.rope_parameters(), spec.attentions[0].head_dim, spec.max_positions)
+    return with_mixers(spec, where, rope=rope)
+
+
 def with_experts(
     spec: ModelSpec, mixture: MixtureSpec, where: list[bool] | None = None
 ) -> ModelSpec:
-    return with_layers(spec, where, mlp=check_top_k(mixture))
+    return with_layers(spec, where, mlp=check_routing(mixture))
 
 
-def check_top_k(mixture: MixtureSpec) -> MixtureSpec:
+def check_routing(mixture: MixtureSpec) -> MixtureSpec:
     if mixture.top_k > mixture.experts:
         raise StartupError(f"config.json: num_experts_per_tok can be {mixture.experts} at most")
+    size, rest = divmod(mixture.experts, mixture.groups)
+    if mixture.kept_groups < mixture.groups and (
+        rest or size < 2 or mixture.top_k > size * mixture.kept_groups
+    ):
+        raise StartupError(
+            f"config.json: n_group {mixture.groups} must cut the {mixture.experts} experts into "
+            f"equal groups of two or more, and topk_group {mixture.kept_groups} of those must "
+            f"hold the {mixture.top_k} that a token has"
+        )
     return mixture
 
 
@@ -139,16 +186,19 @@ def sliding_layers(config: ConfigJson, by_default: Callable[[int], bool]) -> lis
 
 
 def layer_kinds(
-    config: ConfigJson, kinds: dict[str, bool], by_default: Callable[[int], bool]
+    config: ConfigJson,
+    kinds: dict[str, bool],
+    by_default: Callable[[int], bool],
+    key: str = "layer_types",
 ) -> list[bool]:
-    """By `layer_types`, or without them by the family's own rule."""
+    """By the list under `key`, or without one by the family's own rule."""
     layers = config.size("num_hidden_layers")
-    types = config.get("layer_types")
+    types = config.get(key)
     if types is None:
         return [by_default(layer) for layer in range(layers)]
     if len(types) != layers:
-        raise StartupError(f"config.json: layer_types lists {len(types)} layers, not {layers}")
-    return [ConfigJson(layer_types=kind).choice("layer_types", kinds) for kind in types]
+        raise StartupError(f"config.json: {key} lists {len(types)} layers, not {layers}")
+    return [ConfigJson({key: kind}).choice(key, kinds) for kind in types]
 
 
 def _changed(half: Any, changes: dict[str, Any]) -> Any:

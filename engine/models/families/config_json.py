@@ -49,6 +49,9 @@ class ConfigJson(dict[str, Any]):
             raise StartupError(f"config.json: {key} must be a positive number; got {value!r}")
         return float(value)
 
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
     def names(self, key: str) -> list[str]:
         """A list of strings; a null or missing one is empty."""
         value = self.get(key) or []
@@ -70,6 +73,14 @@ class ConfigJson(dict[str, Any]):
         for key in keys:
             if self.get(key):
                 raise StartupError(f"config.json: {key}={self[key]!r} is not supported")
+
+    def require(self, **values: Any) -> None:
+        """Stop at a key that is given, and with another value than the one that we implement."""
+        for key, value in values.items():
+            if self.get(key, value) != value:
+                raise StartupError(
+                    f"config.json: {key}={self[key]!r:.100} is not supported; Quire has {value!r}"
+                )
 
     def rope_parameters(self) -> "ConfigJson":
         """The new spelling, gathered from either."""

@@ -4,7 +4,12 @@ import math
 from collections.abc import Callable
 
 from engine.errors import StartupError
-from engine.models.families.common import ACTIVATIONS, check_recurrences, check_top_k, read_kv_heads
+from engine.models.families.common import (
+    ACTIVATIONS,
+    check_recurrences,
+    check_routing,
+    read_kv_heads,
+)
 from engine.models.families.config_json import ConfigJson
 from engine.protocol.spec import (
     AttentionSpec,
@@ -96,8 +101,6 @@ def _dense(config: ConfigJson) -> LayerSpec:
 
 
 def _mixture(config: ConfigJson) -> LayerSpec:
-    if config.size("topk_group", 1) < config.size("n_group", 1):
-        raise StartupError("config.json: routing by groups (topk_group < n_group) is not supported")
     latent_size = config.size("moe_latent_size") if config.get("moe_latent_size") else None
     if latent_size:
         config.refuse("mlp_bias")
@@ -108,13 +111,16 @@ def _mixture(config: ConfigJson) -> LayerSpec:
         inner_size=config.size("moe_intermediate_size", 7688),
         activation=config.choice("mlp_hidden_act", ACTIVATIONS),
         routing="top_sigmoid" if config.get("norm_topk_prob", True) else "sigmoid",
+        groups=config.size("n_group", 1),
+        kept_groups=config.size("topk_group", 1),
         scale=config.number("routed_scaling_factor", 1.0),
+        float32_scores=True,
         shared=_mlp(config, "mixer.shared_experts", shared_size),
         latent_size=latent_size,
         name="mixer",
         expert_names=("up_proj", "down_proj"),
     )
-    return LayerSpec(mixer=None, mlp=check_top_k(mixture), mlp_norm="norm")
+    return LayerSpec(mixer=None, mlp=check_routing(mixture), mlp_norm="norm")
 
 
 def _mlp(config: ConfigJson, name: str, inner_size: int) -> MlpSpec:

@@ -21,7 +21,7 @@ def phi(config: ConfigJson) -> ModelSpec:
         max_position_embeddings=2048, hidden_act="gelu_new", partial_rotary_factor=0.5
     )
     spec = rotary_decoder(config, partial_rope=True)
-    spec = with_layers(spec, mlp_norm=None)
+    spec = with_layers(spec, is_parallel=True, mlp_norm=None)
     spec = with_mixers(spec, qkv_bias=True, output_bias=True, output_name="self_attn.dense")
     spec = with_mlps(spec, gated=False, bias=True, up_names=("mlp.fc1",), down_name="mlp.fc2")
     return replace(

@@ -11,6 +11,7 @@ ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINA
 SCALING_KEYS = {
     "default": set(),
     "linear": {"factor"},
+    "proportional": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"}
     | {"mscale", "mscale_all_dim", "finetuned"},
@@ -26,7 +27,7 @@ def read_rope(
     given.refuse(*sorted(given.keys() - known))
     kind = given["rope_type"]
     share = given.number("partial_rotary_factor", 1.0)
-    if share != 1 and not partial:
+    if share != 1 and not partial and kind != "proportional":
         given.refuse("partial_rotary_factor")
     dim = int(head_dim * share)
     if dim % 2 or not 0 < dim <= head_dim:
@@ -37,6 +38,8 @@ def read_rope(
     rope = Rope(dim=dim, theta=given.number("rope_theta"), kind=kind)
     if kind == "default":
         return rope
+    if kind == "proportional":
+        return replace(rope, factor=given.number("factor", 1.0), spread_over=head_dim)
     if kind == "linear":
         return replace(rope, factor=given.number("factor"))
 

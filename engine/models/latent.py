@@ -1,0 +1,72 @@
+"""The mixer for multi-head latent attention (MLA), which caches only the latent.
+
+A head's keys and values are two matrices times the latent. The first is applied to the query and
+the second to what the head has read (weight absorption), so that neither is ever computed.
+"""
+
+from torch import Tensor
+
+from engine.kernels.attention import NOTHING_LEARNED, LayerCache
+from engine.kernels.heads import LatentNorm
+from engine.kernels.packed import Activations
+from engine.models.parts import Part, Piece
+from engine.models.shard import Norm, Shard
+from engine.protocol.spec import LatentSpec
+
+
+class LatentAttention:
+    """A rank has some of the heads, and computes and caches the whole latent."""
+
+    def __init__(self, shard: Shard, prefix: str, spec: LatentSpec) -> None:
+        assert spec.rope is not None
+        name = f"{prefix}self_attn"
+        heads = Part(spec.heads, shard.group.share(spec.heads))
+        queries = heads.times(spec.key_dim + spec.rope.dim)
+        first = Piece(f"{name}.q_proj", queries)
+        self.widening = None
+        if rank := spec.query_rank:
+            first = Piece(f"{name}.q_a_proj", Part.whole(rank))
+            weight = shard.whole(f"{name}.q_a_layernorm.weight", rank)
+            norm = Norm(shard.ops, weight, bias=None, eps=spec.latent_eps, kind="rms")
+            widen = shard.by_outputs([Piece(f"{name}.q_b_proj", queries)], bias=False, inputs=rank)
+            self.widening = norm, widen
+        compressed = Piece(f"{name}.kv_a_proj_with_mqa", Part.whole(spec.head_dim))
+
+        self.spec = spec
+        self.ops = shard.ops
+        self.inputs = shard.by_outputs([first, compressed], bias=False)
+        self.rounding = self.inputs.rounding
+        weight = shard.whole(f"{name}.kv_a_layernorm.weight", spec.latent)
+        self.latent_norm = LatentNorm(weight, spec.latent_eps)
+        self.rope_table = shard.rotation(spec.rope).table
+        sizes = [spec.key_dim, spec.value_dim]
+        both = shard.some_rows(f"{name}.kv_b_proj.weight", [heads.times(sum(sizes))], spec.latent)
+        self.to_keys, self.to_values = both.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)
+        self.output = shard.by_inputs(f"{name}.o_proj", spec.heads * spec.value_dim, bias=False)
+        # A checkpoint's are those of keys and values. The latent is normed, and needs none.
+        shard.kv_scales(name, Part.whole(1))
+
+    def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+        spec = self.spec
+        projected, compressed = self.inputs(x).tensor_split([-spec.head_dim], dim=1)
+        if self.widening:
+            norm, widen = self.widening
+            projected = widen(norm(projected, rounding=widen.rounding))
+        heads = len(self.to_keys)
+        plain, rotated = projected.unflatten(1, (heads, -1)).tensor_split([spec.key_dim], dim=2)
+        queries = projected.new_empty(len(projected), heads, spec.head_dim)
+        self.ops.by_head(plain, self.to_keys, queries[..., : spec.latent])
+        self.ops.store_latent(
+            compressed,
+            rotated,
+            queries[..., spec.latent :],
+            self.latent_norm,
+            self.rope_table,
+            rope_rows,
+            spec.adjacent_pairs,
+            cache.pages,
+            cache.locations,
+        )
+        mixed = projected.new_empty(len(projected), heads, spec.value_dim)
+        self.ops.by_head(cache.attend(queries, NOTHING_LEARNED), self.to_values.mT, mixed)
+        return self.output(mixed.flatten(1))

@@ -175,6 +175,56 @@ SHAPES["qwen4-cut-fp8"] = (
         | {"modules_to_convert": ["ple.ple_embedding.ngram_embedding"]},
     }
 )
+SHAPES["gpt-oss-20b"] = _sizes(2880, 2880, 24, 64, 8, 64) | {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "num_local_experts": 32,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
+    },
+}
+SHAPES["gpt-oss-120b"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
+SHAPES["gemma4-26b-a4b"] = _sizes(2816, 2112, 30, 16, 8, 256) | {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "vocab_size": 262144,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+}
+SHAPES["deepseek-v2-lite"] = _sizes(2048, 10944, 27, 16, 16, 64) | {
+    "model_type": "deepseek_v2",
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "vocab_size": 102400,
+    "max_position_embeddings": 163840,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.707,
+        "original_max_position_embeddings": 4096,
+    },
+}
+SHAPES["phi3-small"] = _sizes(4096, 14336, 32, 32, 8, 128) | {
+    "model_type": "phi3small",
+    "architectures": ["Phi3SmallForCausalLM"],
+    "vocab_size": 100352,
+}
 
 
 SHAPE_HELP = f"a config.json, a folder that holds one, or one of {', '.join(SHAPES)}"

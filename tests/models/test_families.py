@@ -111,6 +111,11 @@ def test_gemma3_scales_only_its_full_layers_in_the_old_spelling(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_missing_keys_take_transformers_defaults(tmp_path, family):
     switches = {"use_sliding_window": True} if "qwen" in family else {}
+    switches |= {
+        "gemma4_text": {"vocab_size": 262144},
+        "deepseek_v2": {"num_experts_per_tok": 6},
+        "muse_glimmer": {"text_config": SIZES},
+    }.get(family, {})
     terse = spec_of(tmp_path, family, **switches)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
@@ -161,7 +166,7 @@ def test_yarn_extends_the_context(tmp_path):
         ("nemotron_h", {"time_step_limit": "none"}, "time_step_limit"),
         ("nemotron_h", {"hybrid_override_pattern": "MM"}, "without any attention"),
         ("nemotron_h", {"ssm_state_size": 256}, "128 at most"),
-        ("nemotron_h", {"n_group": 2}, "topk_group"),
+        ("nemotron_h", {"n_group": 3}, "topk_group"),
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "must divide its 24 heads"),
         ("qwen4_exp_text", {"ple_layer_ids": "2"}, "ple_layer_ids"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),

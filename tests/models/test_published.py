@@ -1,4 +1,4 @@
-"""Published configs of the hybrid families build, and expect the tensors that transformers has."""
+"""Published configs build, and expect the tensors that transformers has."""
 
 import json
 
@@ -24,6 +24,10 @@ CONFIGS = [
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
     "NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4",
+    "gpt-oss-20b",
+    "gemma-4-26B-A4B",
+    "Gemma-4-31B-IT-NVFP4",
+    "DeepSeek-V2-Lite",
 ]
 
 
@@ -62,6 +66,10 @@ def test_a_mixed_checkpoint_gives_each_product_its_own_format(tmp_path):
         ("qwen3.5-27b", "Qwen3.5-27B"),
         ("qwen3.5-35b-a3b-fp8", "bench-Qwen3.5-35B-A3B-FP8"),
         ("nemotron-3-nano", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+        ("gpt-oss-20b", "gpt-oss-20b"),
+        ("gemma4-26b-a4b", "gemma-4-26B-A4B"),
+        ("deepseek-v2-lite", "DeepSeek-V2-Lite"),
+        ("phi3-small", "Phi-3-small-8k-instruct"),
     ],
 )
 def test_the_benchmarks_shapes_are_the_published_ones(tmp_path, shape, name):

@@ -106,7 +106,7 @@ class Routed:
         self,
         x: Activations,
         matrices: Matrix,
-        biases: Tensor | None,
+        biases: Tensor | None = None,
         *,
         activation: str | None = None,
         limit: float | None = None,

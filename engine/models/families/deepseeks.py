@@ -28,7 +28,6 @@ def deepseek_v2(config: ConfigJson) -> ModelSpec:
         q_lora_rank=1536,
         n_routed_experts=64,
         n_shared_experts=2,
-        num_experts_per_tok=6,
         moe_intermediate_size=1407,
         first_k_dense_replace=0,
         topk_method="greedy",

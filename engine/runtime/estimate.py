@@ -13,7 +13,6 @@ from engine.models.decoder import Decoder
 from engine.models.formats.host_table import HostTable
 from engine.models.parallel import Group
 from engine.models.shard import Shard
-from engine.protocol.spec import MixtureSpec
 from engine.protocol.steps import WorkerSetup
 from engine.runtime import memory
 from engine.runtime.cache import block_bytes
@@ -44,7 +43,7 @@ def estimate(setup: WorkerSetup, room: int) -> Estimate:
     host_bytes = sum(table.rows.nbytes for table in shard.host_tables) if on_gpu else 0
     weight_bytes = sum(tensor.nbytes for tensor in shard.tensors) - host_bytes
     ropes = {attention.rope for attention in setup.spec.attentions}
-    unused = room - weight_bytes - sum(shard.rope_table(rope).nbytes for rope in ropes if rope)
+    unused = room - weight_bytes - sum(shard.rotation(rope).table.nbytes for rope in ropes if rope)
 
     pool_bytes = _gpu_pool_bytes(setup, shard, unused) if on_gpu else min(unused, memory.CPU_POOL)
     blocks = memory.blocks_in(setup, pool_bytes)
@@ -69,8 +68,7 @@ def _gpu_pool_bytes(setup: WorkerSetup, shard: Shard, unused: int) -> int:
 
 def _activation_bytes(shard: Shard, tokens: int) -> int:
     """The widest product's result, and beside it either its gated half or its widened matrix."""
-    mlps = (layer.mlp for layer in shard.spec.layers)
-    top_k = max((mlp.top_k for mlp in mlps if isinstance(mlp, MixtureSpec)), default=1)
+    top_k = max((layer.mixture.top_k for layer in shard.spec.layers if layer.mixture), default=1)
     peak = 0
     for weight in shard.weights:
         shape = weight.shape

@@ -17,7 +17,7 @@ from engine import EngineConfig, SamplingParams
 from engine.driver.loop import Driver
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
-from engine.protocol.commands import Command
+from engine.protocol.commands import Command, Receipt
 from engine.protocol.messages import SCORE, Request
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 
@@ -55,8 +55,8 @@ class IdleWorkers:
     def check(self) -> None:
         pass
 
-    def control(self, command: Command) -> None:
-        pass
+    def control(self, command: Command) -> Receipt:
+        return Receipt([])
 
     def close(self) -> None:
         pass

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from engine.async_llm import AsyncLLM
     from engine.config import EngineConfig
-    from engine.errors import EngineError, RequestError, StartupError
+    from engine.errors import EngineError, IncompleteWeightsError, RequestError, StartupError
     from engine.llm import LLM
     from engine.outputs import (
         CompletionOutput,
@@ -15,12 +16,17 @@ if TYPE_CHECKING:
         ToolCall,
     )
     from engine.params import SamplingParams, StructuredOutputsParams
+    from engine.transfer.senders import GroupSender, IpcSender
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "EngineConfig",
     "EngineError",
+    "GroupSender",
+    "IncompleteWeightsError",
+    "IpcSender",
     "Logprob",
     "PoolingRequestOutput",
     "RequestError",
@@ -30,11 +36,13 @@ __all__ = [
     "StructuredOutputsParams",
     "ToolCall",
 ]
+# The lightest first, since each is imported until one has the name.
+_MODULES = ("errors", "config", "params", "outputs", "llm", "async_llm", "transfer.senders")
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("errors", "config", "params", "outputs", "llm"):
+        for module in _MODULES:
             if value := getattr(import_module(f"engine.{module}"), name, None):
                 return value
     raise AttributeError(f"module 'engine' has no attribute {name!r}")

@@ -105,6 +105,9 @@ class EngineConfig:
         "Seconds until a hung worker or driver is replaced; traffic avoids it after a sixth.",
         at_least=3,
     )
+    weight_update_timeout_s: float = option(
+        300.0, "Seconds of a trainer's silence after which its update is abandoned.", at_least=1
+    )
     max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
         "raw_logprobs", "The scores of requests that name no mode: the model's, or as sampled."

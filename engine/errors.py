@@ -41,3 +41,7 @@ class CrashError(EngineError):
 
 class WeightsChangedError(EngineError):
     """The request began under other weights than this engine's, so it can't go on here."""
+
+
+class IncompleteWeightsError(EngineError):
+    """Some weights belong to no version, so nothing runs until an update has replaced them."""

@@ -1,29 +1,29 @@
 """The engine in the caller's own process."""
 
-import logging
 import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
+from msgspec.structs import replace as replace_fields
 from tqdm.auto import tqdm
 
-from engine.config import EngineConfig
 from engine.driver.loop import Driver
-from engine.errors import EngineError, RequestError, StartupError
+from engine.errors import EngineError, RequestError
 from engine.frontend.chat_reader import ChatReader
 from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
+from engine.frontend.controls import WeightControls
 from engine.frontend.embedder import Cut, Embedder, pair_up
 from engine.frontend.intake import Intake
 from engine.frontend.launch import find_guard, find_launcher
 from engine.frontend.model_info import ModelInfo
-from engine.frontend.new_weights import read_new_weights
+from engine.frontend.new_weights import is_checkpoint, read_new_weights
 from engine.frontend.prompts import list_prompts
-from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
+from engine.frontend.vllm_names import config_of
 from engine.outputs import (
     EmbeddingOutput,
     Pooled,
@@ -32,20 +32,19 @@ from engine.outputs import (
     ScoringOutput,
 )
 from engine.params import Params
-from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
+from engine.protocol.commands import AbandonUpdate, Bucket, Command, UpdateWeights
 from engine.protocol.messages import Delta, Request, Stats
+from engine.transfer.buckets import in_buckets, is_lazy, named_tensors
 
-log = logging.getLogger("quire")
 
-
-class LLM:
+class LLM(WeightControls):
     """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
-        config = EngineConfig(model=model, **_known(settings))
+        config = config_of(model, settings)
         info = ModelInfo.load(config)
         self._in_process = config.tensor_parallel_size == 1
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._guard = find_guard(info.setup)
         with self._guard():
             self._driver: Driver | None = Driver(info.driver_setup, find_launcher(config))
@@ -130,17 +129,6 @@ class LLM:
         with_documents = zip(scores, done[-len(pairs) :], strict=True)
         return [_pooled(ScoringOutput(score), *each) for score, each in with_documents]
 
-    def update_weights(self, weights: Any) -> int:
-        """Load a folder, a Hub name, or tensors by their checkpoint names; returns the version."""
-        weights = read_new_weights(weights)
-        if isinstance(weights, dict) and not self._in_process:
-            # A replacement rank must get these values, whatever a trainer does to its tensors.
-            weights = {name: t.detach().to("cpu", copy=True) for name, t in weights.items()}
-        return self._control(UpdateWeights(weights, keep=not self._in_process))
-
-    def reset_prefix_cache(self) -> None:
-        self._control(ResetPrefixCache())
-
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers gives it. Changing it changes nothing here."""
         return self._intake.need_tokenizer("get_tokenizer").users_copy
@@ -164,6 +152,23 @@ class LLM:
     def _control(self, command: Command) -> Any:
         with self._driving() as driver:  # It is idle between calls.
             return driver.control(command)
+
+    def _update(self, weights: Any) -> int:
+        if not self._in_process:
+            # A replacement rank must get these values, whatever a trainer does to its tensors.
+            return self._control(UpdateWeights(read_new_weights(weights, copy_to="cpu")))
+        if is_checkpoint(weights) or not is_lazy(weights):
+            return self._control(UpdateWeights(read_new_weights(weights), keep=False))
+        with self._lock:
+            self.start_weight_update()
+            try:
+                for bucket in in_buckets(named_tensors(weights)):
+                    self._control(Bucket(bucket))
+            except BaseException as error:
+                with suppress(EngineError):  # It may have closed.
+                    self._control(AbandonUpdate(f"its tensors ended in {error!r:.200}"))
+                raise
+            return self.finish_weight_update()
 
     def _run(self, requests: list[tuple[Request, Collector]], show: bool) -> list[RequestOutput]:
         collectors = {request.id: collector for request, collector in requests}
@@ -196,6 +201,8 @@ class LLM:
             _deferred_interrupt() as interrupted,
             self._driving() as driver,
         ):
+            if driver.is_held:
+                raise EngineError("an update is open; finish or abort it first")
             for request in requests:
                 driver.add(request)
             while True:
@@ -203,14 +210,15 @@ class LLM:
                     if delta.error is None:
                         bar.update(take(delta))
                     else:
-                        failure = f"prompt {ids.index(delta.request_id)}: {delta.error}"
+                        place = ids.index(delta.request_id)
+                        failure = replace_fields(delta, error=f"prompt {place}: {delta.error}")
                 if not driver.busy:
                     break
                 if failure or interrupted.is_set():
                     for request_id in ids:
                         driver.abort(request_id)
         if failure:
-            raise EngineError(failure)
+            failure.raise_error()
 
     @contextmanager
     def _driving(self) -> Iterator[Driver]:
@@ -232,16 +240,6 @@ def _pooled(outputs: Pooled, request: Request, delta: Delta) -> PoolingRequestOu
     return PoolingRequestOutput(
         request.id, outputs, request.prompt, delta.cached_tokens, delta.weights_version
     )
-
-
-def _known(settings: dict[str, Any]) -> dict[str, Any]:
-    names = {setting.name for setting in fields(EngineConfig)}
-    for name, value in settings.items():
-        if name in VLLM_ONLY:
-            log.warning("%s is not needed: %s", name, why_needless(name, value))
-        elif name not in names:
-            raise StartupError(f"unknown setting {name!r}{advice(name, names)}")
-    return {name: value for name, value in settings.items() if name in names}
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The results of `LLM` and the Ray client, under vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -40,12 +40,13 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: str | None = None  # "stop" or "length"; None while it is still running.
+    finish_reason: str | None = None  # "stop", "length" or "abort"; None while it runs.
     stop_reason: str | int | None = None  # The user's stop string or id that ended it.
     # From `chat` alone: the parts of `text`.
     reasoning: str | None = None
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    token_versions: list[int] = field(default_factory=list)  # Of the weights, for each token.
 
 
 @dataclass

@@ -223,10 +223,10 @@ def test_the_callers_torch_modes_change_nothing(llm, folder):
 
 def test_a_nan_leaves_no_poisoned_page_for_other_requests(tmp_path):
     folder = save_tiny(tmp_path, tie_word_embeddings=False)
-    embedding = load_reference(folder).model.embed_tokens.weight.detach()
-    embedding[290] = torch.nan
+    model = load_reference(folder)
+    model.model.embed_tokens.weight.detach()[290] = torch.nan
+    model.save_pretrained(folder)
     with LLM(folder, **ON_CPU) as llm:
-        llm.update_weights({"model.embed_tokens.weight": embedding})
         with pytest.raises(EngineError, match="NaN"):
             run(llm, [*PROMPT, 290])
         assert len(run(llm, [*PROMPT, 10]).token_ids) == 16

@@ -15,7 +15,6 @@ from cluster.logs import show_logs
 from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Listener, encode
 from cluster.ranks.sentry import post_sentry
 from cluster.ray_support.forwarding import adopt_variables
-from engine.errors import RequestError
 from engine.protocol.commands import Command
 from engine.protocol.pulse import Phase
 from engine.protocol.steps import Guidance, Step, WorkerSetup
@@ -140,14 +139,7 @@ class Rank:
                         collect()
                     collected_early = False
                 case Command():
-                    channel.send(encode(self._obey(message)))
-
-    def _obey(self, command: Command) -> RequestError | None:
-        try:
-            self._worker.control(command)
-        except RequestError as refusal:
-            return refusal
-        return None
+                    channel.send(encode(self._worker.control(message)))
 
     def _join(self, address: tuple[str, int]) -> None:
         import torch

@@ -24,7 +24,7 @@ from cluster.ray_support.embedded import attach, embedded_ray, local_cores
 from cluster.ray_support.forwarding import forwarded_variables
 from cluster.weights import StoredTensors
 from engine.errors import StartupError
-from engine.protocol.commands import Command, UpdateWeights
+from engine.protocol.commands import REFUSED_ELSEWHERE, Command, Receipt, UpdateWeights
 from engine.protocol.pulse import Pulse
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
 
@@ -115,17 +115,17 @@ class RayWorkers:
     def check(self) -> None:
         self._watch(step_is_due=False)
 
-    def control(self, command: Command) -> None:
+    def control(self, command: Command) -> Receipt:
         """A rank may sleep through a long download here, so only silence is a hang."""
         match command:
             case UpdateWeights(StoredTensors(superseded=True)):
-                return  # The driver is replaying updates for new ranks, and a later one follows.
+                return Receipt([])  # The driver is replaying updates, and a later one follows.
         self._tell_all(command, self.check)
-        refusals = [self._receive(channel, self.check) for channel in self._channels]
-        if all(refusals):
-            raise refusals[0]
-        if any(refusals):
-            raise WorkersLost(f"only some ranks obeyed: {next(filter(None, refusals))}")
+        receipts = [self._receive(channel, self.check) for channel in self._channels]
+        refusals = [receipt.refusal for receipt in receipts if receipt.refusal]
+        if 0 < len(refusals) < len(receipts):
+            raise WorkersLost(f"only some ranks obeyed: {refusals[0]}")
+        return min(receipts, key=lambda receipt: receipt.refusal == REFUSED_ELSEWHERE)
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -55,6 +55,8 @@ class Choice:
         self._stop_reason: str | int | None = None
         self._tokens: list[int] = []
         self._text: list[str] = []
+        self._older_versions: list[tuple[int, int]] = []
+        self._reported = 0  # Tokens.
 
     @property
     def may_stop(self) -> bool:
@@ -107,6 +109,20 @@ class Choice:
         self._finish("stop" if stopped else "length", spoken)
         self._tokens += tokens
 
+    def abort(self, tokens: list[int]) -> None:
+        """End with the `tokens` that it has had since it arrived."""
+        if not tokens:  # They may be unfinished.
+            self.sequence.prompt_scores = None
+        unseen = tokens[self._reported + len(self._tokens) :]
+        self._finish("abort", unseen)
+        self._tokens += unseen
+
+    def stamp(self, version: int, count: int) -> None:
+        """The weights of `version` are going, when it has had `count` tokens since it arrived."""
+        stamped = self._reported + sum(tokens for _, tokens in self._older_versions)
+        if count > stamped:
+            self._older_versions.append((version, count - stamped))
+
     def delta(self, weights_version: int) -> Delta:
         """Everything since the last delta."""
         sequence = self.sequence
@@ -122,6 +138,7 @@ class Choice:
             cached_tokens=sequence.cached_tokens or 0,
             weights_version=weights_version,
             first_token_time=self.first_token_time,
+            older_versions=self._older_versions,
         )
         if (table := sequence.prompt_scores) is not None:
             if np.isnan(table["logprob"]).any():
@@ -132,6 +149,8 @@ class Choice:
             if not np.isfinite(sequence.pooled).all():
                 raise NotANumberError
             delta.pooled = sequence.pooled[0].tobytes()
+        self._reported += len(self._tokens)
+        self._older_versions = []
         self._tokens = []
         self._text = []
         self.score_bytes.clear()

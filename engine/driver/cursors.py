@@ -26,6 +26,10 @@ class CursorMaker:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def requests(self) -> list[Request]:
+        return [request for request, _ in self._jobs.values()]
+
     def submit(self, request: Request) -> None:
         job: Job = request, Future()
         self._jobs[request.id] = job

@@ -8,18 +8,29 @@ import tokenizers
 from engine.arithmetic import ceil_div
 from engine.driver.cursors import CursorMaker
 from engine.driver.guidance import Guide
+from engine.driver.ledger import Ledger
 from engine.driver.recovery import Recovery
 from engine.driver.reporter import Reporter
 from engine.driver.suspects import Suspects
+from engine.driver.updates import Updates
 from engine.errors import (
     CrashError,
     EngineError,
     GrammarError,
-    RequestError,
     WeightsChangedError,
 )
 from engine.grammar.cursor import Cursor
-from engine.protocol.commands import Command, ResetPrefixCache, UpdateWeights
+from engine.protocol.commands import (
+    AbortRequests,
+    Command,
+    FinishUpdate,
+    Inspect,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Standing,
+    UpdateWeights,
+)
 from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
 from engine.scheduling.cache import Cache
@@ -54,7 +65,11 @@ class Driver:
         self._layout = layout = settled.cache_layout
         longest = layout.longest_sequence(workers.blocks, settled.max_model_len)
         self.limits = Limits(max_num_seqs=workers.slots, longest_sequence=longest)
+        self._setup = settled
         self._recovery = Recovery(launch, settled)
+        self._ledger = Ledger(config.weight_update_timeout_s)
+        self._updates = Updates(self._ledger, self._recovery)
+        self._is_paused = False
 
         # Each running sequence needs a token of every step.
         slots = Slots(min(workers.slots, settled.token_budget), longest)
@@ -75,18 +90,27 @@ class Driver:
 
     @property
     def busy(self) -> bool:
-        return self._is_stepping or len(self._cursors) > 0
+        """Whether `turn` has work to do."""
+        return not self.is_held and (self._is_stepping or len(self._cursors) > 0)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether requests must wait, for a `Resume` or for the end of an update."""
+        return self._is_paused or self._ledger.is_open
 
     def turn(self) -> list[Delta]:
         """Launch one step and commit the one before it, so the host works while the device does."""
         self._guide.begin_turn()
+        self._ledger.expire()
         try:
-            self._start_compiled()
-            plan = self.scheduler.plan(self._drafts())
-            self._launch(plan)
-            self._commit()
-            self._guide_samples(plan)
-            self._flying = plan
+            if not self.is_held:
+                self._refuse_if_incomplete()
+                self._start_compiled()
+                plan = self.scheduler.plan(self._drafts())
+                self._launch(plan)
+                self._commit()
+                self._guide_samples(plan)
+                self._flying = plan
             if not self.busy:
                 self._workers.check()
         except WorkersLost as loss:
@@ -106,15 +130,22 @@ class Driver:
         self._cursors.cancel(request_id)
         self._reporter.drop(request_id)
 
-    def control(self, command: Command) -> int | None:
+    def control(self, command: Command) -> Standing | int | None:
         """The caller waits until the driver is idle, if the command needs that."""
         match command:
-            case UpdateWeights():
-                return self._update_weights(command)
             case ResetPrefixCache():
                 self.scheduler.cache.forget()
-                return None
-        raise RequestError(f"the driver can't obey {type(command).__name__}")
+            case Pause():
+                self._pause(command)
+            case Resume():
+                self._is_paused = False
+            case AbortRequests():
+                return self._abort_with_output(command)
+            case Inspect(with_names):
+                return self._standing(with_names=with_names)
+            case _:
+                return self._update(command)
+        return None
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -128,6 +159,7 @@ class Driver:
             preemptions=scheduler.preemptions,
             worker_restarts=self._recovery.restarts,
             weights_version=self._reporter.weights_version,
+            weights_owed=len(self._ledger.owed),
             **self._reporter.counts,
         )
 
@@ -198,22 +230,65 @@ class Driver:
             self._workers.send(guidance)
             self._guide.jump_forward(masked, guidance.masks)
 
-    def _update_weights(self, update: UpdateWeights) -> int:
+    def _update(self, command: Command) -> int:
         try:
-            self._workers.control(update)
+            self._updates.obey(command, self._workers)
         except WorkersLost as loss:
             self._recover(loss)
-            raise EngineError(f"the update failed, and the old weights are back: {loss}") from None
-        self._recovery.remember(update)
-        self.scheduler.cache.forget()
-        following = self._reporter.weights_version + 1
-        self._reporter.weights_version = following if update.version is None else update.version
-        return self._reporter.weights_version
+            outcome = self._ledger.fault or "the old weights are back"
+            raise EngineError(f"the update failed, and {outcome}: {loss}") from None
+        if isinstance(command, UpdateWeights | FinishUpdate):
+            self._reporter.change_version(self._ledger.version)
+            self.scheduler.change_version(self._ledger.version)
+        return self._ledger.version
+
+    def _pause(self, pause: Pause) -> None:
+        self._is_paused = True
+        try:
+            self._commit()
+        except WorkersLost as loss:
+            self._recover(loss)
+        if pause.mode == "abort":
+            self._abort_with_output(AbortRequests())
+        if pause.clear_cache:
+            self.scheduler.restart()
+
+    def _abort_with_output(self, command: AbortRequests) -> int:
+        requests = [request for request in self._requests() if command.covers(request.label)]
+        for request in requests:
+            self._cursors.cancel(request.id)
+            self._reporter.abort(request)
+        return len(requests)
+
+    def _refuse_if_incomplete(self) -> None:
+        if fault := self._ledger.fault:
+            for request in self._requests():
+                self._cursors.cancel(request.id)
+                self._reporter.fail(request.id, fault)
+
+    def _requests(self) -> list[Request]:
+        return self._reporter.requests + self._cursors.requests
+
+    def _standing(self, *, with_names: bool) -> Standing:
+        config = self._setup.config
+        ledger = self._ledger
+        return Standing(
+            model=config.name,
+            dtype=self._setup.dtype,
+            max_model_len=self.limits.longest_sequence,
+            logprobs_mode=config.logprobs_mode,
+            ranks=config.tensor_parallel_size,
+            label=str(ledger.version) if ledger.label is None else ledger.label,
+            is_paused=self._is_paused,
+            is_in_group=self._updates.is_in_group,
+            unkept=sorted(ledger.unkept) if with_names else [],
+        )
 
     def _recover(self, loss: WorkersLost) -> None:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""
         log.warning("Lost a worker (%s); starting new ones", loss)
         self._flying = None
+        self._updates.note_loss()
         if (culprit := self._suspects.note_loss()) is not None:
             log.warning("Request %s crashed the workers twice while it ran alone", culprit)
             reason = "this request crashed the workers twice while it ran alone; don't repeat it"

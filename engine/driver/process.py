@@ -20,7 +20,16 @@ import zmq
 
 from engine.driver.loop import Driver, DriverSetup
 from engine.errors import EngineError, RequestError, StartupError
-from engine.protocol.commands import STARTED, Abort, Answer, Close, Control, DriverReport, Submit
+from engine.protocol.commands import (
+    STARTED,
+    Abort,
+    AbortRequests,
+    Answer,
+    Close,
+    Control,
+    DriverReport,
+    Submit,
+)
 from engine.protocol.messages import Request
 from engine.protocol.pulse import Phase, Pulse
 from engine.protocol.steps import Launcher, Workers, WorkerSetup
@@ -159,6 +168,8 @@ class _Loop:
             match self._orders.recv_pyobj():
                 case Submit(requests):
                     self._backlog.extend(requests)
+                case Control() as control if control.command.overtakes:
+                    self._overtake(control)
                 case Control() as control:
                     self._backlog.append(control)
                 case Abort(request_ids):
@@ -175,6 +186,19 @@ class _Loop:
             for item in self._backlog
             if isinstance(item, Control) or item.id not in request_ids
         )
+
+    def _overtake(self, control: Control) -> None:
+        """It passes only what has to wait. Requests that it aborts come along."""
+        self._work_off_backlog()
+        command = control.command
+        if isinstance(command, AbortRequests):
+            backlog, self._backlog = self._backlog, deque()
+            for item in backlog:
+                if isinstance(item, Request) and command.covers(item.label):
+                    self._driver.add(item)
+                else:
+                    self._backlog.append(item)
+        self._answer(self._obey(control))
 
     def _work_off_backlog(self) -> None:
         while self._backlog:

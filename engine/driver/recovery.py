@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from engine.errors import RequestError, StartupError
+from engine.errors import StartupError
 from engine.protocol.commands import UpdateWeights
 from engine.protocol.steps import Launcher, Workers, WorkerSetup, WorkersLost
 
@@ -23,6 +23,8 @@ class Recovery:
         """A whole checkpoint replaces all earlier updates, and tensors join those before them."""
         if not update.keep:
             return
+        if update.kept_as is not None:
+            update = UpdateWeights(update.kept_as)
         if not isinstance(update.weights, Mapping):
             self._updates.clear()
         last = self._updates[-1].weights if self._updates else None
@@ -46,12 +48,10 @@ class Recovery:
         workers = self._launch(self._setup)
         try:
             for update in self._updates:
-                workers.control(update)
-        except WorkersLost:
+                if refusal := workers.control(update).refusal:
+                    # Serving other weights under the same version would be worse.
+                    raise StartupError(f"new workers can't load the updated weights: {refusal}")
+        except (WorkersLost, StartupError):
             workers.close()
             raise
-        except RequestError as error:
-            workers.close()
-            # Serving other weights under the same version would be worse.
-            raise StartupError(f"new workers can't load the updated weights: {error}") from None
         return workers

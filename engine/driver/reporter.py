@@ -40,6 +40,10 @@ class Reporter:
         self._may_end = np.zeros(vocab_size + 1, bool)
         self._may_end[[*eos_ids, NO_TOKEN]] = True
 
+    @property
+    def requests(self) -> list[Request]:
+        return list({sequence.request.id: sequence.request for sequence in self._choices}.values())
+
     def start(self, request: Request, cursors: dict[int, Cursor]) -> list[Choice]:
         sequences = self._scheduler.add(request, self.weights_version)
         self._requests[request.id] = {sequence.choice: sequence for sequence in sequences}
@@ -64,6 +68,23 @@ class Reporter:
         self.drop(request_id)
         self._deltas.append(Delta.failure(request_id, error))
 
+    def abort(self, request: Request) -> None:
+        """End a request with its output so far. It need not have started."""
+        if request.pooling:
+            return self.fail(request.id, EngineError("the request was aborted"))
+        if request.id not in self._requests:
+            self._deltas += Delta.unstarted(request, self.weights_version)
+        for sequence in list(self._requests.get(request.id, {}).values()):
+            if choice := self._choices.get(sequence):
+                choice.abort(self._output_of(sequence).tolist())
+                self._attempt(self._report, choice)
+
+    def change_version(self, version: int) -> None:
+        """Tokens that are not yet reported keep the version that sampled them."""
+        for sequence, choice in self._choices.items():
+            choice.stamp(self.weights_version, len(self._output_of(sequence)))
+        self.weights_version = version
+
     def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -86,6 +107,9 @@ class Reporter:
     def force(self, choice: Choice, tokens: list[int]) -> None:
         """Give a choice tokens that its grammar leaves no way around."""
         self._attempt(self._take_forced, choice, tokens)
+
+    def _output_of(self, sequence: Sequence) -> np.ndarray:
+        return self._slots.tokens_of(sequence)[sequence.given_length :]
 
     def _keep_scores(self, new: Committed, table: np.ndarray) -> None:
         if not (scored := self._slots.wants_scores[new.slots]).any():

@@ -120,7 +120,7 @@ class AsyncEngine:
             if unfinished and self.healthy:
                 self._send(Abort(set(ids)))
 
-    async def control(self, command: Command) -> int | None:
+    async def control(self, command: Command) -> Any:
         """Requests that are submitted after a command are started after it."""
         number = next(self._control_numbers)
         self._send(Control(number, command))

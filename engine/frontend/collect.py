@@ -1,5 +1,8 @@
 """Builds a request's `RequestOutput` from its deltas."""
 
+from copy import copy
+from dataclasses import replace
+
 import numpy as np
 
 from engine.frontend.chat_reader import ChatReader
@@ -31,6 +34,7 @@ class Collector:
         else:
             self._chat.add(delta, choice)
         choice.token_ids += delta.token_ids
+        choice.token_versions += delta.token_versions
         if delta.scores is not None:
             if choice.logprobs is None:
                 choice.logprobs = []
@@ -47,6 +51,19 @@ class Collector:
             choice.stop_reason = delta.stop_reason
             self._unfinished -= 1
             output.finished = not self._unfinished
+
+    def snapshot(self) -> RequestOutput:
+        """`output` as it is now. Later deltas leave it alone."""
+        choices = [
+            replace(
+                choice,
+                token_ids=list(choice.token_ids),
+                token_versions=list(choice.token_versions),
+                logprobs=copy(choice.logprobs),
+            )
+            for choice in self.output.outputs
+        ]
+        return replace(self.output, outputs=choices)
 
     def _entries(self, scores: Scores) -> list[dict[int, Logprob]]:
         """A dict for each token, which comes first in it. Evaluations build millions of these."""

@@ -2,11 +2,16 @@
 
 import difflib
 import json
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
+from engine.config import EngineConfig
 from engine.errors import StartupError
+
+log = logging.getLogger("quire")
 
 # Those that change nothing here: whether each flag takes a value, and why it isn't needed.
 NEEDLESS = {
@@ -66,6 +71,17 @@ INSTEAD = {
     "speculative_config": "prompt_lookup",
     "download_dir": "the Hub's own variable, HF_HUB_CACHE",
 }
+
+
+def config_of(model: str, settings: dict[str, Any]) -> EngineConfig:
+    """From a Python caller's keywords, which may hold vLLM's."""
+    names = {setting.name for setting in fields(EngineConfig)}
+    for name, value in settings.items():
+        if name in VLLM_ONLY:
+            log.warning("%s is not needed: %s", name, why_needless(name, value))
+        elif name not in names:
+            raise StartupError(f"unknown setting {name!r}{advice(name, names)}")
+    return EngineConfig(model=model, **{name: settings[name] for name in names & settings.keys()})
 
 
 def takes_value(name: str) -> bool:

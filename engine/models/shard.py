@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -85,6 +86,11 @@ class Copy(NamedTuple):
     target: Format
     first_row: int
 
+    @property
+    def matrix(self) -> tuple[Format, int]:
+        """The target, and which matrix of its stack."""
+        return self.target, self.first_row // self.target.shape[-2]
+
 
 class Destination(NamedTuple):
     """Where one weight of the checkpoint goes. Another rank's weight has no copies."""
@@ -128,6 +134,16 @@ class Shard:
     @property
     def host_tables(self) -> list[HostTable]:
         return [weight for weight in self.weights if isinstance(weight, HostTable)]
+
+    @cached_property
+    def reordered_parts(self) -> dict[tuple[Format, int], dict[str, list[Copy]]]:
+        """What fills each matrix whose columns are reordered, by name. Ask once all is built."""
+        parts: dict[tuple[Format, int], dict[str, list[Copy]]] = {}
+        for name, (_, copies) in self.destinations.items():
+            for copy in copies:
+                if copy.target.order is not None:
+                    parts.setdefault(copy.matrix, {}).setdefault(name, []).append(copy)
+        return parts
 
     def rotation(self, rope: Rope) -> Rotation:
         """Layers that rotate alike share one."""

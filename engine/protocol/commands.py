@@ -4,34 +4,173 @@ A `Command` takes one road, `control`, from a client to the driver and on to the
 a class here and a case wherever it has work to do.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
+from engine.errors import RequestError
 from engine.protocol.messages import Delta, Limits, Request, Stats
+from engine.protocol.transfers import Rendezvous, Transfer
+
+PauseMode = Literal["abort", "wait", "keep"]
+REFUSED_ELSEWHERE = "another rank refused the weights"
 
 
 @dataclass(frozen=True)
 class Command:
-    # If so, it waits until the running requests have ended, and later ones wait for it.
-    needs_idle: ClassVar[bool] = False
+    overtakes: ClassVar[bool] = False  # It doesn't wait for the commands before it.
+
+    @property
+    def needs_idle(self) -> bool:
+        """If so, it waits until no request is running, and later ones wait for it."""
+        return False
 
 
 @dataclass(frozen=True)
 class UpdateWeights(Command):
-    """Copy new weights in place. The answer is their version."""
+    """A whole update at once, which is checked before it is copied. The answer is its version."""
 
     needs_idle = True
 
     weights: Any  # A folder or Hub name, or a mapping of names to tensors.
     version: int | None = None  # None counts up by one.
     keep: bool = True  # Whether replacement workers must get them too.
+    kept_as: Any = None  # What those get instead, if it stands for earlier updates as well.
+
+
+@dataclass(frozen=True)
+class StartUpdate(Command):
+    """Open an update of several buckets. No step runs until it is finished or abandoned."""
+
+    needs_idle = True
+
+
+@dataclass(frozen=True)
+class Bucket(Command):
+    """Copy some tensors of the open update in place. A refusal abandons the update."""
+
+    tensors: Transfer | dict[str, Any]
+
+    @property
+    def is_broadcast(self) -> bool:
+        return isinstance(self.tensors, Transfer) and self.tensors.ipc_handles is None
+
+
+@dataclass(frozen=True)
+class FinishUpdate(Command):
+    """Commit the open update. The answer is its version."""
+
+    label: str | None = None
+    version: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.label, str | None) or not (self.label or "").isprintable():
+            raise RequestError("weight_version must be printable text", "weight_version")
+
+
+@dataclass(frozen=True)
+class AbandonUpdate(Command):
+    reason: str = "its trainer gave it up"
+
+
+@dataclass(frozen=True)
+class MissUpdate(Command):
+    """A trainer sent these weights to other replicas only, so this one must wait for them."""
+
+    needs_idle = True
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class JoinGroup(Command):
+    """Leave any earlier group for this trainer's."""
+
+    place: Rendezvous
+
+
+@dataclass(frozen=True)
+class LeaveGroup(Command):
+    pass
+
+
+@dataclass(frozen=True)
+class Pause(Command):
+    """Run no step until `Resume`."""
+
+    mode: PauseMode = "abort"
+    clear_cache: bool = True  # Then kept requests are computed again, too.
+
+    def __post_init__(self) -> None:
+        if self.mode not in (modes := get_args(PauseMode)):
+            wanted = ", ".join(modes)
+            raise RequestError(f"mode must be one of {wanted}; got {self.mode!r:.40}", "mode")
+
+    @property
+    def needs_idle(self) -> bool:
+        return self.mode == "wait"
+
+
+@dataclass(frozen=True)
+class Resume(Command):
+    pass
+
+
+@dataclass(frozen=True)
+class AbortRequests(Command):
+    """End requests with their output so far. The answer is how many there were."""
+
+    overtakes = True
+
+    labels: frozenset[str] | None = None  # None is all.
+
+    @classmethod
+    def of(cls, given: str | Iterable[str]) -> Self:
+        labels = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not all(isinstance(label, str) for label in labels):
+            raise RequestError("a request's id is a string", "request_id")
+        return cls(frozenset(labels))  # type: ignore[arg-type]
+
+    def covers(self, label: str | None) -> bool:
+        return self.labels is None or label in self.labels
+
+
+@dataclass(frozen=True)
+class Inspect(Command):
+    """The answer is a `Standing`."""
+
+    overtakes = True
+
+    with_names: bool = False
 
 
 @dataclass(frozen=True)
 class ResetPrefixCache(Command):
     """Forget every cached page."""
+
+
+class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """What a trainer may ask about an engine."""
+
+    model: str
+    dtype: str
+    max_model_len: int
+    logprobs_mode: str
+    ranks: int
+    replicas: int = 1  # `ranks` counts those of all.
+    label: str  # Of the weights' version.
+    is_paused: bool
+    is_in_group: bool
+    unkept: list[str]  # If names were asked for: the weights whose values only the ranks have.
+
+
+class Receipt(NamedTuple):
+    """The ranks' answer to a command."""
+
+    written: list[str]  # Weights, by their names in a checkpoint.
+    refusal: str | None = None  # Why they went no further.
 
 
 @dataclass(frozen=True)
@@ -63,7 +202,7 @@ STARTED = 0  # The number of the answer to the start itself, which holds the `Li
 
 class Answer(msgspec.Struct, array_like=True):
     number: int
-    value: Limits | int | None = None
+    value: Limits | Standing | int | None = None
     error: str | None = None
     refused: bool = False  # The error is the caller's.
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from engine.errors import CrashError, EngineError, GrammarError, WeightsChangedError
+from engine.errors import (
+    CrashError,
+    EngineError,
+    GrammarError,
+    IncompleteWeightsError,
+    WeightsChangedError,
+)
 from engine.params import SamplingParams
 
 DEFAULT_TENANT = "default"  # Whoever has the single API key, or needs none.
@@ -14,7 +20,8 @@ DEFAULT_TENANT = "default"  # Whoever has the single API key, or needs none.
 SCORE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int32)])
 # The errors that a delta can carry, by name.
 ERRORS = {
-    kind.__name__: kind for kind in (EngineError, GrammarError, CrashError, WeightsChangedError)
+    kind.__name__: kind
+    for kind in (EngineError, GrammarError, CrashError, WeightsChangedError, IncompleteWeightsError)
 }
 
 
@@ -55,6 +62,7 @@ class Request:
     priority: int = 0  # Lower runs first.
     tenant: str = DEFAULT_TENANT  # Tenants share the engine fairly, and never a cached page.
     call: str | None = None  # Requests that were sent together share it, and one fair share.
+    label: str | None = None  # Its sender's id for it, by which it can be aborted.
     cache_salt: str | None = None
     outputs: dict[int, list[int]] | None = None  # If it resumes: see `after`.
     weights_version: int | None = None  # If it resumes: the only weights that may go on with it.
@@ -112,7 +120,7 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     choice: int
     token_ids: list[int] = []
     text: str = ""
-    finish_reason: str | None = None  # "stop" or "length".
+    finish_reason: str | None = None  # "stop", "length" or "abort".
     stop_reason: str | int | None = None
     scores: Scores | None = None  # One row for each of `token_ids`.
     prompt_scores: Scores | None = None  # Prompt tokens 1 onwards; on choice 0's first delta.
@@ -122,17 +130,33 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     error: str | None = None
     error_kind: str | None = None  # A key of `ERRORS`. Otherwise it is a plain `EngineError`.
     pooled: bytes | None = None  # Float64 values, for a request's `pooling`.
+    # If it was kept through updates: a version, and how many of the leading tokens are from it.
+    older_versions: list[tuple[int, int]] = []
+
+    @classmethod
+    def unstarted(cls, request: Request, weights_version: int) -> list["Delta"]:
+        """The end of a request that is aborted before it has a new token."""
+        k = request.params.logprobs
+        empty = cls(request.id, 0, finish_reason="abort", weights_version=weights_version)
+        empty.scores = None if k is None else Scores(k, b"")
+        return [msgspec.structs.replace(empty, choice=choice) for choice in request.choices]
 
     @classmethod
     def failure(cls, request_id: str, error: EngineError) -> "Delta":
         return cls(request_id, 0, error=str(error), error_kind=type(error).__name__)
+
+    @property
+    def token_versions(self) -> list[int]:
+        """The version of the weights that sampled each of `token_ids`."""
+        older = [version for version, count in self.older_versions for _ in range(count)]
+        return older + [self.weights_version] * (len(self.token_ids) - len(older))
 
     def raise_error(self) -> None:
         if self.error is not None:
             raise ERRORS.get(self.error_kind or "", EngineError)(self.error)
 
 
-class Limits(msgspec.Struct, frozen=True, array_like=True):
+class Limits(msgspec.Struct, frozen=True, tag=True):
     """What an engine turned out to have room for."""
 
     max_num_seqs: int
@@ -158,3 +182,4 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     worker_restarts: int = 0
     weights_version: int = 0
+    weights_owed: int = 0  # Those that an update must replace before any request can run.

@@ -10,7 +10,7 @@ import numpy as np
 from engine.config import EngineConfig
 from engine.params import SamplingParams
 from engine.protocol.cache_layout import CacheLayout
-from engine.protocol.commands import Command
+from engine.protocol.commands import Command, Receipt
 from engine.protocol.spec import ModelSpec
 
 NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
@@ -187,8 +187,8 @@ class Workers(Protocol):
     def check(self) -> None:
         """Raise if a rank is gone or hung. The driver calls this while idle."""
 
-    def control(self, command: Command) -> None:
-        """Have every rank obey. `RequestError` means that they refused, and nothing changed."""
+    def control(self, command: Command) -> Receipt:
+        """Have every rank obey, or every rank refuse."""
 
     def close(self) -> None: ...
 

@@ -5,17 +5,18 @@ import logging
 
 import torch
 
-from engine.errors import RequestError, StartupError
+from engine.errors import StartupError
 from engine.kernels.choose import choose_ops
 from engine.kernels.ops import Ops
-from engine.models.checkpoint.weights import load_weights, update_weights
+from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.parallel import Group
-from engine.protocol.commands import Command, UpdateWeights
+from engine.protocol.commands import Command, Receipt
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import block_bytes
 from engine.runtime.memory import GIB, Memory, count_blocks, count_slots
 from engine.runtime.runner import Runner
+from engine.runtime.updater import Updater
 from engine.runtime.warmup import record_graphs, run_largest_steps
 
 log = logging.getLogger("quire")
@@ -69,15 +70,12 @@ class Worker:
     def check(self) -> None:
         """A worker in the driver's process can't die alone."""
 
-    def control(self, command: Command) -> None:
-        match command:
-            case UpdateWeights(weights):
-                update_weights(self._decoder, weights, self._hf_overrides)
-            case _:
-                raise RequestError(f"a worker can't obey {type(command).__name__}")
+    def control(self, command: Command) -> Receipt:
+        return self._updater.obey(command)
 
     def close(self) -> None:
-        del self.runner, self._decoder
+        self._updater.leave()
+        del self.runner, self._decoder, self._updater
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -85,12 +83,12 @@ class Worker:
     @torch.inference_mode()
     def _start(self, setup: WorkerSetup, group: Group) -> None:
         config = setup.config
-        self._hf_overrides = config.hf_overrides
         ops = checked_ops(setup)
         memory = Memory(setup, uses_nccl=group.backend == "nccl")
         dtype = getattr(torch, setup.dtype)
         self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
         self._device = self._decoder.embedding.device
+        self._updater = Updater(self._decoder, config)
 
         self.slots = group.minimum(config.max_num_seqs or count_slots(setup, memory.unused_bytes()))
         setup = setup.with_settings(max_num_seqs=self.slots)

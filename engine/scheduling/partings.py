@@ -60,6 +60,13 @@ class Partings:
             if not sequences:
                 del self._unseen[arrival]
 
+    def look_again(self) -> None:
+        """The waiting prompts have other hashes now."""
+        seen = {arrival: entrant.sequences for arrival, entrant in self._seen.items()}
+        self._unseen = seen | self._unseen
+        self._seen.clear()
+        self._counts.clear()
+
     def is_wanted(self, digest: bytes) -> bool:
         return digest in self._counts
 

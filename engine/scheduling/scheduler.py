@@ -133,15 +133,20 @@ class Scheduler:
         self.slots.rewind(sequence.slot)
 
     def restart(self) -> None:
-        """The workers lost their state: queue every sequence again, with nothing cached."""
-        for slot in list(self.slots.sequences):
-            self._requeue(slot)
+        """Queue every sequence again, with nothing cached. No step may be under way."""
+        self._start_over(list(self.slots.sequences))
+
+    def change_version(self, weights_version: int) -> None:
+        """Sequences with output may go on from their old pages, which no new request can find.
+
+        The others start over, so that a prompt's scores or embedding come from one version.
+        """
+        slots = self.slots
+        self._start_over([s for s in slots.sequences if slots.known[s] == slots.given_length[s]])
         for sequence in self.waiting:
-            sequence.scored = 1
-            sequence.pooled_to = 0
-            sequence.pooled.clear()
-        self._scores.take_moves()
-        self.cache.forget()
+            sequence.chain.move_to(sequence.chain.scope._replace(weights_version=weights_version))
+        if self._states:
+            self._states.partings.look_again()
 
     def confine(self, allowed: set[Sequence] | None) -> None:
         """From now on only these sequences run, and all others wait. None lets all run again."""
@@ -417,6 +422,16 @@ class Scheduler:
         sequence = self.slots.sequences[slot]
         self._release(slot)
         self.waiting.add(sequence)
+
+    def _start_over(self, running: list[int]) -> None:
+        for slot in running:
+            self._requeue(slot)
+        for sequence in self.waiting:
+            sequence.scored = 1
+            sequence.pooled_to = 0
+            sequence.pooled.clear()
+        self._scores.take_moves()
+        self.cache.forget()
 
     def _preempt(self, outline: Outline, slot: int) -> None:
         self.preemptions += 1

@@ -34,7 +34,7 @@ def test_a_request_that_kills_its_rank_fails_alone(checkpoints, monkeypatch):
     def control_and_crash(workers, command):
         if next(kills_at_updates, False):
             kill_the_rank()
-        control(workers, command)
+        return control(workers, command)
 
     monkeypatch.setattr(RayWorkers, "send", send_and_crash)
     monkeypatch.setattr(RayWorkers, "control", control_and_crash)

@@ -8,7 +8,7 @@ import pytest
 
 from engine.driver.recovery import ATTEMPTS
 from engine.errors import CrashError, RequestError, StartupError, WeightsChangedError
-from engine.protocol.commands import UpdateWeights
+from engine.protocol.commands import Receipt, UpdateWeights
 from engine.protocol.steps import WorkersLost
 from tests.driver.toy import ToyWorker, add, check_choice, drain, held_by, request, start
 
@@ -185,8 +185,10 @@ def updated_driver(mishaps):
 
         def control(self, command):
             if self.mishap and self.updates:
+                if isinstance(self.mishap, RequestError):
+                    return Receipt([], str(self.mishap))
                 raise self.mishap
-            super().control(command)
+            return super().control(command)
 
     driver = start(crash_at=crashing_at(1), worker=Unlucky)
     driver.control(UpdateWeights("folder"))

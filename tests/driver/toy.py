@@ -19,6 +19,7 @@ from engine import EngineConfig, SamplingParams
 from engine.driver.choice import Choice
 from engine.driver.loop import Driver, DriverSetup
 from engine.protocol.cache_layout import CacheLayout
+from engine.protocol.commands import Bucket, Receipt, UpdateWeights
 from engine.protocol.messages import DEFAULT_TENANT, SCORE, Request
 from engine.protocol.spec import AttentionSpec, CacheSpec, LayerSpec, MambaSpec, ModelSpec
 from engine.protocol.steps import (
@@ -71,7 +72,11 @@ class ToyWorker:
         self.state_pages, self.states = setup.cache_layout.state_pages, {}
 
     def control(self, command):
-        self.updates.append(command.weights)
+        match command:
+            case UpdateWeights(weights) | Bucket(weights):
+                self.updates.append(weights)
+                return Receipt(list(weights) if isinstance(weights, dict) else [])
+        return Receipt([])
 
     def send(self, step):
         if isinstance(step, Guidance):

@@ -1,6 +1,5 @@
 """Matches a checkpoint's tensors to a shard's weights, and names whatever doesn't fit."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -10,9 +9,8 @@ from torch import Tensor
 from engine.errors import StartupError
 from engine.models.checkpoint.layouts import WIDE_TYPES, take
 from engine.models.checkpoint.names import published
-from engine.models.formats.base import Format
 from engine.models.formats.sources import Coded, Source, Stored, Wide
-from engine.models.shard import Copy, Shard
+from engine.models.shard import Shard
 from engine.protocol.quantization import Quantization
 
 NAMES_SHOWN = 3
@@ -35,7 +33,8 @@ def match(
     _take_constants(shard, tensors)
     sources = _take_kv_scales(shard, tensors)
     optional = () if sources else shard.kv_scale_names  # A checkpoint has them all, or none.
-    for name, (stored, copies) in shard.destinations.items():
+    for name in _candidates(shard, tensors):
+        stored, copies = shard.destinations[name]
         if name in shard.kv_scale_names or not (source := take(stored, tensors, quantization)):
             continue
         sources[name] = source
@@ -60,6 +59,12 @@ def match(
 def some_of(names: Collection[str]) -> str:
     hidden = len(names) - NAMES_SHOWN
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _candidates(shard: Shard, tensors: Collection[str]) -> list[str]:
+    """The weights that these tensors may be, or be part of. The time is that of the tensors."""
+    names = (each for name in tensors for each in (name, f"{name.rpartition('.')[0]}.weight"))
+    return [name for name in dict.fromkeys(names) if name in shard.destinations]
 
 
 def _take_constants(shard: Shard, tensors: dict[str, Tensor]) -> None:
@@ -92,14 +97,15 @@ def _kv_scale(stored: Stored, scale: Tensor) -> Wide:
 
 def _agree_on_orders(shard: Shard, sources: dict[str, Source]) -> list[tuple[Tensor, Tensor]]:
     """The parts of a fused product read one input, so they must order their columns alike."""
-    parts: dict[tuple[Format, int], dict[str, list[Copy]]] = defaultdict(dict)
-    for name, (_, copies) in shard.destinations.items():
-        for copy in copies:
-            if copy.target.order is not None:
-                matrix = copy.target, copy.first_row // copy.target.shape[-2]
-                parts[matrix].setdefault(name, []).append(copy)
+    touched = {
+        copy.matrix: None
+        for name in sources
+        for copy in shard.destinations[name].copies
+        if copy.target.order is not None
+    }
     changes = []
-    for (target, index), named in parts.items():
+    for target, index in touched:
+        named = shard.reordered_parts[target, index]
         assert target.order is not None
         held = target.order[index]
         orders = []

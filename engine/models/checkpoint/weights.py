@@ -3,8 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -18,12 +19,16 @@ from engine.errors import RequestError, StartupError
 from engine.models.checkpoint.files import open_tensors
 from engine.models.checkpoint.matching import Matched, match, some_of
 from engine.models.checkpoint.source import find_model, find_weights
+from engine.models.checkpoint.values import check_finite, check_tie
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.formats.host_table import HostTable
+from engine.models.formats.plain import Plain
 from engine.models.formats.sources import ALL, Coded, Source, Wide
+from engine.models.parallel import Group
 from engine.models.shard import Copy, Shard
 from engine.progress import Progress
+from engine.protocol.commands import REFUSED_ELSEWHERE
 from engine.protocol.spec import ModelSpec
 
 log = logging.getLogger("quire")
@@ -60,10 +65,17 @@ def update_weights(
     decoder: Decoder,
     weights: str | os.PathLike | Mapping[str, Tensor],
     hf_overrides: Mapping[str, Any] | None = None,
-) -> None:
-    """Copy in a whole checkpoint, or some named tensors. After `RequestError` nothing changed."""
+    *,
+    written: Collection[str] = (),
+) -> list[str]:
+    """Copy in a whole checkpoint, or some named tensors. After `RequestError` nothing changed.
+
+    Returns the weights' names. `written` are those that earlier buckets of this update had.
+    """
     shard = decoder.shard
-    try:
+    if shard.device.type == "cuda":  # The tensors may come from another stream.
+        torch.cuda.synchronize()
+    with all_or_none(decoder.group):
         if isinstance(weights, str | os.PathLike):
             theirs = read_spec(find_model(str(weights)), overrides=hf_overrides)
             _check_same_model(shard.spec, theirs)
@@ -74,13 +86,22 @@ def update_weights(
             matched = match(shard, weights, shard.spec.quantization, complete=False)
         else:
             raise StartupError("weights must be a folder, a Hub name or a dict of named tensors")
-        refusal = None
-    except StartupError as error:
-        refusal = str(error)
-    # Ranks on other nodes may see other files, and either all of them copy or none does.
-    if not decoder.group.minimum(int(refusal is None)):
-        raise RequestError(refusal or "another rank could not read the weights", "weights")
+        check_finite(shard, matched.sources)
+        check_tie(shard, matched.sources, written)
     _copy(shard, matched)
+    return list(matched.sources)
+
+
+@contextmanager
+def all_or_none(group: Group) -> Iterator[None]:
+    """Ranks see other pieces and maybe other files. If one refuses, all raise `RequestError`."""
+    refusal = None
+    try:
+        yield
+    except (StartupError, RequestError) as error:
+        refusal = str(error)
+    if not group.minimum(int(refusal is None)):
+        raise RequestError(refusal or REFUSED_ELSEWHERE, "weights")
 
 
 def _check_none_needs_rounding(shard: Shard, matched: Matched) -> None:
@@ -170,20 +191,30 @@ def _copy(shard: Shard, matched: Matched) -> None:
     """Copy in chunks from several threads: one thread's page faults can't keep a disk busy."""
     for order, value in matched.orders:
         order.copy_(value)
-    chunks = [
-        (source, chunk)
-        for name, source in matched.sources.items()
-        for copy in shard.destinations[name].copies
-        for chunk in _cut(copy, CHUNK_ELEMENTS)
-    ]
+    chunks = []
+    for name, source in matched.sources.items():
+        for copy in shard.destinations[name].copies:
+            if _is_one_launch(source, copy):
+                _fill(source, copy)
+            else:
+                chunks += [(source, chunk) for chunk in _cut(copy, CHUNK_ELEMENTS)]
     on_gpu = shard.device.type == "cuda"
     if on_gpu:  # The readers' stream doesn't wait for this thread's.
         torch.cuda.synchronize()
+    if not chunks:
+        return
     with ThreadPoolExecutor(READERS) as readers:
         copied = readers.map(lambda chunk: _fill(*chunk), chunks)
         list(Progress(copied, desc="Loading", total=len(chunks), disable=shard.group.rank > 0))
     if on_gpu:
         torch.cuda.synchronize()
+
+
+def _is_one_launch(source: Source, copy: Copy) -> bool:
+    """Whether it has nothing to unpack, and lies on the card already."""
+    if not isinstance(source, Wide) or not isinstance(copy.target, Plain):
+        return False
+    return source.tensor.is_cuda and source.tensor.device == copy.target.weight.device
 
 
 def _cut(copy: Copy, elements: int) -> Iterator[Copy]:

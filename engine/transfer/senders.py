@@ -1,0 +1,159 @@
+"""A trainer's end of an update: it begins one, sends the buckets, and commits or abandons it."""
+
+import socket
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Literal, Protocol, Self
+
+import msgspec
+import torch
+from torch import Tensor, distributed
+
+from engine.errors import EngineError, RequestError
+from engine.protocol.transfers import Rendezvous, Transfer
+from engine.transfer import ipc
+from engine.transfer.buckets import in_buckets, named_tensors
+from engine.transfer.group import MEETING_TIMEOUT, TRAINER, TransferGroup, presence
+
+
+class Receiver(Protocol):
+    """`LLM`, `AsyncLLM.blocking`, `AdminClient` or a cluster's client."""
+
+    def get_world_size(self) -> int: ...
+
+    def init_weight_transfer_engine(self, request: Any) -> None: ...
+
+    def start_weight_update(self) -> None: ...
+
+    def update_weights(self, weights: Any) -> int: ...
+
+    def finish_weight_update(self, weight_version: str | None = None) -> int: ...
+
+    def abort_weight_update(self) -> None: ...
+
+
+class Sender(ABC):
+    def __init__(self, engine: Receiver) -> None:
+        self._engine = engine
+
+    def send(self, weights: Any, weight_version: str | None = None) -> int:
+        """One update, from a mapping or from pairs. Returns the new version."""
+        try:
+            self._prepare()
+            self._engine.start_weight_update()
+            for bucket in in_buckets(named_tensors(weights)):
+                self._send(bucket)
+            return self._engine.finish_weight_update(weight_version)
+        except BaseException:
+            with suppress(EngineError):
+                self._engine.abort_weight_update()
+            self.close()
+            raise
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up what it holds. The next `send` gets that anew."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self) -> None:  # noqa: B027
+        """Before each update."""
+
+    @abstractmethod
+    def _send(self, bucket: dict[str, Tensor]) -> None: ...
+
+    def _announce(self, transfer: Transfer) -> None:
+        """Returns once the engine has copied it."""
+        self._engine.update_weights({"update_info": msgspec.to_builtins(transfer)})
+
+
+class IpcSender(Sender):
+    """For an engine in another process on the current card. It holds a buffer for one bucket."""
+
+    def __init__(self, engine: Receiver) -> None:
+        super().__init__(engine)
+        self._buffer: Tensor | None = None
+
+    def close(self) -> None:
+        self._buffer = None
+
+    def _send(self, bucket: dict[str, Tensor]) -> None:
+        transfer = describe(bucket)
+        size = ipc.buffer_size(transfer)
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None  # The old one's memory is free for the new.
+            self._buffer = torch.empty(size, dtype=torch.uint8, device="cuda")
+        for name, place in ipc.views(self._buffer, transfer).items():
+            place.copy_(bucket[name])
+        self._announce(msgspec.structs.replace(transfer, ipc_handles=ipc.share(self._buffer)))
+
+
+class GroupSender(Sender):
+    """Broadcasts to every rank of the engine. They reach this process at `address`."""
+
+    def __init__(
+        self,
+        engine: Receiver,
+        *,
+        backend: Literal["nccl", "gloo"],
+        address: str = "127.0.0.1",
+        port: int = 0,
+        timeout_s: float = 300,
+    ) -> None:
+        super().__init__(engine)
+        self._backend = backend
+        self._address = address
+        self._port = port
+        self._timeout_s = timeout_s
+        self._group: TransferGroup | None = None
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.close()
+
+    def _prepare(self) -> None:
+        if self._group is not None:
+            return
+        size = 1 + self._engine.get_world_size()
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        # torch alone would listen on every interface.
+        listener = socket.create_server((self._address, self._port), family=family)
+        port = listener.getsockname()[1]
+        store = distributed.TCPStore(
+            self._address, port, size, is_master=True, timeout=MEETING_TIMEOUT,
+            wait_for_workers=False, master_listen_fd=listener.detach(),
+        )  # fmt: skip
+        place = Rendezvous(self._address, port, TRAINER + 1, size, self._backend)
+        request = {"init_info": msgspec.to_builtins(place)}
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            joined = thread.submit(self._engine.init_weight_transfer_engine, request)
+            while not store.check([presence(TRAINER + 1)]):
+                with suppress(TimeoutError):  # A refusal must not wait for the meeting's end.
+                    joined.result(timeout=0.01)
+            try:
+                self._group = TransferGroup(store, TRAINER, size, self._backend, self._timeout_s)
+            finally:
+                joined.result()
+
+    def _send(self, bucket: dict[str, Tensor]) -> None:
+        group = self._group
+        assert group is not None
+        transfer = describe(bucket)
+        sent = [group.broadcast(each.to(group.device).contiguous()) for each in bucket.values()]
+        self._announce(transfer)
+        for broadcast in sent:
+            group.wait(broadcast)
+
+
+def describe(bucket: dict[str, Tensor]) -> Transfer:
+    dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()]
+    try:
+        return Transfer(list(bucket), dtypes, [list(tensor.shape) for tensor in bucket.values()])
+    except ValueError as error:
+        raise RequestError(str(error), "weights") from None

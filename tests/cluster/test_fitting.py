@@ -101,6 +101,12 @@ def test_the_engines_settings_change_the_pool(on_cards, flags, least, most):
     assert least < pool_of(on_cards("8b", f"80 {flags}")[1]) / usual < most
 
 
+def test_whole_experts_allow_a_count_of_cards_that_their_width_does_not(on_cards):
+    odd_width = '48 --hf-overrides {"moe_intermediate_size":767}'
+    assert "no number of them" in on_cards("qwen3-30b-a3b", odd_width)[1]
+    assert "2 cards" in on_cards("qwen3-30b-a3b", f"{odd_width} --enable-expert-parallel")[1]
+
+
 @pytest.mark.parametrize("flags", ["1", "24 --num-gpu-blocks-override 10000000"])
 def test_it_says_when_no_count_of_cards_will_do(on_cards, flags):
     code, output = on_cards("8b", flags)

@@ -1,12 +1,14 @@
-"""The API keys of a server: its single key, and those of its tenants' file."""
+"""The API keys of a server: its single key, those of its tenants' file, and the admin's."""
 
 import re
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from cluster.yaml_files import read_yaml
-from engine.api.tenants import NO_KEYS, Keys, Tenant
+from engine.api.tenants import NO_KEYS, Admin, Keys, Tenant
 from engine.errors import StartupError
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
@@ -19,7 +21,24 @@ class _Entry(msgspec.Struct):
     requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-def load_keys(single: str | None, path: str | None) -> Keys:
+def load_keys(
+    single: str | None, path: str | None, admin_key: str | None = None, root: str | None = None
+) -> Keys:
+    tenants = _load_tenants(single, path)
+    if admin_key is None:
+        if root is not None:
+            raise StartupError("weights_root needs admin_key")
+        return Keys.of(tenants) if tenants else NO_KEYS
+    if admin_key.strip() in tenants:
+        raise StartupError("admin_key must differ from every API key")
+    folder = None if root is None else Path(root).expanduser().absolute()
+    if folder is not None and not folder.is_dir():
+        raise StartupError(f"weights_root {root} is not a folder")
+    keys = Keys.of(tenants | {admin_key: Tenant()}) if tenants else NO_KEYS  # It may generate too.
+    return replace(keys, admin=Admin.of(admin_key, folder))
+
+
+def _load_tenants(single: str | None, path: str | None) -> dict[str, Tenant]:
     tenants = {single.strip(): Tenant()} if single else {}
     for name, entry in _read_entries(path).items() if path else ():
         tenant = Tenant(name, entry.highest_priority, entry.requests_per_minute)
@@ -29,7 +48,7 @@ def load_keys(single: str | None, path: str | None) -> Keys:
         for key in map(str.strip, keys):
             if tenants.setdefault(key, tenant) != tenant:
                 raise StartupError(f"{path}: {name} has the same key as {tenants[key].name}")
-    return Keys.of(tenants) if tenants else NO_KEYS
+    return tenants
 
 
 def _read_entries(path: str) -> dict[str, _Entry]:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from engine.api.tenants import Keys
 
 KEY_VARIABLES = ("QUIRE_API_KEY", "VLLM_API_KEY")  # A server that came from vLLM must not open up.
+ADMIN_KEY_VARIABLE = "QUIRE_ADMIN_KEY"
 NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
 ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
@@ -83,6 +84,12 @@ class ServerConfig:
     api_keys_file: str | None = option(
         None, "A YAML file of further keys, each with a tenant's name and limits."
     )
+    admin_key: str | None = option(
+        None, "A separate key that turns on a trainer's routes (default: $QUIRE_ADMIN_KEY)."
+    )
+    weights_root: str | None = option(
+        None, "The folder under which the admin may name checkpoints (default: none)."
+    )
     allowed_origins: Words = option(
         None, "Origins whose web pages may call the server (CORS), or * for all (default: none)."
     )
@@ -130,7 +137,7 @@ class ServerConfig:
     def keys(self) -> "Keys":
         from cluster.keys import load_keys  # It brings numpy, which `--help` can do without.
 
-        return load_keys(self.api_key, self.api_keys_file)
+        return load_keys(self.api_key, self.api_keys_file, self.admin_key, self.weights_root)
 
     @property
     def retention(self) -> "Retention":
@@ -187,6 +194,8 @@ def load_server(given: Mapping[str, Any], *, strict: bool = True) -> ServerConfi
     values = _checked(given, ServerConfig) if strict else dict(given)
     if not values.get("api_key"):
         values["api_key"] = _key_from_environment(blank=values.get("api_key"))
+    if values.get("admin_key") is None:
+        values["admin_key"] = os.environ.get(ADMIN_KEY_VARIABLE)
     server = _build(ServerConfig, values)
     is_open = server.keys.tenants is None  # A wrong file stops the start here, before any model.
     if is_open and {"api_key", "api_keys_file"} & given.keys():  # Serve reads a blank as null.
@@ -270,8 +279,8 @@ def _convert(setting: Field, value: Any) -> Any:
             raise StartupError(
                 f"{setting.name} must be one of {', '.join(choices)}; got {value!r}"
             ) from None
-        if setting.name == "api_key":
-            raise StartupError("api_key must be text; put it in quotes") from None
+        if setting.name in ("api_key", "admin_key"):
+            raise StartupError(f"{setting.name} must be text; put it in quotes") from None
         raise StartupError(f"{setting.name} can't be {value!r:.60}: {error}") from None
     least = setting.metadata["at_least"]
     if least is not None and value is not None and not value >= least:

@@ -5,7 +5,7 @@ import pickle
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import ray
 
+from cluster.errors import plain_errors
+from cluster.fleet import Fleet
 from cluster.ray_support.core import (
     HEAD,
     NAMESPACE,
@@ -27,6 +29,7 @@ from cluster.ray_support.forwarding import ADOPTING
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.models.checkpoint.source import pin_commits, pin_newest
+from engine.protocol.commands import Command, MissUpdate, UpdateWeights
 
 KEEPER = "quire-weights"
 SWEEP_S = 2
@@ -39,16 +42,12 @@ class StoredTensors(Mapping[str, Any]):
     """Named tensors in Ray's object store. Only the rank that reads them needs torch."""
 
     key: str
-
-    @property
-    def superseded(self) -> bool:
-        """Whether a later update holds all of these names."""
-        return self.key in ray.get(keeper(create=False).retired.remote())
+    only_latest: bool = False  # Those of the update that made the key, without earlier ones.
 
     @cached_property
     def _references(self) -> dict[str, ray.ObjectRef]:
         try:
-            return ray.get(keeper(create=False).tensors.remote(self.key))
+            return ray.get(keeper(create=False).tensors.remote(self.key, self.only_latest))
         except (ValueError, ray.exceptions.RayError):
             raise RequestError("the updated weights are lost; deploy the model again") from None
 
@@ -75,13 +74,24 @@ class Version:
     path_number: int = 0
     tensors: str | None = None  # Their key.
     origin: str = ""
+    sent_number: int = 0  # The last since `path` that a trainer sent straight to the ranks.
+    is_paused: bool = False
 
-    def steps_from(self, number: int) -> Iterator[tuple[Any, int]]:
-        """The updates that bring a replica from version `number` to this one."""
+    def steps_from(self, number: int) -> Iterator[Command]:
+        """What brings a replica from version `number` to this one, or as near as it can get."""
         if self.path and self.path_number > number:
-            yield self.path, self.path_number
-        if self.tensors and self.number > number:
-            yield StoredTensors(self.tensors), self.number
+            yield UpdateWeights(self.path, self.path_number)
+            number = self.path_number
+        if number >= self.number:
+            return
+        is_next = number + 1 == self.number != self.sent_number
+        missed = read_unkept(self.origin) if self.sent_number and not is_next else []
+        if self.tensors:
+            news = StoredTensors(self.tensors, only_latest=is_next)
+            whole = StoredTensors(self.tensors)
+            yield UpdateWeights(news, self.number, kept_as=whole, missed=missed)
+        else:
+            yield MissUpdate(missed)
 
 
 def read_version(origin: str) -> Version:
@@ -92,6 +102,17 @@ def read_version(origin: str) -> Version:
 
 def write_version(origin: str, version: Version) -> None:
     write_record(origin, pickle.dumps(version))
+
+
+def read_unkept(origin: str) -> list[str]:
+    record = read_record(f"{origin}-unkept")
+    assert record is not None
+    return pickle.loads(record)
+
+
+def write_unkept(origin: str, names: list[str]) -> None:
+    """The weights whose values only the running ranks have. Write it before its version."""
+    write_record(f"{origin}-unkept", pickle.dumps(names))
 
 
 def agree_on_commits(origin: str, config: EngineConfig) -> EngineConfig:
@@ -129,9 +150,16 @@ def keeper(*, create: bool) -> Any:
     ).remote()
 
 
+async def steer(name: str | None, command: Command) -> Any:
+    """Have every replica of a model obey, from any process of the cluster."""
+    actor = await asyncio.to_thread(keeper, create=True)
+    with plain_errors("the keeper"):
+        return await actor.control.remote(name, command)
+
+
 @ray.remote(num_cpus=0, resources=HEAD)
 class Keeper:
-    """Owns the tensors, and runs updates one at a time, also if their client goes away."""
+    """Owns the tensors, and runs commands one at a time, also if their client goes away."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
         # Ranks import this module, and need no Serve.
@@ -140,18 +168,26 @@ class Keeper:
         self._directory = Directory()
         self._lock = asyncio.Lock()
         self._tensors: dict[str, dict[str, ray.ObjectRef]] = {}
-        self._retired: set[str] = set()
+        self._latest: dict[str, list[str]] = {}  # By key: the names that its own update had.
+        self._fleets: dict[Any, Fleet] = {}  # By model.
         self._owners: dict[str, tuple[str, str | None]] = {}  # By key: origin and code version.
         self._controller = await asyncio.to_thread(serve_controller)
         self._sweeping = asyncio.create_task(self._sweep())
 
-    async def tensors(self, key: str) -> dict[str, ray.ObjectRef]:
-        return self._tensors[key]
+    async def tensors(self, key: str, only_latest: bool) -> dict[str, ray.ObjectRef]:
+        tensors = self._tensors[key]
+        return {name: tensors[name] for name in self._latest[key]} if only_latest else tensors
 
-    async def retired(self) -> set[str]:
-        return self._retired
+    async def control(self, name: str | None, command: Command) -> Any:
+        if isinstance(command, UpdateWeights):  # Replicas that start later must get them too.
+            return await self.update(name, command.weights)
+        await self._directory.loaded()
+        model = self._directory.find(name)
+        fleet = self._fleets.setdefault(model, Fleet(model))
+        async with nullcontext() if command.overtakes else self._lock:
+            return await fleet.obey(command)
 
-    async def update(self, name: str, weights: str | dict[str, Packed]) -> int:
+    async def update(self, name: str | None, weights: str | dict[str, Packed]) -> int:
         """One replica tries the weights and records them. The rest follow, or are replaced."""
         async with self._lock:
             await self._directory.loaded()
@@ -170,9 +206,7 @@ class Keeper:
                 raise
             calls = [member.call("catch_up") for member in model.members.values()]
             await asyncio.gather(*calls, return_exceptions=True)
-            if old.tensors:
-                self._retired.add(old.tensors)
-                self._free(old.tensors)
+            self._free(old.tensors)
             return new.number
 
     async def _sweep(self) -> None:
@@ -190,18 +224,21 @@ class Keeper:
     def _free(self, key: str | None) -> None:
         if key:
             self._tensors.pop(key, None)
+            self._latest.pop(key, None)
             self._owners.pop(key, None)
 
     def _follow(self, old: Version, weights: str | dict[str, Packed]) -> Version:
         number = old.number + 1
         if isinstance(weights, str):
             try:  # For a client that can't reach the Hub itself.
-                return Version(number, pin_newest(weights), number, origin=old.origin)
+                path = pin_newest(weights)
             except StartupError as error:
                 raise RequestError(str(error), "weights") from None
+            return Version(number, path, number, origin=old.origin, is_paused=old.is_paused)
         if old.tensors and old.tensors not in self._tensors:
             raise RequestError("earlier tensors are lost; give a whole checkpoint", "weights")
         key = uuid.uuid4().hex
         earlier = self._tensors[old.tensors] if old.tensors else {}
         self._tensors[key] = earlier | {name: ray.put(data) for name, data in weights.items()}
+        self._latest[key] = list(weights)
         return replace(old, number=number, tensors=key)

@@ -8,7 +8,7 @@ import yaml
 from engine.errors import StartupError
 
 # Left blank by a slip, these would leave a server open.
-GUARDS = ("api_key", "api_keys_file", "ssl_certfile", "ssl_keyfile")
+GUARDS = ("api_key", "api_keys_file", "admin_key", "weights_root", "ssl_certfile", "ssl_keyfile")
 
 
 def read_yaml(path: str, *, is_secret: bool = False) -> Any:

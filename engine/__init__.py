@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from engine.api.admin.client import AdminClient
     from engine.async_llm import AsyncLLM
     from engine.config import EngineConfig
     from engine.errors import EngineError, IncompleteWeightsError, RequestError, StartupError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AdminClient",
     "AsyncLLM",
     "CompletionOutput",
     "EngineConfig",
@@ -37,7 +39,16 @@ __all__ = [
     "ToolCall",
 ]
 # The lightest first, since each is imported until one has the name.
-_MODULES = ("errors", "config", "params", "outputs", "llm", "async_llm", "transfer.senders")
+_MODULES = (
+    "errors",
+    "config",
+    "params",
+    "outputs",
+    "llm",
+    "async_llm",
+    "api.admin.client",
+    "transfer.senders",
+)
 
 
 def __getattr__(name: str) -> Any:

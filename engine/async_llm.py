@@ -94,8 +94,8 @@ class AsyncLLM:
     async def update_weights(self, weights: Any) -> int:
         return await self._call(Controls.update_weights, weights)
 
-    async def reset_prefix_cache(self) -> None:
-        await self._call(Controls.reset_prefix_cache)
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        await self._call(Controls.reset_prefix_cache, reset_running_requests)
 
     async def get_world_size(self) -> int:
         return await self._call(Controls.get_world_size)

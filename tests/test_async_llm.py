@@ -1,6 +1,7 @@
 """One `AsyncLLM`, steered as a trainer would: pauses, aborts, and weights by a gloo group."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -21,7 +22,8 @@ from engine import (
     StartupError,
 )
 from engine.transfer import buckets
-from tests.cluster.running import free_port
+from tests.cluster.running import ROOT, free_port
+from tests.conftest import SMALL_MODEL
 from tests.models.harness import load_reference, reference_logits
 from tests.servers import wait_until
 from tests.tiny import save_tiny
@@ -222,12 +224,13 @@ def test_a_trainer_that_dies_leaves_no_mixed_model_serving(engine, folders, expe
         ({"shapes": [[2**40]]}, "over 1024 GiB"),
     ],
 )
-def test_a_wrong_bucket_is_refused_by_name(engine, expected, more, message):
+def test_a_wrong_bucket_is_refused_by_name_and_ends_its_update(engine, expected, more, message):
     engine.controls.shutdown_weight_transfer_engine()
     engine.controls.start_weight_update()
     with pytest.raises(RequestError, match=message):
         announce(engine, NORM, **more)
-    engine.controls.abort_weight_update()
+    with pytest.raises(RequestError, match="no update is open"):
+        engine.controls.finish_weight_update()
     assert scores(engine) == expected[0]
 
 
@@ -253,3 +256,9 @@ def test_other_wrong_calls_are_refused_by_name(engine, folders):
 
     with pytest.raises(EngineError, match="would stop the event loop"):
         engine.run(block())
+
+
+def test_the_manuals_example_runs(folders, capfd):
+    page = (ROOT / "docs" / "training.md").read_text().replace(SMALL_MODEL, str(folders[0]))
+    exec(re.search(r"```python\n(import asyncio.*?)```", page, re.S)[1], {})
+    assert "abort [0, 0, 0, 0, 0" in capfd.readouterr().out

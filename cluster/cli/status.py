@@ -19,6 +19,7 @@ def run(options: dict[str, Any]) -> None:
             table.add_row(Text(model), "-", "no replicas")
         for name, report in replicas.items():
             state = "ready" if report["ready"] else "not ready"
+            state = "lacks weights" if report.get("weights_owed") else state
             figures = "{running} {waiting} {kv_use:.0%} {load:.2f} {weights_version}"
             table.add_row(Text(model), name, state, *figures.format(**report).split())
     Console(width=1000).print(table if models else "No model is deployed.")

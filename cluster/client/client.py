@@ -15,11 +15,13 @@ from cluster.link.jobs import Prompt
 from cluster.ray_support.embedded import attach
 from cluster.weights import pack
 from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.controls import Controls
 from engine.frontend.new_weights import read_new_weights
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
 from engine.outputs import RequestOutput
 from engine.params import Params, SamplingParams
-from engine.protocol.commands import ResetPrefixCache, UpdateWeights
+from engine.protocol.commands import Command, UpdateWeights
+from engine.transfer.buckets import is_lazy
 
 GONE = "this client is closed, or has lost its cluster"
 TEMPLATE_OPTIONS = {
@@ -45,7 +47,7 @@ def connect(address: str = "auto", *, model: str | None = None) -> "Client":
     return Client(model)
 
 
-class Client:
+class Client(Controls):
     """Made by `connect`. Parameters, results and errors are those of `LLM`."""
 
     def __init__(self, model: str | None) -> None:
@@ -92,17 +94,6 @@ class Client:
     ) -> AsyncGenerator[RequestOutput, None]:
         return self._aresults("stream", self._model, _one_prompt(prompt, sampling_params, options))
 
-    def update_weights(self, weights: Any) -> int:
-        """Give every replica a folder, a Hub name or named tensors; returns the new version."""
-        if isinstance(weights := read_new_weights(weights), dict):
-            weights = pack(weights)
-        elif os.path.isdir(weights):
-            weights = os.path.abspath(weights)
-        return self._result("control", self._model, UpdateWeights(weights))
-
-    def reset_prefix_cache(self) -> None:
-        self._result("control", self._model, ResetPrefixCache())
-
     def status(self) -> dict[str, dict[str, dict[str, Any]]]:
         """The load of each replica of each model."""
         return self._result("status")
@@ -122,6 +113,18 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _control(self, command: Command) -> Any:
+        (answer,) = self._result("control", self._model, command)
+        return answer
+
+    def _update(self, weights: Any) -> int:
+        copy_to = "cpu" if is_lazy(weights) else None
+        if isinstance(weights := read_new_weights(weights, copy_to=copy_to), dict):
+            weights = pack(weights)
+        elif os.path.isdir(weights):
+            weights = os.path.abspath(weights)
+        return self._control(UpdateWeights(weights))
 
     def _complete(self, prompts: list[Prompt], show: bool) -> list[RequestOutput]:
         with closing(self._results("generate", self._model, prompts)) as results:

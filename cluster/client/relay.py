@@ -13,13 +13,13 @@ import ray
 from cluster.link.jobs import Prompt
 from cluster.ray_support.core import HEAD, read_record
 from cluster.routing.mover import Move
-from cluster.weights import keeper
+from cluster.weights import steer
 from engine.api.call import answer_line
 from engine.api.drain import Drain
 from engine.api.errors import ApiError
 from engine.api.tenants import Tenant
 from engine.errors import EngineError, RequestError
-from engine.protocol.commands import Command, UpdateWeights
+from engine.protocol.commands import Command, FinishUpdate, UpdateWeights
 
 if TYPE_CHECKING:
     from cluster.routing.model import Model
@@ -119,11 +119,10 @@ class Relay:
 
     async def _control(self, name: str | None, command: Command) -> Results:
         model = self._directory.find(name)
-        if isinstance(command, UpdateWeights):  # Replicas that start later must get them too.
-            yield await _update_weights(model, command.weights)
-        else:
-            calls = [member.call("control", command) for member in model.members.values()]
-            yield await asyncio.gather(*calls)
+        answer = await steer(model.name, command)
+        if isinstance(command, UpdateWeights | FinishUpdate):
+            await _hear_of(answer, model)
+        yield [answer]  # A bare None would end the job.
 
     async def _status(self) -> Results:
         yield {
@@ -132,15 +131,12 @@ class Relay:
         }
 
 
-async def _update_weights(model: "Model", weights: Any) -> int:
-    actor = await asyncio.to_thread(keeper, create=True)
-    version = await actor.update.remote(model.name, weights)
-    # Once this relay has heard of the version, it sends nothing to a replica without it.
+async def _hear_of(version: int, model: "Model") -> None:
+    """Once this relay has heard of the version, it sends nothing to a replica without it."""
     for _ in range(100):
         if all(member.report.weights_version >= version for member in model.ready):
             break
         await asyncio.sleep(0.05)
-    return version
 
 
 async def _complete(model: "Model", index: int, prompt: Prompt) -> tuple[int, Any]:

@@ -44,7 +44,8 @@ def lone_application(arguments: dict[str, Any]) -> serve.Application:
 def plan_applications(settings: Settings) -> Plan:
     server = settings.server
     # No key opens a replica's own port, so keys can change while the replicas keep running.
-    ingress = Ingress(NO_KEYS if server.keys == NO_KEYS else Keys({}), server.otlp_traces_endpoint)
+    keys = NO_KEYS if server.keys.tenants is None else Keys({})
+    ingress = Ingress(keys, server.otlp_traces_endpoint)
     plan: Plan = {}
     for model in settings.models:
         name = model.engine.name

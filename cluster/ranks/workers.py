@@ -22,9 +22,8 @@ from cluster.ranks.rank import Collect, Introduction, Rank
 from cluster.ranks.roll_call import ROUND_S, RollCall
 from cluster.ray_support.embedded import attach, embedded_ray, local_cores
 from cluster.ray_support.forwarding import forwarded_variables
-from cluster.weights import StoredTensors
 from engine.errors import StartupError
-from engine.protocol.commands import REFUSED_ELSEWHERE, Command, Receipt, UpdateWeights
+from engine.protocol.commands import REFUSED_ELSEWHERE, Command, Receipt
 from engine.protocol.pulse import Pulse
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
 
@@ -117,9 +116,6 @@ class RayWorkers:
 
     def control(self, command: Command) -> Receipt:
         """A rank may sleep through a long download here, so only silence is a hang."""
-        match command:
-            case UpdateWeights(StoredTensors(superseded=True)):
-                return Receipt([])  # The driver is replaying updates, and a later one follows.
         self._tell_all(command, self.check)
         receipts = [self._receive(channel, self.check) for channel in self._channels]
         refusals = [receipt.refusal for receipt in receipts if receipt.refusal]

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,14 @@ from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
 from cluster.routing.picker import Report
 from cluster.settings import ModelConfig
-from cluster.weights import Version, agree_on_commits, read_version, write_version
+from cluster.weights import (
+    Version,
+    agree_on_commits,
+    read_version,
+    steer,
+    write_unkept,
+    write_version,
+)
 from engine.api.app import build_app
 from engine.api.drain import Drain
 from engine.api.responses.store import Retention
@@ -30,7 +37,7 @@ from engine.errors import EngineError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.model_info import ModelInfo
 from engine.models.checkpoint.source import pinned_name
-from engine.protocol.commands import Command, UpdateWeights
+from engine.protocol.commands import Command, FinishUpdate, Inspect, Pause, Resume
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,7 @@ class Replica(OwnApp):
             drain=self._drain,
             allowed_origins=ingress.allowed_origins,
             retention=ingress.retention,
+            control=lambda name, command: steer(name or config.name, command),
         )
         self._app.add_middleware(OneRequestId)
         self._answers = Answers(self._service, ingress.keys)
@@ -74,6 +82,8 @@ class Replica(OwnApp):
         self._place = ray.util.get_current_placement_group()
         self._steps_seen = 0
         self._version = Version()
+        self._is_paused = False
+        self._is_steered = False  # Until pauses reach it directly, it follows their record.
         self._updating = asyncio.Lock()
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
@@ -85,6 +95,8 @@ class Replica(OwnApp):
     async def __del__(self) -> None:
         """Serve doesn't see the link's calls. It gives this `drain_timeout_s`; then they move."""
         if hasattr(self, "_link"):
+            if self._is_paused and self._engine.healthy:  # No `Resume` will reach it any more.
+                await self._engine.control(Resume())
             await self._drain.idle()
             await self._link.close()
             await self._service.close()
@@ -103,7 +115,8 @@ class Replica(OwnApp):
             self._link.give_up_calls()  # A new node can take minutes, and no request is to blame.
         # It may have missed an update while it was starting.
         newest = await asyncio.to_thread(read_version, self._origin)
-        if newest.number > self._version.number and not self._updating.locked():
+        is_behind = newest.number > self._version.number or self._has_missed_pause(newest)
+        if is_behind and not self._updating.locked():
             self._catching_up = asyncio.create_task(self.catch_up())
 
     async def record_routing_stats(self) -> dict[str, Any]:
@@ -120,6 +133,7 @@ class Replica(OwnApp):
             waiting=stats.waiting,
             kv_use=1 - stats.free_pages / max(stats.pages, 1),
             weights_version=self._version.number,
+            weights_owed=stats.weights_owed,
             max_model_len=self._engine.intake.max_model_len,
             # Each deployment counts its own updates.
             lineage=self._origin if self._version.number else self._first_lineage,
@@ -131,7 +145,8 @@ class Replica(OwnApp):
         # A request that came and went between two samples must still keep the last replica up.
         worked = stats.steps > self._steps_seen
         self._steps_seen = stats.steps
-        least = 1e-3 if worked or self._updating.locked() else 0.0
+        # What a trainer sent to the ranks would be lost with the last of them.
+        least = 1e-3 if worked or self._updating.locked() or self._version.sent_number else 0.0
         need = engine_load(stats, self._engine.config) / self._model.replicas.target_load
         return {"need": max(need, least)}
 
@@ -146,13 +161,34 @@ class Replica(OwnApp):
     async def endpoint(self) -> Endpoint:
         return self._link.endpoint
 
-    async def control(self, command: Command) -> int | None:
+    async def control(self, command: Command) -> Any:
+        if isinstance(command, Pause | Resume):
+            self._is_steered = True
+            self._is_paused = isinstance(command, Pause)
         return await self._engine.control(command)
 
     async def adopt(self, version: Version) -> None:
         """Be the first to take these weights; if they fit, they become every replica's."""
         async with self._updating:
             await self._load(version)
+        await self.record()
+
+    async def commit(self, finish: FinishUpdate) -> None:
+        """Nobody else learns of the version before `record`."""
+        async with self._updating:
+            number = await self._engine.control(finish)
+            self._version = replace(self._version, number=number, sent_number=number)
+
+    async def record(self) -> None:
+        """Tell replicas that start later of its weights, if they are newer, and of its pause."""
+        async with self._updating:
+            version = await asyncio.to_thread(read_version, self._origin)
+            if self._version.number > version.number:
+                standing = await self._engine.control(Inspect(with_names=True))
+                await asyncio.to_thread(write_unkept, self._origin, standing.unkept)
+                version = replace(self._version, is_paused=version.is_paused)
+            if self._is_steered:
+                version = replace(version, is_paused=self._is_paused)
             await asyncio.to_thread(write_version, self._origin, version)
 
     async def catch_up(self) -> Version:
@@ -167,9 +203,16 @@ class Replica(OwnApp):
             return version
 
     async def _load(self, version: Version) -> None:
-        for weights, number in version.steps_from(self._version.number):
-            await self._engine.control(UpdateWeights(weights, number))
-        self._version = version
+        if self._has_missed_pause(version):
+            self._is_paused = version.is_paused
+            await self._engine.control(Pause("keep") if version.is_paused else Resume())
+        if version.number >= self._version.number:
+            for command in await asyncio.to_thread(list, version.steps_from(self._version.number)):
+                await self._engine.control(command)
+            self._version = version
+
+    def _has_missed_pause(self, version: Version) -> bool:
+        return not self._is_steered and version.is_paused != self._is_paused
 
     async def _answer(self, job: Job, emit: Emit) -> Any:
         try:

@@ -19,6 +19,8 @@ from cluster.ray_support.serve_internals import (
     bind_to_node_address,
 )
 from cluster.routing.directory import Directory
+from cluster.weights import steer
+from engine.api.admin.routes import admin_router
 from engine.api.app import add_model_routes, bare_app, line_answerer
 from engine.api.batches.routes import batches_router
 from engine.api.call import Call
@@ -54,6 +56,8 @@ class Gateway(OwnApp):
         app.get("/health")(self._health)
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
+        if keys.admin:
+            app.include_router(admin_router(keys.admin, steer))
         answer = line_answerer(Memory(store, directory.run).run, keys, self._drain)
         app.include_router(
             batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases)

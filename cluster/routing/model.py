@@ -1,19 +1,18 @@
 """One model's replicas, seen from outside, and kept current by Ray Serve's broadcasts."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ray.exceptions import RayError, RayTaskError
-
+from cluster.errors import plain_errors
 from cluster.link.client import Link
 from cluster.ray_support.serve_internals import ReplicaLink, deployment_handle, follow_deployment
 from cluster.routing.bans import Bans
 from cluster.routing.picker import Candidate, PrefixPicker, Report
 from engine.api.errors import ApiError
-from engine.errors import EngineError, RequestError, WeightsChangedError
+from engine.errors import WeightsChangedError
 from engine.frontend.pacing import Pacer
 
 DEPLOYMENT = "QuireReplica"  # Any application whose ingress has this name is a model.
@@ -35,7 +34,7 @@ class Member(Candidate):
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """The replica's death is an `EngineError`."""
-        with _plain_errors():
+        with plain_errors("the replica"):
             return await self._actor.call(method, *arguments)
 
 
@@ -56,12 +55,12 @@ class Model:
 
     @property
     def ready(self) -> list[Member]:
-        """Those that would answer, with the newest weights."""
+        """Those that would answer, with the newest weights: whole ones, if any has them."""
         ready = [
             member for member in self.members.values() if member.report.ready and member.link.is_up
         ]
-        newest = max((member.report.weights_version for member in ready), default=0)
-        return [member for member in ready if member.report.weights_version == newest]
+        best = max((member.report.weights for member in ready), default=None)
+        return [member for member in ready if member.report.weights == best]
 
     @property
     def healthy(self) -> bool:
@@ -139,15 +138,3 @@ class Model:
         self.failed = not targets.is_available
         self.heard_from = True
         self._changed.set()
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, RequestError | EngineError):
-            raise error.cause from None
-        raise EngineError(f"the replica failed: {error.cause!r}") from error
-    except RayError as error:
-        raise EngineError("the replica died") from error

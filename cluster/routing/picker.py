@@ -38,6 +38,12 @@ class Report:
     weights_version: int = 0
     max_model_len: int | None = None
     lineage: str = ""  # Replicas of one lineage and version have the same weights and tokens.
+    weights_owed: int = 0  # As in `Stats`.
+
+    @property
+    def weights(self) -> tuple[int, bool]:
+        """The greater, the better."""
+        return self.weights_version, not self.weights_owed
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 
+from engine.api.admin.routes import ADMIN_PATHS, Control, admin_router
 from engine.api.batches.routes import batches_router
 from engine.api.call import Call, Run, answer_line
 from engine.api.drain import Drain
@@ -51,7 +52,8 @@ def bare_app(
         root_path_in_servers=False,
         redirect_slashes=False,
     )
-    app.add_middleware(Gate, keys=keys, drain=drain or Drain())
+    exempt = ADMIN_PATHS if keys.admin else ()
+    app.add_middleware(Gate, keys=keys, drain=drain or Drain(), exempt=exempt)
     if allowed_origins:  # Outside the gate: a browser asks without the key, and reads refusals.
         app.add_middleware(
             CORSMiddleware,
@@ -78,13 +80,19 @@ def build_app(
     drain: Drain | None = None,
     allowed_origins: Sequence[str] = (),
     retention: Retention = Retention(),
+    control: Control | None = None,
 ) -> FastAPI:
-    """Every route of one engine. With `batch_dir`, also files, batches and stored responses."""
+    """Every route of one engine. With `batch_dir`, also files, batches and stored responses.
+
+    The admin's commands go to `control`, if the engine is one of several.
+    """
     drain = drain or Drain()
     app = bare_app(keys, drain, allowed_origins)
     memory = Memory(ResponseStore(batch_dir, retention) if batch_dir else None, service.run)
     add_model_routes(app, memory)
     app.include_router(models_router(service.cards))
+    if keys.admin:
+        app.include_router(admin_router(keys.admin, control or service.control))
     if batch_dir is not None:
         config = service.engine.intake.info.config
         served = dict.fromkeys(config.names, pinned_name(config))

@@ -21,6 +21,8 @@ from engine.protocol.messages import Delta
 
 Kind = Literal["thought", "text", "call"]
 
+CUT_SHORT = ("length", "abort")
+
 
 @dataclass
 class Block:
@@ -43,7 +45,7 @@ class BlockReply(Reply):
         super().__init__(requests, size, stream=turn.request.stream)
         self.blocks: list[Block] = []
         self.cached_tokens = 0
-        self.finish_reason: str | None = None  # "stop", "length" or "tool_calls".
+        self.finish_reason: str | None = None  # "stop", "length", "abort" or "tool_calls".
         self.stop_reason: str | int | None = None
         self._turn = turn
         self._echo_bytes = echo_bytes
@@ -103,7 +105,7 @@ class BlockReply(Reply):
             self.stop_reason = delta.stop_reason
             last = self.blocks[-1] if self.blocks else self._next("text")
             is_whole_call = self.finish_reason == "tool_calls"
-            last.is_cut = not is_whole_call if last.call else self.finish_reason == "length"
+            last.is_cut = not is_whole_call if last.call else self.finish_reason in CUT_SHORT
             self._finish(last)
 
     def _add(self, event: Event) -> None:

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 import msgspec
 
-from engine.errors import ContextError, CrashError, EngineError, GrammarError, RequestError
+from engine.errors import (
+    ContextError,
+    CrashError,
+    EngineError,
+    GrammarError,
+    IncompleteWeightsError,
+    RequestError,
+)
 
 CRASHED_WORKERS = "request_crashed_workers"
 RETRY_STATUSES = (429, 503)  # The same request may work later.
@@ -80,6 +87,8 @@ def as_api_error(error: RequestError | EngineError) -> ApiError:
         return ApiError(400, str(error), code="grammar_failed")
     if isinstance(error, CrashError):
         return ApiError(400, str(error), code=CRASHED_WORKERS)
+    if isinstance(error, IncompleteWeightsError):
+        return ApiError(503, str(error), code="weights_incomplete")
     return ApiError(500, str(error))
 
 

@@ -21,6 +21,7 @@ _GAUGES = {  # Name: the field of `Stats`, and its meaning.
     "kv_pages": ("pages", "Pages in the KV pool."),
     "kv_free_pages": ("free_pages", "Pages that no sequence holds."),
     "weights_version": ("weights_version", "The version of the weights being served."),
+    "weights_owed": ("weights_owed", "Weights that an update must replace before requests run."),
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, once for each prompt.",

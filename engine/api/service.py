@@ -20,7 +20,7 @@ from engine.api.limits import HUGE_BODY_BYTES
 from engine.api.metrics import Metrics
 from engine.api.openai.models import model_card
 from engine.api.openai.parsing import parse
-from engine.api.openai.schemas import Body, Sampling
+from engine.api.openai.schemas import Body, Generation, Sampling
 from engine.api.openai.translator import Translator
 from engine.api.pooling.schemas import Pooled
 from engine.api.reply import Reply
@@ -28,6 +28,7 @@ from engine.api.tenants import Tenant
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.journal import Journal
+from engine.protocol.commands import Command
 from engine.protocol.messages import DEFAULT_TENANT, Delta, Request
 
 if TYPE_CHECKING:
@@ -108,6 +109,10 @@ class Service:
             if self._traces:
                 self._traces.record(call)
 
+    async def control(self, model: str | None, command: Command) -> Any:
+        self._check_model(model)
+        return await self.engine.control(command)
+
     async def close(self) -> None:
         """Ends the requests that still run with an error."""
         await self.engine.close()
@@ -118,6 +123,10 @@ class Service:
         if not self.engine.healthy:
             raise ApiError(503, "the engine has stopped", code="engine_unavailable")
 
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in self.engine.config.names:
+            raise unknown_model(name, self.engine.config.names)
+
     async def _answer(self, call: Call) -> bytes:
         if call.url not in ENDPOINTS:
             raise ApiError(404, f"there is no route {call.url!r:.100}")
@@ -126,6 +135,7 @@ class Service:
         if not isinstance(reply, Reply):
             return reply
         sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
+        sender["label"] = call.label or call.id
         reply.requests = [replace(request, **sender) for request in reply.requests]
         call.tally.prompt_tokens = reply.prompt_tokens
         call.tally.unenforced = header_list(reply.unenforced, safe="/: ")
@@ -145,8 +155,9 @@ class Service:
         body = await _run(pool, parse, call.data, endpoint.body)
         call.data = b""  # A queued request shouldn't hold its body twice.
         self._note_unknown_fields(call, body)
-        if body.model and body.model not in self.engine.config.names:
-            raise unknown_model(body.model, self.engine.config.names)
+        self._check_model(body.model)
+        if isinstance(body, Generation):
+            call.label = body.request_id
         if isinstance(body, Sampling | Pooled):
             _settle_priority(body, call)
         if body.needs_grammar:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from engine.api.errors import ApiError
 from engine.protocol.messages import DEFAULT_TENANT
@@ -30,10 +31,28 @@ class Tenant:
 
 
 @dataclass(frozen=True)
+class Admin:
+    """Whoever may pause the engines and change their weights."""
+
+    digest: bytes
+    weights_root: Path | None = None  # The folder under which it may name checkpoints.
+
+    @classmethod
+    def of(cls, key: str, weights_root: Path | None = None) -> "Admin":
+        return cls(_digest(key.strip().encode()), weights_root)
+
+    def admit(self, credentials: Iterable[bytes]) -> None:
+        if self.digest not in map(_digest, credentials):
+            message = "this route needs the admin key; send 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
+
+
+@dataclass(frozen=True)
 class Keys:
     """Only digests are kept, so a key shows in no log, and a lookup's time gives none away."""
 
     tenants: dict[bytes, Tenant] | None = None  # None admits everyone, as the default tenant.
+    admin: Admin | None = None
 
     @classmethod
     def of(cls, tenants: dict[str, Tenant]) -> "Keys":

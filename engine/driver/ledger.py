@@ -6,7 +6,7 @@ therefore leaves weights of no version. They are *owed*: nothing runs until an u
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from engine.errors import IncompleteWeightsError, RequestError
 
@@ -72,12 +72,13 @@ class Ledger:
         if self.is_open and time.monotonic() > self._deadline:
             self.abandon(f"its trainer was silent for {self._timeout_s:g} s")
 
-    def owe(self, names: Iterable[str], reason: str) -> None:
-        """The ranks lack the latest values of these, and nobody has kept them."""
-        self.abandon(reason)
-        self.unkept.update(names)
-        self.owed.update(names)
-        self._mishap = reason
+    def miss(self, names: Collection[str]) -> None:
+        """Other replicas have newer values of these, and nobody has kept them."""
+        if names:
+            self.abandon("other replicas have committed another")
+            self.unkept.update(names)
+            self.owed.update(names)
+            self._mishap = "this replica missed an update"
 
     def reload(self) -> None:
         """New ranks load all that is kept, which also undoes what no update has committed."""

@@ -133,6 +133,9 @@ class Driver:
     def control(self, command: Command) -> Standing | int | None:
         """The caller waits until the driver is idle, if the command needs that."""
         match command:
+            case ResetPrefixCache(running_too=True):
+                self._land()
+                self.scheduler.restart()
             case ResetPrefixCache():
                 self.scheduler.cache.forget()
             case Pause():
@@ -242,12 +245,16 @@ class Driver:
             self.scheduler.change_version(self._ledger.version)
         return self._ledger.version
 
-    def _pause(self, pause: Pause) -> None:
-        self._is_paused = True
+    def _land(self) -> None:
+        """Leave no step under way."""
         try:
             self._commit()
         except WorkersLost as loss:
             self._recover(loss)
+
+    def _pause(self, pause: Pause) -> None:
+        self._is_paused = True
+        self._land()
         if pause.mode == "abort":
             self._abort_with_output(AbortRequests())
         if pause.clear_cache:
@@ -278,6 +285,7 @@ class Driver:
             max_model_len=self.limits.longest_sequence,
             logprobs_mode=config.logprobs_mode,
             ranks=config.tensor_parallel_size,
+            version=ledger.version,
             label=str(ledger.version) if ledger.label is None else ledger.label,
             is_paused=self._is_paused,
             is_in_group=self._updates.is_in_group,

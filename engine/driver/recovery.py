@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any
 
 from engine.errors import StartupError
 from engine.protocol.commands import UpdateWeights
@@ -17,21 +17,20 @@ class Recovery:
         self.restarts = 0
         self._launch = launch
         self._setup = setup
-        self._updates: list[UpdateWeights] = []  # In order.
+        self._checkpoint: str | None = None
+        self._tensors: Mapping[str, Any] | None = None  # All that have changed since.
 
     def remember(self, update: UpdateWeights) -> None:
         """A whole checkpoint replaces all earlier updates, and tensors join those before them."""
         if not update.keep:
             return
-        if update.kept_as is not None:
-            update = UpdateWeights(update.kept_as)
         if not isinstance(update.weights, Mapping):
-            self._updates.clear()
-        last = self._updates[-1].weights if self._updates else None
-        if isinstance(update.weights, dict) and isinstance(last, dict):
-            self._updates[-1] = replace(update, weights=last | update.weights)
+            self._checkpoint = update.weights
+            self._tensors = None
+        elif update.kept_as is not None:
+            self._tensors = update.kept_as
         else:
-            self._updates.append(update)
+            self._tensors = {**(self._tensors or {}), **update.weights}
 
     def replace_workers(self) -> Workers:
         """New workers with the served weights. These can be lost too, before they are ready."""
@@ -47,8 +46,10 @@ class Recovery:
     def _start(self) -> Workers:
         workers = self._launch(self._setup)
         try:
-            for update in self._updates:
-                if refusal := workers.control(update).refusal:
+            for weights in (self._checkpoint, self._tensors):
+                if weights is None:
+                    continue
+                if refusal := workers.control(UpdateWeights(weights)).refusal:
                     # Serving other weights under the same version would be worse.
                     raise StartupError(f"new workers can't load the updated weights: {refusal}")
         except (WorkersLost, StartupError):

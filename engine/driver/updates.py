@@ -40,7 +40,7 @@ class Updates:
             case AbandonUpdate(reason):
                 ledger.abandon(reason)
             case MissUpdate(names):
-                ledger.owe(names, "this replica missed an update")
+                ledger.miss(names)
             case JoinGroup():
                 self._leave(workers)
                 _tell(workers, command)
@@ -63,10 +63,13 @@ class Updates:
             written += ledger.owed | ledger.unkept
         ledger.note(written)
         ledger.commit(update.version, label=None, is_kept=update.keep)
+        ledger.miss(update.missed)
         self._recovery.remember(update)
 
     def _write(self, bucket: Bucket, workers: Workers) -> None:
         try:
+            if isinstance(bucket.tensors, RequestError):
+                raise bucket.tensors
             self._ledger.check_open()
             written, refusal = workers.control(bucket)
             self._ledger.note(written)
@@ -74,7 +77,7 @@ class Updates:
                 raise RequestError(refusal, "weights")
         except RequestError as error:
             self._ledger.abandon(str(error))
-            if bucket.is_broadcast:  # The next bucket would get the rest of this one's tensors.
+            if bucket.may_be_broadcast:  # The next would get the rest of this one's tensors.
                 self._leave(workers)
             raise
 

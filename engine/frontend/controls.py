@@ -20,7 +20,7 @@ from engine.protocol.commands import (
     Resume,
     StartUpdate,
 )
-from engine.protocol.transfers import Rendezvous, Transfer
+from engine.protocol.transfers import Rendezvous
 
 
 class WeightControls(ABC):
@@ -30,11 +30,11 @@ class WeightControls(ABC):
         `{"update_info": ...}` is one bucket of the open update instead.
         """
         if is_transfer(weights):
-            return self._control(Bucket(Transfer.read(weights)))
+            return self._control(Bucket.read(weights))
         return self._update(weights)
 
-    def reset_prefix_cache(self) -> None:
-        self._control(ResetPrefixCache())
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        self._control(ResetPrefixCache(reset_running_requests))
 
     def get_world_size(self) -> int:
         """How many ranks a trainer's group must have room for."""

@@ -4,7 +4,7 @@ A `Command` takes one road, `control`, from a client to the driver and on to the
 a class here and a case wherever it has work to do.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
@@ -37,7 +37,8 @@ class UpdateWeights(Command):
     weights: Any  # A folder or Hub name, or a mapping of names to tensors.
     version: int | None = None  # None counts up by one.
     keep: bool = True  # Whether replacement workers must get them too.
-    kept_as: Any = None  # What those get instead, if it stands for earlier updates as well.
+    kept_as: Any = None  # What those get instead: all tensors since the last checkpoint.
+    missed: Sequence[str] = ()  # As in `MissUpdate`, with no request in between.
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,21 @@ class StartUpdate(Command):
 class Bucket(Command):
     """Copy some tensors of the open update in place. A refusal abandons the update."""
 
-    tensors: Transfer | dict[str, Any]
+    tensors: Transfer | dict[str, Any] | RequestError
+
+    @classmethod
+    def read(cls, request: Any) -> Self:
+        """One that can't be read is sent all the same, or the update could commit without it."""
+        try:
+            return cls(Transfer.read(request))
+        except RequestError as error:
+            return cls(error)
 
     @property
-    def is_broadcast(self) -> bool:
-        return isinstance(self.tensors, Transfer) and self.tensors.ipc_handles is None
+    def may_be_broadcast(self) -> bool:
+        if isinstance(self.tensors, Transfer):
+            return self.tensors.ipc_handles is None
+        return isinstance(self.tensors, RequestError)
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ class MissUpdate(Command):
 
     needs_idle = True
 
-    names: list[str]
+    names: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,8 @@ class Inspect(Command):
 class ResetPrefixCache(Command):
     """Forget every cached page."""
 
+    running_too: bool = False  # Running requests are computed again.
+
 
 class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """What a trainer may ask about an engine."""
@@ -160,7 +173,8 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     logprobs_mode: str
     ranks: int
     replicas: int = 1  # `ranks` counts those of all.
-    label: str  # Of the weights' version.
+    version: int  # Of the weights.
+    label: str  # The trainer's name for it.
     is_paused: bool
     is_in_group: bool
     unkept: list[str]  # If names were asked for: the weights whose values only the ranks have.

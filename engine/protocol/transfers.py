@@ -39,6 +39,14 @@ class Rendezvous(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def read(cls, request: Any) -> Self:
         return _read(request, "init_info", cls)
 
+    def check_room(self, ranks: int) -> None:
+        if self.rank_offset + ranks > self.world_size:
+            raise RequestError(
+                f"world_size {self.world_size} has no room for the engine's {ranks} ranks from "
+                f"rank_offset {self.rank_offset}",
+                "init_info",
+            )
+
 
 class IpcHandle(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A buffer in another process's GPU memory, as torch shares one."""

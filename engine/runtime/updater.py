@@ -38,7 +38,7 @@ class Updater:
             match command:
                 case UpdateWeights(weights):
                     written += update_weights(self._decoder, weights, self._config.hf_overrides)
-                case Bucket(tensors):
+                case Bucket(Transfer() | dict() as tensors):
                     for names in self._write(tensors):
                         written += names
                 case StartUpdate():
@@ -86,11 +86,7 @@ class Updater:
 
     def _join(self, place: Rendezvous) -> None:
         ranks = self._decoder.group
-        if place.rank_offset + ranks.size > place.world_size:
-            raise RequestError(
-                f"world_size {place.world_size} has no room for the engine's {ranks.size} ranks "
-                f"from rank_offset {place.rank_offset}"
-            )
+        place.check_room(ranks.size)
         backend = place.backend or ("nccl" if self._device.type == "cuda" else "gloo")
         if backend == "nccl" and self._device.type != "cuda":
             raise RequestError("nccl needs an engine on a GPU; use backend 'gloo'")

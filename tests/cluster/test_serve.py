@@ -20,7 +20,14 @@ import torch
 import yaml
 
 from cluster import connect
-from engine import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from engine import (
+    LLM,
+    AdminClient,
+    GroupSender,
+    RequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from tests.cluster.running import (
     PATIENCE_S,
     QUIRE,
@@ -52,6 +59,7 @@ def server(checkpoints, tmp_path_factory):
     sleeper = {"served_model_name": "org/sleeper", "min_replicas": 0, "downscale_delay_s": 5}
     settings = {
         "api_key": KEY,
+        "admin_key": "boss",
         "allowed_origins": ["https://chat.example"],
         "device": "cpu",
         "num_gpu_blocks_override": 2048,
@@ -423,6 +431,24 @@ def test_new_weights_reach_ranks_and_replicas_that_start_later(server, client, c
     eventually(lambda: replica not in client.status()["main"])
     assert served() == (6, old)
     assert not any(process.is_running() for process in doomed)
+
+
+def test_a_trainer_pauses_one_model_and_sends_its_weights_to_the_ranks(server, client, checkpoints):
+    with pytest.raises(RequestError, match="needs the admin key"):
+        AdminClient(server.url, KEY, model="main").pause_generation()
+    with pytest.raises(RequestError, match="name a model"):
+        AdminClient(server.url, "boss").pause_generation()
+    admin = AdminClient(server.url, "boss", model="main")
+    pieces = client.stream(PROMPT, SamplingParams(max_tokens=8000, ignore_eos=True))
+    next(pieces)
+    admin.pause_generation()
+    assert [piece.outputs[0].finish_reason for piece in pieces][-1] == "abort"
+    with GroupSender(admin, backend="gloo") as sender:
+        version = sender.send(safetensors.torch.load_file(f"{checkpoints[1]}/model.safetensors"))
+    client.resume_generation()
+    (output,) = client.generate(PROMPT, GREEDY)[0].outputs
+    assert output.token_ids == greedy_tokens(checkpoints[1], PROMPT, 12)
+    assert output.token_versions == [version] * 12
 
 
 def test_sigterm_stops_everything(server):

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from cluster.ray_support.environment import private_places
+from engine import AdminClient
 from tests.certificates import make_certificate
 from tests.cluster.running import (
     ROOT,
@@ -65,9 +66,10 @@ def tokens_of(server, **body):
 
 def test_serve_run_serves_one_model(checkpoints, tmp_path, tls):
     settings = SMALL | {"model": checkpoints[0], "served_model_name": "tiny", "api_key": "key"}
-    arguments = [f"{name}={value}" for name, value in settings.items()]
+    arguments = [f"{name}={value}" for name, value in settings.items()] + ["admin_key=boss"]
     with serve_run(tmp_path, free_port(), tls, "serve_app:build", *arguments) as server:
         assert [model.id for model in server.openai.models.list()] == ["tiny"]
+        assert AdminClient(server.url, "boss").get_world_size() == 1
         assert tokens_of(server) == greedy_tokens(checkpoints[0], [5, 6], 5)
         assert httpx.get(f"{server.url}/v1/models").status_code == 401
 

@@ -64,6 +64,8 @@ class MessageReply(BlockReply):
         elif self.finish_reason == "length":
             is_short = self.completion_tokens < self._max_tokens
             reason = "model_context_window_exceeded" if is_short else "max_tokens"
+        elif self.finish_reason == "abort":
+            reason = "pause_turn"
         elif isinstance(self.stop_reason, str):
             reason = "stop_sequence"
             sequence = self.stop_reason

@@ -4,7 +4,9 @@ import logging
 import re
 import time
 import uuid
-from contextlib import ExitStack
+from base64 import b64decode
+from collections.abc import Container
+from contextlib import ExitStack, suppress
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
@@ -32,7 +34,9 @@ class Gate:
     Routes find `id` and `tenant` in `request.state`, and may put words for the log in its `note`.
     """
 
-    def __init__(self, app: ASGIApp, keys: Keys, drain: Drain) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, drain: Drain, exempt: Container[str]) -> None:
+        """Routes that are `exempt` check a key of their own, and answer during a drain."""
+        self._exempt = exempt
         self._app = app
         self._keys = keys
         self._drain = drain
@@ -80,6 +84,8 @@ class Gate:
 
     def _admit(self, scope: Scope, stack: ExitStack) -> None:
         path = public_path(scope)
+        if path in self._exempt:
+            return
         if path != "/health":
             scope["state"]["tenant"] = self._keys.admit(credentials(scope))
         if path != "/metrics":  # A drain can be watched to its end.
@@ -103,6 +109,9 @@ def credentials(scope: Scope) -> tuple[bytes, ...]:
     headers = dict(scope["headers"])
     scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
     keys = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    if scheme.lower() == b"basic":  # As from http://user:KEY@host, for clients that set no header.
+        with suppress(ValueError):
+            keys.append(b64decode(bearer).partition(b":")[2])
     return tuple(filter(None, map(bytes.strip, keys)))
 
 

@@ -144,6 +144,8 @@ class ChoicesReply(Reply):
     def _with_ending(self, choice: Json, delta: Delta) -> Json:
         if self._with_ids or not self.stream:
             choice["token_ids"] = delta.token_ids if self._with_ids else None
+        if self._with_ids:
+            choice["token_versions"] = delta.token_versions
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
             if self._with_ids:
@@ -219,6 +221,9 @@ class CompletionReply(ChoicesReply):
             return None
         prompt = self.requests[place].prompt
         rest = self._writer.completion(self._prompt_scores[place], self._k)
+        if self._prompt_scores[place] is None:  # It was aborted before it had them.
+            rest = dict.fromkeys(rest, [None] * (len(prompt) - 1))
+            rest["tokens"] = list(map(self._writer.name, prompt[1:]))
         return {
             "tokens": [self._writer.name(prompt[0]), *rest["tokens"]],
             "token_logprobs": [None, *rest["token_logprobs"]],

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import msgspec
 
-from engine.api.blocks import Block, BlockReply
+from engine.api.blocks import CUT_SHORT, Block, BlockReply
 from engine.api.conversation import Turn
 from engine.api.reply import Json, encode
 from engine.api.responses import ids
@@ -71,7 +71,7 @@ class ResponseReply(BlockReply):
     def _status(self) -> str:
         if self.finish_reason is None:
             return "in_progress"
-        return "incomplete" if self.finish_reason == "length" else "completed"
+        return "incomplete" if self.finish_reason in CUT_SHORT else "completed"
 
     def _whole(self) -> Json:
         status = self._status()
@@ -82,7 +82,7 @@ class ResponseReply(BlockReply):
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
+            if self.finish_reason == "length"
             else None,
             "output": [self._item(block) for block in self.blocks],
             "usage": self._usage() if self.finish_reason else None,

@@ -1,0 +1,30 @@
+"""Keeps the folders that a request may name under one root."""
+
+import os
+from pathlib import Path
+
+from engine.errors import RequestError, StartupError
+from engine.models.checkpoint.source import find_weights
+
+
+def folder_under(root: Path | None, given: str) -> str:
+    """The whole path of a checkpoint. No link, and no index of shards, may lead out of `root`."""
+    if root is None:
+        raise RequestError("this server reads no folder; start it with weights_root", "weight_dir")
+    try:
+        root = root.resolve()
+        folder = _inside(root, root / given)
+        for path in folder.iterdir():
+            _inside(root, path)
+        for path in find_weights(str(folder)):
+            _inside(root, path)
+    except (OSError, ValueError, StartupError) as error:
+        raise RequestError(f"can't use {given!r:.200}: {error!s:.300}", "weight_dir") from None
+    return str(folder)
+
+
+def _inside(root: Path, path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    if not real.is_relative_to(root):
+        raise ValueError(f"{path.name!r} lies outside weights_root")
+    return real

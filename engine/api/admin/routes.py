@@ -1,0 +1,197 @@
+"""vLLM's routes for reinforcement learning. Each is one `Command`, and each body is plain JSON."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Request
+
+from engine.api.admin.folders import folder_under
+from engine.api.errors import as_api_error
+from engine.api.http.gate import credentials, read_body
+from engine.api.openai.parsing import check_shape
+from engine.api.openai.replies import ChatReply, CompletionReply
+from engine.api.tenants import Admin
+from engine.api.unreadable import cause_of, not_json
+from engine.errors import EngineError, RequestError
+from engine.protocol.commands import (
+    AbandonUpdate,
+    AbortRequests,
+    Bucket,
+    Command,
+    FinishUpdate,
+    Inspect,
+    JoinGroup,
+    LeaveGroup,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Standing,
+    StartUpdate,
+    UpdateWeights,
+)
+from engine.protocol.transfers import Rendezvous
+
+Json = dict[str, Any]
+Control = Callable[[str | None, Command], Awaitable[Any]]  # With the model's name, if one is given.
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One request. A route takes the fields that it knows, from its query or its body."""
+
+    fields: Json
+    control: Control
+    weights_root: Path | None
+
+    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+        try:
+            return msgspec.convert(self.fields.pop(name, default), kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"{name}: {error!s:.200}", name) from None
+
+    async def send(self, command: Command) -> Any:
+        model = self.take("model", str | None)
+        for name in self.fields:
+            raise RequestError(f"this route has no field {name!r:.100}", name[:100])
+        try:
+            return await self.control(model, command)
+        except EngineError as error:
+            raise as_api_error(error) from None
+
+
+async def pause(ask: Ask) -> Json:
+    await ask.send(Pause(ask.take("mode", str, "abort"), ask.take("clear_cache", bool, True)))
+    return {"status": "paused"}
+
+
+async def resume(ask: Ask) -> Json:
+    await ask.send(Resume())
+    return {"status": "resumed"}
+
+
+async def abort_requests(ask: Ask) -> Json:
+    """With no ids, all. An id is a request's X-Request-Id, or that of its reply."""
+    ids = ask.take("request_ids", list[str] | None) or ()
+    prefixes = "", ChatReply.ID_PREFIX, CompletionReply.ID_PREFIX
+    labels = frozenset(id.removeprefix(prefix) for id in ids for prefix in prefixes)
+    return {"status": "aborted", "aborted": await ask.send(AbortRequests(labels or None))}
+
+
+async def reset_prefix_cache(ask: Ask) -> Json:
+    await ask.send(ResetPrefixCache(ask.take("reset_running_requests", bool, False)))
+    return {"success": True}
+
+
+async def init_weight_transfer_engine(ask: Ask) -> Json:
+    await ask.send(JoinGroup(Rendezvous.read({"init_info": ask.take("init_info", dict)})))
+    return {"message": "the group is joined"}
+
+
+async def shutdown_weight_transfer_engine(ask: Ask) -> Json:
+    await ask.send(LeaveGroup())
+    return {"message": "the group is left"}
+
+
+async def start_weight_update(ask: Ask) -> Json:
+    if not ask.take("is_checkpoint_format", bool, True):
+        raise RequestError("weights come as a checkpoint has them", "is_checkpoint_format")
+    await ask.send(StartUpdate())
+    return {"message": "the update is open"}
+
+
+async def update_weights(ask: Ask) -> Json:
+    """`update_info` is a bucket of the open update, and `weight_dir` a whole update."""
+    command: Command
+    if (given := ask.take("weight_dir", str | None)) is not None:
+        command = UpdateWeights(await asyncio.to_thread(folder_under, ask.weights_root, given))
+    else:
+        command = Bucket.read(
+            {name: ask.fields.pop(name) for name in ask.fields.keys() - {"model"}}
+        )
+    return {"message": "the weights are copied", "weights_version": await ask.send(command)}
+
+
+async def finish_weight_update(ask: Ask) -> Json:
+    version = await ask.send(FinishUpdate(ask.take("weight_version", str | None)))
+    return {"message": "the update is committed", "weights_version": version}
+
+
+async def abort_weight_update(ask: Ask) -> Json:
+    await ask.send(AbandonUpdate())
+    return {"message": "no update is open"}
+
+
+async def is_paused(ask: Ask) -> Json:
+    return {"is_paused": (await ask.send(Inspect())).is_paused}
+
+
+async def weight_info(ask: Ask) -> Json:
+    return {"weight_version": (await ask.send(Inspect())).label}
+
+
+async def get_world_size(ask: Ask) -> Json:
+    of_all = ask.take("include_dp", bool, True)
+    standing: Standing = await ask.send(Inspect())
+    return {"world_size": standing.ranks // (1 if of_all else standing.replicas)}
+
+
+async def server_info(ask: Ask) -> Json:
+    """The parts of vLLM's configuration that trainers read."""
+    ask.take("config_format", Literal["json"], "json")
+    standing: Standing = await ask.send(Inspect())
+    config = {
+        "model_config": {
+            "model": standing.model,
+            "dtype": f"torch.{standing.dtype}",
+            "max_model_len": standing.max_model_len,
+            "logprobs_mode": standing.logprobs_mode,
+        },
+        "parallel_config": {
+            "tensor_parallel_size": standing.ranks // standing.replicas,
+            "data_parallel_size": standing.replicas,
+        },
+        "lora_config": None,
+        "weight_transfer_config": None,  # vLLM's own senders can't reach this server.
+    }
+    return {"vllm_config": config}
+
+
+ROUTES = {
+    **dict.fromkeys([is_paused, weight_info, get_world_size, server_info], "GET"),
+    **dict.fromkeys([pause, resume, abort_requests, reset_prefix_cache], "POST"),
+    **dict.fromkeys([init_weight_transfer_engine, shutdown_weight_transfer_engine], "POST"),
+    **dict.fromkeys([start_weight_update, update_weights], "POST"),
+    **dict.fromkeys([finish_weight_update, abort_weight_update], "POST"),
+}
+ADMIN_PATHS = frozenset(f"/{route.__name__}" for route in ROUTES)
+
+
+def admin_router(admin: Admin, control: Control) -> APIRouter:
+    router = APIRouter()
+
+    def add(route: Callable[[Ask], Awaitable[Json]], method: str) -> None:
+        async def answer(request: Request) -> Json:
+            admin.admit(credentials(request.scope))
+            fields = {**request.query_params, **_fields(await read_body(request))}
+            return await route(Ask(fields, control, admin.weights_root))
+
+        name = route.__name__
+        router.add_api_route(
+            f"/{name}", answer, methods=[method], name=name, description=route.__doc__
+        )
+
+    for route, method in ROUTES.items():
+        add(route, method)
+    return router
+
+
+def _fields(body: bytes) -> Json:
+    check_shape(body)
+    try:
+        return msgspec.json.decode(body or b"{}", type=dict)
+    except ValueError as error:
+        raise not_json(cause_of(error, body)) from None

@@ -146,6 +146,7 @@ def keeper(*, create: bool) -> Any:
         namespace=NAMESPACE,
         lifetime="detached",
         get_if_exists=True,
+        scheduling_strategy="DEFAULT",  # Not in the placement group of a replica that makes it.
         runtime_env={"env_vars": ADOPTING},  # It asks the Hub as the replicas do.
     ).remote()
 

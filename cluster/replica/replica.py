@@ -182,25 +182,31 @@ class Replica(OwnApp):
     async def record(self) -> None:
         """Tell replicas that start later of its weights, if they are newer, and of its pause."""
         async with self._updating:
-            version = await asyncio.to_thread(read_version, self._origin)
+            version = recorded = await asyncio.to_thread(read_version, self._origin)
             if self._version.number > version.number:
                 standing = await self._engine.control(Inspect(with_names=True))
                 await asyncio.to_thread(write_unkept, self._origin, standing.unkept)
                 version = replace(self._version, is_paused=version.is_paused)
             if self._is_steered:
                 version = replace(version, is_paused=self._is_paused)
-            await asyncio.to_thread(write_version, self._origin, version)
+            if version != recorded:  # Another replica may be writing a newer one.
+                await asyncio.to_thread(write_version, self._origin, version)
 
     async def catch_up(self) -> Version:
         async with self._updating:
             version = await asyncio.to_thread(read_version, self._origin)
-            try:
-                await self._load(version)
-            except Exception as error:
-                logger.error("Can't load version %d of the weights: %s", version.number, error)
-                self._stale = True
-                raise
-            return version
+            while True:
+                try:
+                    await self._load(version)
+                    return version
+                except Exception as error:
+                    tried, version = version, await asyncio.to_thread(read_version, self._origin)
+                    if version.number == tried.number:  # Else a newer one has freed its tensors.
+                        logger.error(
+                            "Can't load version %d of the weights: %s", tried.number, error
+                        )
+                        self._stale = True
+                        raise
 
     async def _load(self, version: Version) -> None:
         if self._has_missed_pause(version):

@@ -126,6 +126,14 @@ def test_a_replacement_serves_nothing_until_the_next_update(
     assert_serves(server, checkpoints[1], version + 1)
 
 
+def test_a_replica_that_starts_later_knows_what_kept_tensors_lack(server, checkpoints, tensors):
+    assert server.client.update_weights({HEAD: tensors[1][HEAD]}) == 10
+    owed = {len(tensors[1]) - 1, 0}
+    server.running.processes("ray::DriverActor")[0].kill()
+    eventually(lambda: {r["weights_owed"] for r in replicas(server).values() if r["ready"]} == owed)
+    assert_serves(server, checkpoints[1], 10, busy_replicas=1)
+
+
 def test_a_folder_under_the_root_reaches_all(server, checkpoints):
-    assert server.admin.update_weights(Path(checkpoints[0]).name) == 10
-    assert_serves(server, checkpoints[0], 10)
+    assert server.admin.update_weights(Path(checkpoints[0]).name) == 11
+    assert_serves(server, checkpoints[0], 11)

@@ -2,9 +2,13 @@
 
 import argparse
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from engine.models.families import read_spec
+from engine.protocol.spec import ModelSpec
 
 TINY_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAST_VOCABULARY = 32000
@@ -266,6 +270,10 @@ class Shape:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config))
         return folder
+
+    def spec(self) -> ModelSpec:
+        with tempfile.TemporaryDirectory() as folder:
+            return read_spec(self.save(Path(folder)))
 
 
 def save_shape(name: str, folder: Path) -> Path:

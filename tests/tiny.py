@@ -165,7 +165,13 @@ RECENT = UNUSUAL_ATTENTION | {
     | DEEPSEEK_EXPERTS
     | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "minimax_m2": GROUPED
-    | {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3},
+    | {
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "partial_rotary_factor": 0.5,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+    },
     "ministral3": GROUPED
     | {"head_dim": 32, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "rope_theta": 1e4}},
     "muse_glimmer": GROUPED | {"head_dim": 32, "sliding_window": 12, "output_multiplier": 0.8},

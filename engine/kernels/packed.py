@@ -9,6 +9,10 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 NIBBLE_RUN = 32  # 4-bit codes are packed in runs of this many.
+# Where an int16 holds the sign and the magnitude of each of its four e2m1 codes. The first two lie
+# as they do in a bfloat16, so that unpacking them takes one shift at most.
+E2M1_PLACES = ((15, 6), (12, 3), (13, 0), (14, 9))
+SCALE_RUN = 16  # A row of one-byte scales is padded with zeros to a multiple of this many.
 MIDDLE = 8  # The zero point of int4 codes that have none of their own.
 
 
@@ -23,7 +27,7 @@ class Packed:
     - "mxfp4": e2m1, with scales that are exponents of two, plus 127.
     - "nvfp4": e2m1, with e4m3 scales, and row scales.
 
-    A run of 4-bit codes fills eight int16, and code `8 * i + j` is nibble i of the j-th. So a
+    A run of 4-bit codes fills eight int16, and code `8 * i + j` is the i-th in the j-th. So a
     thread finds in one word just the codes that it has to hand to the tensor cores.
     """
 

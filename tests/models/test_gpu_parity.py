@@ -23,6 +23,8 @@ EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "head_dim": 256}
 MAMBA = {"ssm_state_size": 128, "mamba_head_dim": 64, "n_groups": 2, "head_dim": 128}
+ROUTED = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}  # Groups would often tie.
+LATENT = ROUTED | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64}
 MODELS = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {}),
@@ -41,10 +43,23 @@ MODELS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET),
     "qwen3_next": ("qwen3_next", DELTA_NET),
     "nemotron_h": ("nemotron_h", MAMBA),
+    "glm4_moe": ("glm4_moe", ROUTED | {"head_dim": 64}),
+    "minimax_m2": ("minimax_m2", ROUTED | {"head_dim": 64}),
+    "ministral3": ("ministral3", {"head_dim": 64}),
+    "muse_glimmer": ("muse_glimmer", {"head_dim": 64}),
+    "smollm3": ("smollm3", {}),
+    "olmo3": ("olmo3", {}),
 }
 TRITON_ONLY = {
     "phi3-96": ("phi3", {"hidden_size": 384, "num_key_value_heads": 4} | long_rope(48)),
     "phi-80": ("phi", {"hidden_size": 320, "partial_rotary_factor": 0.4}),
+    # transformers 5.17 knows no other limit.
+    "gpt_oss": ("gpt_oss", ROUTED | {"head_dim": 64, "swiglu_limit": 7.0}),
+    "gemma4": ("gemma4_text", {"head_dim": 256, "global_head_dim": 512, "top_k_experts": 2}),
+    "deepseek_v2": ("deepseek_v2", LATENT),
+    "deepseek_v3": ("deepseek_v3", LATENT),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT),
+    "phi3small": ("phi3small", long_rope(32) | {"mup_attn_multiplier": 8.0}),
 }
 CASES = [(name, backend) for name in MODELS for backend in ("triton", "flashinfer")]
 CASES += [(name, "triton") for name in TRITON_ONLY]
@@ -55,7 +70,7 @@ PROMPTS = [random_tokens(length, length) for length in (5, 29, 32, 70)]
 def save(folder, name):
     family, overrides = (MODELS | TRITON_ONLY)[name]
     save_tiny(folder, family, tokenizer=False, **SHAPE | overrides)
-    if "num_experts_per_tok" in FAMILIES[family] | overrides:
+    if {"num_experts_per_tok", "top_k_experts"} & (FAMILIES[family] | overrides).keys():
         keep_routing_from_ties(folder / "model.safetensors", EXPERTS["num_local_experts"])
     # The truth has rounded weights, and we would keep a recurrence's rates as they are stored.
     write(folder, {name: tensor.bfloat16().float() for name, tensor in read(folder).items()})
@@ -71,17 +86,25 @@ def keep_routing_from_ties(path, experts):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     generator = torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
-        if "embed_tokens" in name or "embeddings" in name:
+        if "embed_tokens." in name or "embeddings" in name:
             orders = torch.rand(len(tensor), experts, generator=generator).argsort()
             tensor[:, :experts] = torch.linspace(-0.2, 0.2, experts)[orders]
-        elif name.endswith(".gate.weight"):
+        elif name.endswith((".gate.weight", ".router.weight", ".router.proj.weight")):
             order = torch.randperm(experts, generator=generator)
             tensor.copy_(8 * torch.eye(*tensor.shape)[order])
-        elif name.endswith("correction_bias"):
+        elif name.endswith(("correction_bias", "router.bias")):
             tensor.zero_()
+        elif name.endswith("router.scale"):
+            tensor.fill_(len(tensor) ** 0.5)
+        elif name.endswith(("experts.down_proj", "down_proj_bias")):
+            outputs_first = name.endswith("proj") and tensor.shape[1] == SHAPE["hidden_size"]
+            tensor.narrow(1 if outputs_first else -1, 0, experts).zero_()
         elif re.search(r"post_attention_layernorm|\d\.norm\.", name):
             tensor[:experts] = name.endswith("weight")
-        elif any(part in name for part in (".o_proj.", ".out_proj.", ".down_proj.", ".w2.")):
+        elif any(
+            part in name
+            for part in (".o_proj.", ".out_proj.", ".down_proj.", ".w2.", ".per_layer_projection.")
+        ):
             tensor[:experts] = 0
     save_file(tensors, path, {"format": "pt"})
 
@@ -133,6 +156,8 @@ def test_scores_are_within_bfloat16_error(tmp_path, name, backend):
         ("gemma2-128", {"attn_logit_softcapping": None}),
         ("mistral", {"sliding_window": 13}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("gpt_oss", {"swiglu_limit": 1.0}),
+        ("deepseek_v3", {"rope_interleave": False}),
         ("nemotron_h", {"time_step_limit": [0, 0.6]}),
     ],
 )

@@ -28,8 +28,8 @@ class Tiling(NamedTuple):
     together: int = 1  # Tiles that run side by side, and so find each other's weights in L2.
 
 
-# By `Operands.kind`, and then by the most pairs that an expert may get on average.
-# Small tiles give even one token enough programs to fill the memory bus.
+# By `Operands.kind`, or for gpt-oss's large experts by their encoding, and then by the most pairs
+# that an expert may get on average. Small tiles give even one token enough programs.
 TILINGS = {
     "plain": {
         8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
@@ -47,6 +47,13 @@ TILINGS = {
         24: Tiling(rows=32, columns=128, depth=128, warps=4, stages=3),
         64: Tiling(rows=64, columns=128, depth=128, warps=4, stages=3),
         math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),
+    },
+    "mxfp4": {
+        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        24: Tiling(rows=32, columns=128, depth=128, warps=4, stages=4),
+        160: Tiling(rows=64, columns=128, depth=128, warps=4, stages=4),
+        512: Tiling(rows=128, columns=128, depth=64, warps=4, stages=5, together=8),
+        math.inf: Tiling(rows=256, columns=128, depth=64, warps=8, stages=5, together=8),
     },
 }
 DETERMINISTIC_PAIRS = 64
@@ -126,7 +133,8 @@ class Routed:
             pairs_a_row = 1
         operands = Operands.of(x, matrices)
         load = DETERMINISTIC_PAIRS if self._deterministic else pairs / count
-        tiling = next(tiling for most, tiling in TILINGS[operands.kind].items() if load <= most)
+        tilings = TILINGS["mxfp4" if operands.encoding == "mxfp4" else operands.kind]
+        tiling = next(tiling for most, tiling in tilings.items() if load <= most)
         depth, stages = operands.fit(tiling.rows, tiling.columns, tiling.depth, tiling.stages)
         tiles = min(pairs, pairs // tiling.rows + count) if self._grouped else pairs
         blocks = triton.cdiv(outputs, tiling.columns)

@@ -75,6 +75,9 @@ class Operands(NamedTuple):
         if self.encoding == "int4":  # A word for each scale and each zero point.
             groups = depth // math.gcd(depth, self.group)
             stage_bytes += columns * groups * (4 if self.zeros is None else 8)
+        elif self.encoding in ("mxfp4", "nvfp4"):
+            groups = depth // self.group
+            stage_bytes += columns * groups * (4 if groups < 4 else 1)
         return depth, min(stages, (card.shared_bytes - RESERVED_BYTES) // stage_bytes)
 
 

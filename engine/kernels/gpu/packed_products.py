@@ -12,7 +12,7 @@ from torch.nn import functional
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.operands import Operands
 from engine.kernels.gpu.overlap import await_inputs, overlapped
-from engine.kernels.gpu.packed_tile import packed_tile, widen
+from engine.kernels.gpu.packed_tile import packed_tile, restored, widen
 from engine.kernels.gpu.rounding import round_to_fp8
 from engine.kernels.packed import Activations, Packed, Rounded, rounding_for
 
@@ -223,8 +223,7 @@ def _widen_all(
         codes, scales, zeros, matrix_row, start, out.dtype.element_ty,
         ENCODING, INPUTS, BLOCK_ROWS, GROUP, DEPTH,
     )  # fmt: skip
-    if row_scales is not None:
-        weights *= tl.load(row_scales + matrix_row)[:, None]
+    weights = restored(weights, row_scales, matrix_row, out.dtype.element_ty, ENCODING)
     column = start + tl.arange(0, DEPTH)[None, :]
     inside = (row < outputs)[:, None] & (column < INPUTS)
     tl.store(out + matrix_row[:, None] * INPUTS + column, weights, inside)

@@ -10,6 +10,11 @@ import triton.language as tl
 from engine.kernels import packed
 
 MIDDLE = tl.constexpr(packed.MIDDLE)
+SCALE_RUN = tl.constexpr(packed.SCALE_RUN)
+E2M1_PLACES = tl.constexpr(packed.E2M1_PLACES)
+# An e2m1 code unpacks to a bfloat16 that is 2^126 too small. Its scale can make up for only part of
+# that without overflowing, and the sums get the rest, which saves a product for every weight.
+SHORTFALL = tl.constexpr(64)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 SUBTRACT_FLOAT16 = tl.constexpr("sub.f16x2 $0, $1, $2;")
 MULTIPLY_FLOAT16 = tl.constexpr("mul.f16x2 $0, $1, $2;")
@@ -99,9 +104,17 @@ def _widened_tile(
             ENCODING, INPUTS, BLOCK_ROWS, GROUP, DEPTH,
         )  # fmt: skip
         sums = tl.dot(weights, x, sums, input_precision="ieee")
+    return restored(sums, row_scales, matrix_row, x_rows.dtype.element_ty, ENCODING).T
+
+
+@triton.jit
+def restored(x, row_scales, matrix_row, TYPE: tl.constexpr, ENCODING: tl.constexpr):
+    """Apply the factors that `widen` leaves out, to its weights or to their products."""
+    if TYPE.is_bf16() and (ENCODING == "mxfp4" or ENCODING == "nvfp4"):
+        x = x.to(tl.float32) * 2.0**SHORTFALL
     if row_scales is not None:
-        sums *= tl.load(row_scales + matrix_row)[:, None]
-    return sums.T
+        x *= tl.load(row_scales + matrix_row)[:, None]
+    return x
 
 
 @triton.jit
@@ -109,7 +122,7 @@ def widen(
     codes, scales, zeros, matrix_row, start, TYPE: tl.constexpr, ENCODING: tl.constexpr,
     INPUTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """[rows, DEPTH] weights from input `start` on, but for their row scales."""
+    """[rows, DEPTH] weights from input `start` on, which still have to be `restored`."""
     rows: tl.constexpr = matrix_row.shape[0]
     span: tl.constexpr = DEPTH if GROUP == INPUTS else min(DEPTH, GROUP & -GROUP)  # Of one scale.
     group = start // GROUP + tl.arange(0, DEPTH // span)[None, :]
@@ -118,7 +131,12 @@ def widen(
     if INPUTS % DEPTH != 0:
         group = tl.minimum(group, INPUTS // GROUP - 1)
     at = (matrix_row // BLOCK_ROWS * (INPUTS // GROUP))[:, None] + group
-    scale = _fetch(scales, at) if ENCODING == "int4" else tl.load(scales + at)
+    if ENCODING == "int4":
+        scale = _fetch(scales, at)
+    elif ENCODING == "fp8":
+        scale = tl.load(scales + at)
+    else:
+        scale = _byte_scales(scales, matrix_row, start // GROUP, DEPTH // GROUP, INPUTS // GROUP)
 
     if ENCODING == "fp8":
         column = start + tl.arange(0, DEPTH)[None, :]
@@ -142,8 +160,20 @@ def widen(
         else:
             zero = (_fetch(zeros, at) + 1.0 * lift).to(half)
             values = _in_pairs(values, "-", _spread(zero, span))
+    elif half.is_bf16():
+        lift: tl.constexpr = 126 - SHORTFALL
+        if ENCODING == "mxfp4":
+            scale = (
+                (tl.minimum(scale.to(tl.int32) + lift, 255) << 7)
+                .to(tl.int16)
+                .to(half, bitcast=True)
+            )
+        else:
+            bits = scale.to(tl.int16)
+            scale = ((bits & 0x7F) << 4 | (bits & 0x80) << 8).to(half, bitcast=True)
+            scale = scale * 2.0**120 * 2.0**lift
     else:
-        values *= 2.0**126 if half.is_bf16() else 2.0**14
+        values *= 2.0**14
         if ENCODING == "mxfp4":
             scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         else:
@@ -165,6 +195,17 @@ def _fetch(values, at):
 
 
 @triton.jit
+def _byte_scales(scales, row, first, COUNT: tl.constexpr, GROUPS: tl.constexpr):
+    """COUNT of each row's, from its `first` on. Their padding lets four or more load as words."""
+    stride: tl.constexpr = (GROUPS + SCALE_RUN - 1) // SCALE_RUN * SCALE_RUN
+    group = tl.multiple_of(first, COUNT) + tl.arange(0, COUNT)[None, :]
+    at = (row * stride)[:, None] + group
+    return (
+        _fetch(scales, at) if COUNT < 4 else tl.load(scales + at, _within(group, stride, COUNT), 0)
+    )
+
+
+@triton.jit
 def _pair(words, NIBBLE: tl.constexpr, HALF: tl.constexpr, ENCODING: tl.constexpr):
     """That nibble of both halves of each word, moved into the bits of two 16-bit floats.
 
@@ -176,8 +217,10 @@ def _pair(words, NIBBLE: tl.constexpr, HALF: tl.constexpr, ENCODING: tl.constexp
         bits = _and_or(words >> 4 * NIBBLE, 0x000F000F, power)
     else:
         place: tl.constexpr = 6 if HALF.is_bf16() else 9
-        magnitudes = _shift(words, place - 4 * NIBBLE) & (0x00070007 << place)
-        bits = (words << 12 - 4 * NIBBLE) & -0x7FFF8000 | magnitudes
+        sign: tl.constexpr = E2M1_PLACES[NIBBLE][0]
+        magnitude: tl.constexpr = E2M1_PLACES[NIBBLE][1]
+        magnitudes = _shift(words, place - magnitude) & (0x00070007 << place)
+        bits = (words << 15 - sign) & -0x7FFF8000 | magnitudes
     low = bits.to(tl.int16).to(HALF, bitcast=True)
     high = (bits >> 16).to(tl.int16).to(HALF, bitcast=True)
     return tl.join(low, high)

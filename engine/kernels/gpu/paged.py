@@ -24,6 +24,23 @@ def _tanh(x):
 
 
 @triton.jit
+def _places(
+    pages_ptr, start, high, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Where the keys from `start` on lie in a plane. Each run of them within a page is one load."""
+    run: tl.constexpr = min(PAGE & -PAGE, KEYS)  # It divides `start`.
+    key = tl.arange(0, KEYS)
+    places = tl.zeros((KEYS,), tl.int64)
+    for index in tl.static_range(KEYS // run):
+        first = tl.cast(start + index * run, tl.uint32)
+        page = tl.load(pages_ptr + first // PAGE, start + index * run < high, 0).to(tl.int64)
+        place = page * PAGE_STRIDE + (first % PAGE).to(tl.int32) * WIDTH
+        places = tl.where(key // run == index, place, places)
+    return places + key % run * WIDTH
+
+
+@triton.jit
 def _halves(first_ptr, second_ptr, place, dim, read, WIDTH: tl.constexpr):
     """Vectors of which each plane of the cache holds a half."""
     half: tl.constexpr = WIDTH // 2
@@ -40,7 +57,7 @@ def attend(
     DIM: tl.constexpr, BLOCK: tl.constexpr, ROTATED: tl.constexpr, ROTATED_BLOCK: tl.constexpr,
     SPARSE_SIZE: tl.constexpr, SPARSE_LATEST: tl.constexpr, SPARSE_STRIDE: tl.constexpr,
     SPARSE_STEP: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SKIPS_MASKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item and one KV head; its rows are tokens times the GROUP query heads.
 
@@ -85,51 +102,57 @@ def attend(
     if sinks_ptr is not None:  # Only a token's first piece counts it.
         best = tl.where(piece <= 0, tl.load(sinks_ptr + head) * LOG2_E, best)
         total = tl.where(piece <= 0, 1.0, total)
-    for start in range(low, high, KEYS):
-        seen = start + tl.arange(0, KEYS)
-        page = tl.load(pages_ptr + seen // PAGE, seen < high, 0).to(tl.int64)
-        read = seen < high
-        if SPARSE_SIZE is not None:  # A block that none of these heads sees costs no bandwidth.
-            block = seen // SPARSE_SIZE
-            phase = block + (first_head + kv_head * GROUP) * SPARSE_STEP + 1
-            to_stride = SPARSE_STRIDE - 1 - (phase - 1) % SPARSE_STRIDE
-            is_latest = earliest // SPARSE_SIZE - block < SPARSE_LATEST
-            read &= is_latest | (to_stride <= (GROUP - 1) * SPARSE_STEP)
-        if ROTATED:
-            place = (page * PAGE_STRIDE + seen % PAGE * ((DIM + ROTATED) // 2))[:, None]
-            values = _halves(keys_ptr, values_ptr, place, dim, read, DIM).to(queries.dtype)
-            rotated = _halves(keys_ptr, values_ptr, place + DIM // 2, turn, read, ROTATED)
-            scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
-            rotated = tl.trans(rotated.to(queries.dtype))
-            scores = tl.dot(rotated_queries, rotated, scores, input_precision="ieee")
-        else:
-            place = (page * PAGE_STRIDE + (seen % PAGE * KV_HEADS + kv_head) * DIM)[:, None] + dim
-            present = read[:, None] & (dim < DIM)
-            keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
-            values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if CAP is not None:
-            scores = _tanh(scores * (scale / CAP)) * (CAP * LOG2_E)
-        else:
-            scores *= scale * LOG2_E
-        back = position - seen[None, :]
-        visible = (back >= 0) & (back < window) & (seen < high)[None, :]
-        if SPARSE_SIZE is not None:
-            phases = phase[None, :] + (row % GROUP * SPARSE_STEP)[:, None]
-            is_recent = position // SPARSE_SIZE - block[None, :] < SPARSE_LATEST
-            visible &= is_recent | (phases % SPARSE_STRIDE == 0)
-        scores = tl.where(visible, scores, -float("inf"))
-        # Keys that a row can't see change none of its bits, which determinism relies on.
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_best[:, None])
-        kept = tl.exp2(best - new_best)
-        best = new_best
-        total = total * kept + tl.sum(weights, 1)
-        sums = tl.dot(
-            weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
-        )
+    width: tl.constexpr = (DIM + ROTATED) // 2 if ROTATED else KV_HEADS * DIM  # Of a token's keys.
+    # A prefill's rows all see most of its keys, and those tiles need no mask.
+    masked_from = low
+    if SKIPS_MASKS:
+        masked_from += (tl.minimum(earliest + 1, high) - low) // KEYS * KEYS
+    for masked in tl.static_range(0 if SKIPS_MASKS else 1, 2):
+        for start in range(masked_from if masked else low, high if masked else masked_from, KEYS):
+            seen = start + tl.arange(0, KEYS)
+            read = seen < high if masked else tl.full((KEYS,), True, tl.int1)
+            place = _places(pages_ptr, start, high, KEYS, PAGE, PAGE_STRIDE, width)[:, None]
+            if SPARSE_SIZE is not None:  # A block that none of these heads sees costs no bandwidth.
+                block = seen // SPARSE_SIZE
+                phase = block + (first_head + kv_head * GROUP) * SPARSE_STEP + 1
+                to_stride = SPARSE_STRIDE - 1 - (phase - 1) % SPARSE_STRIDE
+                is_latest = earliest // SPARSE_SIZE - block < SPARSE_LATEST
+                read &= is_latest | (to_stride <= (GROUP - 1) * SPARSE_STEP)
+            if ROTATED:
+                values = _halves(keys_ptr, values_ptr, place, dim, read, DIM).to(queries.dtype)
+                rotated = _halves(keys_ptr, values_ptr, place + DIM // 2, turn, read, ROTATED)
+                scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
+                rotated = tl.trans(rotated.to(queries.dtype))
+                scores = tl.dot(rotated_queries, rotated, scores, input_precision="ieee")
+            else:
+                place += kv_head * DIM
+                present = read[:, None] & (dim < DIM)
+                keys = tl.load(keys_ptr + (place + dim), present, 0.0).to(queries.dtype)
+                values = tl.load(values_ptr + (place + dim), present, 0.0).to(queries.dtype)
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            factor = scale * LOG2_E
+            if CAP is not None:
+                scores = _tanh(scores * (scale / CAP))
+                factor = CAP * LOG2_E
+            if masked:
+                back = position - seen[None, :]
+                visible = (back >= 0) & (back < window) & (seen < high)[None, :]
+                if SPARSE_SIZE is not None:
+                    phases = phase[None, :] + (row % GROUP * SPARSE_STEP)[:, None]
+                    is_recent = position // SPARSE_SIZE - block[None, :] < SPARSE_LATEST
+                    visible &= is_recent | (phases % SPARSE_STRIDE == 0)
+                scores = tl.where(visible, scores, -float("inf"))
+            # Keys that a row can't see change none of its bits, which determinism relies on.
+            new_best = tl.maximum(best, tl.max(scores, 1) * factor)
+            weights = tl.exp2(scores * factor - new_best[:, None])
+            kept = tl.exp2(best - new_best)
+            best = new_best
+            total = total * kept + tl.sum(weights, 1)
+            sums = tl.dot(
+                weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
+            )
 
-    total = tl.maximum(total, 1.0)  # It is less only where a head sees nothing of a piece.
+    total = tl.where(total == 0, 1.0, total)  # A head may see nothing of a piece.
     sums *= (1.0 / total)[:, None]
     if kv_scales_ptr is not None:
         sums *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)

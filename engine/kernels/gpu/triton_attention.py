@@ -44,6 +44,7 @@ class Tile(NamedTuple):
 class Launch:
     tile: Tile
     items: Tensor
+    is_decode: bool = False
     members: Tensor | None = None
 
 
@@ -63,6 +64,7 @@ class TritonAttention:
         self._setup = setup
         self._table = table
         self._deterministic = deterministic
+        self._skips_masks = not (deterministic or setup.window or setup.pattern)
         self._window = setup.window or NO_WINDOW
         self._heads_a_kv_head = setup.heads // setup.kv_heads
         self._tile_tokens = self.prefill_tile.rows // self._heads_a_kv_head
@@ -106,7 +108,7 @@ class TritonAttention:
         options = overlapped(queries.device)
         for launch in self._launches:
             tile = launch.tile
-            whole_only = tile is self.prefill_tile and launch.members is None
+            whole_only = not launch.is_decode and launch.members is None
             paged.attend[(len(launch.items) // ITEM * setup.kv_heads,)](
                 queries, queries.stride(0), cache[0], cache[1], *learned, out,
                 table.pages[group], table.width, launch.items, launch.members, self._positions,
@@ -116,6 +118,7 @@ class TritonAttention:
                 ROTATED=rotated, ROTATED_BLOCK=_block(rotated),
                 SPARSE_SIZE=size, SPARSE_LATEST=latest, SPARSE_STRIDE=stride, SPARSE_STEP=step,
                 PAGE=table.page_size, PAGE_STRIDE=cache.stride(1), ROWS=tile.rows, KEYS=tile.keys,
+                SKIPS_MASKS=self._skips_masks and not launch.is_decode,
                 num_warps=tile.warps, num_stages=tile.stages, **options,
             )  # fmt: skip
         if self._first_pieces is not None:
@@ -151,7 +154,8 @@ class TritonAttention:
             self._plan_shared(layout, low, shared_pieces, staging)
         items, pieces = self._decode_items(layout.slots, low, high, shared_pieces)
         most = shape.decodes + (0 if self._deterministic else self._extra_items)
-        self._launches.append(Launch(self.decode_tile, staging.put(items, most * ITEM)))
+        staged = staging.put(items, most * ITEM)
+        self._launches.append(Launch(self.decode_tile, staged, is_decode=True))
         if not self._deterministic:
             ends = np.concatenate([[0], np.cumsum(pieces)])
             self._first_pieces = staging.put(ends, shape.decodes + 1, fill=ends[-1])
@@ -198,7 +202,8 @@ class TritonAttention:
         most = max(self._shared_items, decodes // LEAST_SHARERS + decodes // size)
         order = np.concatenate([members for members, _ in layout.shared] or [low[:0]])
         staged = staging.put(np.array(items), most * ITEM)
-        self._launches.append(Launch(self.prefill_tile, staged, staging.put(order, decodes)))
+        sharers = staging.put(order, decodes)
+        self._launches.append(Launch(self.prefill_tile, staged, members=sharers))
 
     def _window_start(self, positions: np.ndarray, tile: Tile) -> np.ndarray:
         """Rounded down, so that a position is in the same tile of keys whoever reads it."""
@@ -222,10 +227,14 @@ def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> t
     if card.is_hopper and key_bytes <= 512:
         keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
         decode = Tile(decode_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
-        prefill = Tile(max(least_rows, 128), keys=64, warps=4 if key_bytes <= 256 else 8, stages=3)
+        prefill = Tile(max(least_rows, 128), keys=64, warps=8, stages=3)
+        if key_bytes <= 256:
+            prefill = Tile(max(least_rows, 64), keys=64, warps=4, stages=2)
     elif card.is_hopper and key_bytes == 1024 and setup.dtype.itemsize == 2 and least_rows <= 64:
-        prefill = Tile(rows=64, keys=32, warps=8, stages=2)
-        decode = prefill if least_rows == 64 else Tile(decode_rows, keys=32, warps=4, stages=2)
+        prefill = Tile(rows=64, keys=64 if setup.latent else 32, warps=8, stages=2)
+        decode = Tile(decode_rows, keys=32, warps=4, stages=2)
+        if setup.latent and decode_rows != 32:
+            decode = prefill if decode_rows == 64 else decode._replace(keys=16, warps=2)
     else:
         decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
         prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))

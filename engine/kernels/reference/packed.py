@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.packed import (
+    E2M1_PLACES,
     FP8,
     FP8_MAX,
     MIDDLE,
@@ -41,6 +42,21 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([runs >> shift & 15 for shift in (0, 4, 8, 12)], -2).flatten(-3)
 
 
+def pack_e2m1(codes: Tensor) -> Tensor:
+    """As `pack_nibbles`, with the bits where `E2M1_PLACES` has them."""
+    runs = codes.to(torch.int16).unflatten(-1, (-1, 4, NIBBLE_RUN // 4))
+    packed = torch.zeros_like(runs[..., 0, :])
+    for code, (sign, magnitude) in zip(runs.unbind(-2), E2M1_PLACES, strict=True):
+        packed |= (code >> 3) << sign | (code & 7) << magnitude
+    return packed.flatten(-2)
+
+
+def unpack_e2m1(packed: Tensor) -> Tensor:
+    runs = packed.unflatten(-1, (-1, NIBBLE_RUN // 4))
+    codes = [(runs >> sign & 1) << 3 | runs >> magnitude & 7 for sign, magnitude in E2M1_PLACES]
+    return torch.stack(codes, -2).flatten(-3)
+
+
 def decode(
     encoding: str,
     codes: Tensor,  # [out, in], one to an element
@@ -65,7 +81,9 @@ def decode(
 
 def dequantize(matrix: Packed) -> Tensor:
     """One matrix in float32, with its columns as they are held."""
-    codes = matrix.codes if matrix.encoding == "fp8" else unpack_nibbles(matrix.codes)
+    codes = matrix.codes
+    if matrix.encoding != "fp8":
+        codes = unpack_nibbles(codes) if matrix.encoding == "int4" else unpack_e2m1(codes)
     return decode(matrix.encoding, codes, matrix.scales, matrix.zeros, matrix.row_scales)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.packed import FP8, FP8_MAX
-from engine.kernels.reference.packed import E2M1, E8M0_BIAS, LEAST_PEAK
+from engine.kernels.reference.packed import E2M1, E8M0_BIAS, LEAST_PEAK, pack_e2m1
 from engine.models.formats.quantized import Quantized, peaks
 from engine.models.formats.sources import Codes
 
@@ -13,7 +13,12 @@ SIGN = len(E2M1)
 LEAST_FP8 = 2.0**-9
 
 
-class Mxfp4(Quantized):
+class Fp4(Quantized):
+    def pack(self, codes: Tensor) -> Tensor:
+        return pack_e2m1(codes)
+
+
+class Mxfp4(Fp4):
     """A power of two for each 32 weights."""
 
     name = "mxfp4"
@@ -24,7 +29,7 @@ class Mxfp4(Quantized):
         return Codes(_nearest(blocks / exponents.exp2()), exponents + E8M0_BIAS)
 
 
-class Nvfp4(Quantized):
+class Nvfp4(Fp4):
     """An e4m3 scale for each 16 weights. The global one is held by row, so parts can fuse."""
 
     name = "nvfp4"

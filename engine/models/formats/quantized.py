@@ -8,9 +8,10 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from engine.arithmetic import round_up
 from engine.errors import StartupError
 from engine.kernels.ops import Ops
-from engine.kernels.packed import MIDDLE, NIBBLE_RUN, Activations, Packed
+from engine.kernels.packed import MIDDLE, NIBBLE_RUN, SCALE_RUN, Activations, Packed
 from engine.kernels.reference.packed import dequantize, pack_nibbles
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.sources import Coded, Codes, Columns, Source
@@ -37,8 +38,10 @@ class Quantized(Format):
         group = columns
         if scheme.block[1] is not None:
             group = math.gcd(scheme.block[1], columns, wanted.first_column)
-        scales_shape = *stack, rows // block_rows, columns // group
-        scales = codes.new_empty(scales_shape, dtype=cls.scale_type or wanted.dtype)
+        scale_type = cls.scale_type or wanted.dtype
+        groups = columns // group
+        padded = round_up(groups, SCALE_RUN) if scale_type.itemsize == 1 else groups
+        scales = codes.new_zeros(*stack, rows // block_rows, padded, dtype=scale_type)[..., :groups]
         zeros = torch.empty_like(scales, dtype=torch.uint8) if scheme.zero_points else None
         row_scales = None
         if cls.has_row_scales:

@@ -11,14 +11,13 @@ from torch.nn import functional
 
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.operands import Operands
-from engine.kernels.gpu.overlap import await_inputs, overlapped
+from engine.kernels.gpu.overlap import await_inputs, fetch_ahead, overlapped
 from engine.kernels.gpu.packed_tile import packed_tile, restored, widen
 from engine.kernels.gpu.rounding import round_to_fp8
 from engine.kernels.packed import Activations, Packed, Rounded, rounding_for
 
 MOST_SPLITS = tl.constexpr(8)
 MOST_SPLIT_TILES = 1024
-LINE_BYTES = tl.constexpr(128)  # Of the L2 cache.
 LINES_AHEAD = tl.constexpr(4)
 WIDEN_FROM = 640  # Tokens, from which it pays to widen a whole matrix for cuBLAS.
 CUBLAS_BLOCK = (128, 128)
@@ -248,11 +247,7 @@ def _tiled_product(
     matrix_row = tl.minimum(column, outputs - 1).to(tl.int64)
     if OVERLAP and x_scales is not None:
         # The first weights reach the L2 cache while the kernel that makes `x` is still running.
-        ahead = tl.minimum(first + tl.arange(0, LINES_AHEAD) * LINE_BYTES, INPUTS - 1)
-        lines = codes + matrix_row[:, None] * INPUTS + ahead[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1
-        )
+        fetch_ahead(codes + matrix_row[None, :] * INPUTS, first, INPUTS, LINES_AHEAD)
     await_inputs(OVERLAP)
     sums = packed_tile(
         x, x_stride, x_scales, x_scale_stride, codes, scales, zeros, row_scales, ENCODING, INPUTS,

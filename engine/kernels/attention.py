@@ -1,6 +1,6 @@
 """The interface of an attention back end: plan once a step, run once a layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -71,12 +71,21 @@ class Learned(NamedTuple):
 NOTHING_LEARNED = Learned()
 
 
+class LongRun(NamedTuple):
+    """Some of a step's tokens, which follow each other in one prompt."""
+
+    tokens: slice
+    length: int  # Of the sequence, up to the last of them.
+    pages: Tensor  # Those that hold that many.
+
+
 class LayerCache(NamedTuple):
     """What a layer's mixer has of the cache during one step."""
 
     pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]: keys, then values.
     locations: Tensor  # [tokens] int32: where the step's own go, as page * page_size + offset.
     attend: Callable[[Tensor, Learned], Tensor]  # What queries read, once the step's are written.
+    long_runs: Sequence[LongRun] = ()  # `attend` leaves these to a latent mixer.
 
 
 class Shape(NamedTuple):
@@ -103,6 +112,7 @@ class Layout:
     decodes: int
     prefill_counts: np.ndarray  # [prefills]
     shared: list[SharedPrefix]
+    skipped: np.ndarray | None = None  # [prefills] bool: runs whose results nothing will read
 
 
 class AttentionBackend(Protocol):

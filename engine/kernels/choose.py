@@ -66,6 +66,13 @@ def choose_attention(
     return triton
 
 
+def expands_latent(config: EngineConfig, setup: AttentionSetup, device: torch.device) -> bool:
+    """Whether long runs of a prompt get keys and values. That changes their bits."""
+    if not setup.latent or config.deterministic or device.type != "cuda":
+        return False
+    return setup.dtype.itemsize == 2 and torch.cuda.get_device_capability() == (9, 0)
+
+
 def choose_recurrence(
     config: EngineConfig, device: torch.device, dtype: torch.dtype
 ) -> RecurrenceBackend:

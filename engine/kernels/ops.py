@@ -142,6 +142,19 @@ class ByHeadOp(Protocol):
         """Each head by a matrix of its own."""
 
 
+class AttendRunOp(Protocol):
+    def __call__(
+        self,
+        queries: Tensor,
+        rotated_queries: Tensor,
+        expanded: Tensor,
+        rotated_keys: Tensor,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """Causal attention of a sequence's last tokens, on keys and values that are not paged."""
+
+
 class StoreLatentOp(Protocol):
     def __call__(
         self,
@@ -266,6 +279,7 @@ class Ops:
     mean_squares: MeanSquaresOp = spanning_norms.mean_squares
     norm_by_squares: NormBySquaresOp = spanning_norms.norm_by_squares
     by_head: ByHeadOp = latent.by_head
+    attend_run: AttendRunOp = latent.attend_run
     store_latent: StoreLatentOp = latent.store_latent
     rotate_and_store: RotateAndStoreOp = layers.rotate_and_store
     soft_cap: SoftCapOp = cap.soft_cap

@@ -2,16 +2,20 @@
 
 A head's keys and values are two matrices times the latent. The first is applied to the query and
 the second to what the head has read (weight absorption), so that neither is ever computed.
+For a long run of a prompt it pays to compute them, since attention then has a third of the work.
 """
 
+import torch
 from torch import Tensor
 
-from engine.kernels.attention import NOTHING_LEARNED, LayerCache
+from engine.kernels.attention import NOTHING_LEARNED, LayerCache, LongRun
 from engine.kernels.heads import LatentNorm
 from engine.kernels.packed import Activations
 from engine.models.parts import Part, Piece
 from engine.models.shard import Norm, Shard
 from engine.protocol.spec import LatentSpec
+
+HEAD_TOKENS_AT_ONCE = 1 << 17  # Bounds the memory of expanded keys and values.
 
 
 class LatentAttention:
@@ -41,7 +45,8 @@ class LatentAttention:
         self.rope_table = shard.rotation(spec.rope).table
         sizes = [spec.key_dim, spec.value_dim]
         both = shard.some_rows(f"{name}.kv_b_proj.weight", [heads.times(sum(sizes))], spec.latent)
-        self.to_keys, self.to_values = both.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)
+        self.expansion = both.unflatten(0, (-1, sum(sizes)))
+        self.to_keys, self.to_values = self.expansion.split(sizes, dim=1)
         self.output = shard.by_inputs(f"{name}.o_proj", spec.heads * spec.value_dim, bias=False)
         # A checkpoint's are those of keys and values. The latent is normed, and needs none.
         shard.kv_scales(name, Part.whole(1))
@@ -69,4 +74,23 @@ class LatentAttention:
         )
         mixed = projected.new_empty(len(projected), heads, spec.value_dim)
         self.ops.by_head(cache.attend(queries, NOTHING_LEARNED), self.to_values.mT, mixed)
+        for run in cache.long_runs:
+            own = plain[run.tokens], queries[run.tokens, :, spec.latent :]
+            self._attend_expanded(run, cache.pages, *own, out=mixed[run.tokens])
         return self.output(mixed.flatten(1))
+
+    def _attend_expanded(
+        self, run: LongRun, pages: Tensor, plain: Tensor, rotated: Tensor, out: Tensor
+    ) -> None:
+        spec = self.spec
+        planes = pages.index_select(1, run.pages).flatten(1, 3)[:, : run.length].to(out.dtype)
+        parts = planes.tensor_split([spec.latent // 2], dim=2)
+        latent, rotated_keys = (torch.cat(halves.unbind(), dim=1) for halves in parts)
+        at_once = max(HEAD_TOKENS_AT_ONCE // run.length, 1)
+        for first in range(0, len(self.expansion), at_once):
+            some = slice(first, first + at_once)
+            weight = self.expansion[some]
+            both = self.ops.linear(latent, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
+            self.ops.attend_run(
+                plain[:, some], rotated[:, some], both, rotated_keys, spec.scale, out[:, some]
+            )

@@ -1,5 +1,6 @@
 """The KV pool on one device, and the back ends that read it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -7,20 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout
-from engine.kernels.choose import choose_attention
+from engine.arithmetic import ceil_div
+from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout, LongRun
+from engine.kernels.choose import choose_attention, expands_latent
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.sparse_attention import IndexedCache, SparseBackend
 from engine.kernels.staging import Staging
 from engine.models.decoder import Past
 from engine.protocol.spec import AttentionSpec
 from engine.protocol.steps import Step, WorkerSetup
-from engine.runtime.shapes import most_decodes
+from engine.runtime.shapes import GRAPH_TOKENS, most_decodes
 from engine.runtime.states import StateCache
 
 # The pool begins with two pages that the driver doesn't know. Page 0 takes whatever padding writes.
 # Page 1 stays zero: `NO_PAGE` lands on it, and a masked NaN behind a window would still be a NaN.
 OWN_PAGES = 2
+LEAST_RUN = 1024  # For a shorter one, expanding the latent saves less than its launches cost.
 
 
 def cache_dtype(setup: WorkerSetup) -> torch.dtype:
@@ -58,6 +61,9 @@ class KvCache:
         self.planners = len(self.backends) + has_state
         self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
         self._index_pages: dict[int, Tensor] = {}  # By layer, for those with an indexer.
+        self._table = table
+        self._expands = all(expands_latent(setup.config, kind, self._device) for kind in by_kind)
+        self._long_runs: list[tuple[slice, int, int]] = []  # (tokens, slot, length)
         self.allocate(blocks=0)
 
     @property
@@ -95,6 +101,9 @@ class KvCache:
             self.states.lie_in(pool.flatten(0, 1))
 
     def plan(self, step: Step, layout: Layout, first_tokens: np.ndarray, staging: Staging) -> None:
+        self._long_runs = []
+        if self._expands and layout.shape.tokens > GRAPH_TOKENS:  # Its shapes suit no graph.
+            layout = self._set_long_runs_aside(layout)
         for backend in self.backends:
             backend.plan(layout, staging)
         if self.states:
@@ -118,8 +127,22 @@ class KvCache:
                 )
                 caches[layer] = IndexedCache(pages, by_group[group], attend, select)
             else:
-                caches[layer] = LayerCache(pages, by_group[group], attend)
+                runs = [self._long_run(group, *run) for run in self._long_runs]
+                caches[layer] = LayerCache(pages, by_group[group], attend, runs)
         return caches
+
+    def _set_long_runs_aside(self, layout: Layout) -> Layout:
+        counts = layout.prefill_counts
+        are_long = counts >= LEAST_RUN
+        ends = layout.decodes + np.cumsum(counts)
+        for count, end in zip(counts[are_long].tolist(), ends[are_long].tolist(), strict=True):
+            length = int(layout.positions[end - 1]) + 1
+            self._long_runs.append((slice(end - count, end), int(layout.slots[end - 1]), length))
+        return replace(layout, skipped=are_long)
+
+    def _long_run(self, group: int, tokens: slice, slot: int, length: int) -> LongRun:
+        count = ceil_div(length, self._layout.page_size)
+        return LongRun(tokens, length, self._table.pages[group][slot, :count])
 
 
 def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec, rank: int) -> AttentionSetup:

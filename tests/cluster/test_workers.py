@@ -11,7 +11,8 @@ import ray
 from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
-from tests.tiny import save_tiny
+from tests.models.scores import assert_right_when_crowded
+from tests.tiny import RECENT, save_tiny
 
 pytestmark = pytest.mark.timeout(900)
 SMALL = {"device": "cpu", "num_gpu_blocks_override": 128, "max_num_batched_tokens": 24}
@@ -60,6 +61,17 @@ class TestOnOneRay:
         folder = save_tiny(tmp_path, family)
         with LLM(folder, **SMALL) as one, LLM(folder, tensor_parallel_size=size, **SMALL) as many:
             assert_same(answers(many), answers(one))
+
+    @pytest.mark.parametrize(
+        ("family", "whole"),
+        [
+            ("gpt_oss", True),
+            *(pytest.param(name, False, marks=pytest.mark.slow) for name in RECENT),
+        ],
+    )
+    def test_two_ranks_equal_transformers_with_hits_and_preemption(self, family, whole, tmp_path):
+        folder = save_tiny(tmp_path, family, tokenizer=False)
+        assert_right_when_crowded(folder, tensor_parallel_size=2, enable_expert_parallel=whole)
 
     def test_two_ranks_rebuild_their_states_after_the_loss_of_one(self, tmp_path):
         folder = save_tiny(tmp_path, "qwen3_5_moe_text")

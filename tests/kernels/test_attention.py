@@ -176,3 +176,9 @@ def test_sinks_blocks_and_latents_hold_in_every_piece(kernel_device, name, monke
 @pytest.mark.parametrize("name", AT_FULL_SIZE)
 def test_the_widest_heads(kernel_device, kind, name):
     attend(kind, MIXED, kernel_device, padded=True, **AT_FULL_SIZE[name])
+
+
+@pytest.mark.parametrize("page", [5, 40])
+def test_triton_takes_any_page_size(kernel_device, page, monkeypatch):
+    monkeypatch.setitem(globals(), "PAGE", page)
+    attend("triton", MIXED, kernel_device, padded=False, heads=(2, 1, 64))

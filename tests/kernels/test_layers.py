@@ -98,6 +98,25 @@ def test_a_product_by_head_equals_its_twin(random, transposed):
     torch.testing.assert_close(*outs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((24, 8, 40), torch.float32),
+        pytest.param((128, 64, 128), torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param((192, 64, 256), torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("length", [150, 333])
+def test_a_run_on_expanded_keys_equals_its_twin(random, sizes, dtype, length):
+    key_dim, rotated, value_dim = sizes
+    queries = random(150, 3, key_dim + rotated).to(dtype)[:, 1:].split([key_dim, rotated], dim=2)
+    keys = random(length, 2, key_dim + value_dim).to(dtype), random(length, rotated).to(dtype)
+    outs = keys[0].new_zeros(2, 150, 3, value_dim)
+    for ops, out in zip((gpu_ops(), Ops()), outs, strict=True):
+        ops.attend_run(*queries, *keys, 0.2, out[:, :2])
+    torch.testing.assert_close(*outs, atol=2e-5 if dtype == torch.float32 else 0.04, rtol=0)
+
+
 @pytest.mark.parametrize("adjacent", [False, True])
 def test_the_latent_is_stored_as_by_the_twin(random, kernel_device, adjacent):
     compressed, queries = random(3, 70)[:, 10:], random(3, 5, 20)[..., 8:]
@@ -185,3 +204,15 @@ def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch(random):
     alone = products.invariant_linear(x[:1], weight)
     for tokens in (64, 100, 256, 500, 3000):
         assert torch.equal(products.invariant_linear(x[:tokens], weight)[:1], alone), tokens
+
+
+@pytest.mark.parametrize("outputs", [40, 2056])
+def test_a_few_tokens_product_equals_its_twin(random, outputs):
+    """One is narrow, as a router's is, and the other has enough tiles."""
+    x, weight, bias = (random(*shape).half() for shape in [(5, 200), (outputs, 200), (outputs,)])
+    expected = x.float() @ weight.float().T
+    out = expected.new_zeros(5, outputs + 8)
+    products.head(x, weight, out[:, :outputs])
+    torch.testing.assert_close(out[:, :outputs], expected, atol=1e-3, rtol=0)
+    assert not out[:, outputs:].any()
+    torch.testing.assert_close(products.linear(x, weight, bias), (expected + bias).half())

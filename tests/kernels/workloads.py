@@ -192,6 +192,10 @@ def layers(chip, dtype):
     cache = empty(2, 64, PAGE, 1, 288, dtype=dtype)
     norm = LatentNorm(x[0, :512], 1e-6)
     ops.by_head(queries[..., :128], empty(128, 128, 512, dtype=dtype), queries[..., :512])
+    expanded = empty(64, 128, 32, dtype=dtype)
+    ops.attend_run(
+        queries[..., :16], queries[..., :16], expanded, x[:, :16], 0.1, queries[..., :16]
+    )
     ops.store_latent(x[:, :576], rotated, rotated, norm, rope[:, :64], rows, True, cache, rows)
 
 

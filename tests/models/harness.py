@@ -56,6 +56,7 @@ def edit_config(folder, *, drop=(), **changes):
 
 def load_decoder(folder, group=None, ops=None, device="cpu", dtype=torch.float32, **settings):
     spec = read_spec(folder, settings.get("quantization", "auto"))
+    spec = spec.placing_experts(whole=settings.get("enable_expert_parallel", False))
     decoder = Decoder(spec, ops or Ops(), group or Group(), device, dtype, 128)
     load_weights(decoder, EngineConfig(model=str(folder), **settings))
     return decoder
@@ -113,7 +114,7 @@ class _Past:
         cache = LayerCache(self.pages, rows, partial(self.backend.run, 0, self.pages))
         if not self.index.numel():
             return cache
-        return IndexedCache(*cache, partial(self.backend.select, 0, self.index))
+        return IndexedCache(*cache[:3], partial(self.backend.select, 0, self.index))
 
 
 def load_reference(folder, dtype=torch.float32):

@@ -2,8 +2,8 @@
 
 import torch
 
-from engine import SamplingParams
-from tests.models.harness import reference_logits
+from engine import LLM, SamplingParams
+from tests.models.harness import TOLERANCE, load_reference, random_tokens, reference_logits
 
 CANDIDATES = 255
 
@@ -50,3 +50,21 @@ def worst_error(outputs, model):
             pairs.append((output.prompt_logprobs[1:], prompt))
     errors = torch.cat([as_table(scores, expected) - expected for scores, expected in pairs])
     return errors.nan_to_num(0).abs().max().item()
+
+
+def assert_right_when_crowded(folder, **settings):
+    """On a CPU, through chunks, decodes, choices, cache hits and preemption."""
+    stem = random_tokens(40)
+    settings |= {"device": "cpu", "skip_tokenizer_init": True, "max_logprobs": CANDIDATES}
+    small = {"max_num_batched_tokens": 24, "block_size": 4, "num_gpu_blocks_override": 24}
+    with LLM(folder, max_model_len=80, **settings | small) as llm:
+        outputs = generate(llm, [stem], n=2, temperature=1.0, seed=0)
+        outputs += generate(llm, [stem + stem[:5]])
+        assert outputs[-1].num_cached_tokens >= 36
+        outputs += generate(
+            llm, [random_tokens(size, size) for size in range(8, 14)], max_tokens=24
+        )
+        stats = llm.get_stats()
+    assert stats.preemptions > 0
+    assert stats.free_pages == stats.pages
+    assert worst_error(outputs, load_reference(folder)) < TOLERANCE

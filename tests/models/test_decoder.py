@@ -20,10 +20,15 @@ from tests.models.harness import (
     long_rope,
     reference_logits,
 )
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import FAMILIES, YARN, save_tiny
 
 SLIDING_QWEN = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 PHIMOE_LONG = long_rope(8, short_mscale=1.1, long_mscale=1.3)
+PLAIN_GEMMA4 = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": False,
+}
 VARIANTS = {
     "llama tied, with biases": (
         "llama",
@@ -53,6 +58,44 @@ VARIANTS = {
     "phimoe short": ("phimoe", long_rope(8, after=64, short_mscale=1.1, long_mscale=1.3)),
     "phimoe with wide jitter": ("phimoe", {"router_jitter_noise": 0.4, "sliding_window": 9}),
     "mixtral sliding": ("mixtral", {"sliding_window": 9, "num_experts_per_tok": 3}),
+    "nemotron_h routing by groups": ("nemotron_h", {"n_group": 4, "topk_group": 2}),
+    "gemma4 as 31B is": ("gemma4_text", PLAIN_GEMMA4),
+    "gemma4 as E4B is": (
+        "gemma4_text",
+        {"attention_k_eq_v": False, "enable_moe_block": False, "use_double_wide_mlp": False},
+    ),
+    "gemma4 with biases": ("gemma4_text", {"attention_bias": True, "tie_word_embeddings": False}),
+    "deepseek_v3 with halves rotated": (
+        "deepseek_v3",
+        {
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "n_shared_experts": 2,
+            "rms_norm_eps": 0.1,
+        },
+    ),
+    "deepseek_v2 greedy": ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 16}),
+    "glm4_moe_lite with its dense layer last": (
+        "glm4_moe_lite",
+        {"mlp_layer_types": ["sparse", "dense"]},
+    ),
+    "smollm3 sliding": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "olmo3 with YaRN": (
+        "olmo3",
+        {"rope_parameters": {"full_attention": YARN, "sliding_attention": None}},
+    ),
+    "muse with two epsilons": ("muse_glimmer", {"rms_norm_eps": 0.01, "post_norm_eps": 0.3}),
+    "phi3small with heads far apart": ("phi3small", {"blocksparse_vert_stride": 8}),
+    "phi3small alike for all heads": (
+        "phi3small",
+        {
+            "blocksparse_homo_head_pattern": True,
+            "dense_attention_every_n_layers": None,
+            "mup_use_scaling": False,
+        },
+    ),
+    "phi3small long": ("phi3small", PHIMOE_LONG),
+    "phi3small short": ("phi3small", long_rope(8, after=64, short_mscale=1.1)),
     "gpt2 unscaled": (
         "gpt2",
         {"scale_attn_weights": False, "n_inner": 48, "activation_function": "relu"},

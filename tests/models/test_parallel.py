@@ -16,13 +16,16 @@ from engine.models.parallel import Group
 from tests.models import harness
 from tests.models.harness import TOLERANCE, WEIGHT_ONLY, decoder_logits, distance, long_rope
 from tests.models.packing import LAYOUTS, pack
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import FAMILIES, UNUSUAL_ATTENTION, save_tiny
 
 # Most have 2 KV heads, fewer than 4 ranks, and no vocabulary divides.
 MODELS = {family: (family, {}) for family in FAMILIES} | {
     "one KV head, biases": ("llama", {"num_key_value_heads": 1, "mlp_bias": True}),
     "a rank with padding alone": ("phi", {"vocab_size": 33}),
     "longrope": ("phi3", long_rope(8)),
+    "whole experts with biases": ("gpt_oss", {"num_local_experts": 6}),
+    "whole experts beside an MLP": ("gemma4_text", {}),
+    "whole experts in groups": ("deepseek_v3", {}),
 }
 # A dense layer, and one of experts. Four ranks cut the blocks of both, and two cut some.
 PACKED = {
@@ -52,7 +55,14 @@ def run_rank(rank, root, names, sizes, device):
         distributed.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
         group = Group.current()
         for name in names:
-            results[size, name] = logits_of(load_decoder(root / name, group, device=device))
+            results[size, name] = logits_of(
+                load_decoder(
+                    root / name,
+                    group,
+                    device=device,
+                    enable_expert_parallel=name.startswith("whole"),
+                )
+            )
 
         decoder = load_decoder(root / "llama", group, device=device)
         with pytest.raises(RequestError):
@@ -120,7 +130,8 @@ def test_collectives_agree_on_every_rank(results):
 @pytest.mark.gpu
 def test_two_ranks_share_a_card_through_gloo(root):
     names = ["llama", "gemma2", "qwen3_moe", "gpt2", "fp8 by block", "gptq desc_act"]
-    names += ["qwen3_5_moe_text", "nemotron_h"]
+    names += ["qwen3_5_moe_text", "nemotron_h", *UNUSUAL_ATTENTION, "minimax_m2"]
+    names += ["whole experts with biases"]
     for rank in run_ranks(root, names, (2,), "cuda"):
         for name in [*names, "new"]:
             assert distance(rank[2, name], logits_of(load_decoder(root / name))) < TOLERANCE

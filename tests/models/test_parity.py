@@ -5,14 +5,15 @@ import torch
 
 from engine import LLM, SamplingParams
 from tests.models.harness import TOLERANCE, edit_config, load_reference, long_rope, random_tokens
-from tests.models.scores import CANDIDATES, generate, worst_error
-from tests.tiny import FAMILIES, save_tiny
+from tests.models.scores import CANDIDATES, assert_right_when_crowded, generate, worst_error
+from tests.tiny import FAMILIES, RECENT, save_tiny
 
 L = 32
 LONG_ROPE = {
     "phi3": ("phi3", long_rope(8, L)),
     "phi-4-mini": ("phi3", long_rope(6, L, partial_rotary_factor=0.75)),
     "phimoe": ("phimoe", long_rope(8, L, short_mscale=1.1, long_mscale=1.3)),
+    "phi3small": ("phi3small", long_rope(8, L)),
 }
 
 
@@ -22,7 +23,12 @@ def start(folder, **settings):
     return LLM(folder, **common | small | settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", RECENT)
+def test_recent_families_give_transformers_scores_with_hits_and_preemption(tmp_path, family):
+    assert_right_when_crowded(save_tiny(tmp_path, family, tokenizer=False))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in RECENT])
 def test_every_family_gives_transformers_scores_in_prefill_and_decode(tmp_path, family):
     save_tiny(tmp_path, family, tokenizer=False)
     with start(tmp_path, max_num_batched_tokens=24) as llm:

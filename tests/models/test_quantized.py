@@ -75,20 +75,17 @@ def test_a_matrix_dequantizes_to_the_checkpoints_values(folder, layout):
 
 
 def test_gpt_osss_stacks_of_mxfp4_are_read_as_transformers_reads_them(tmp_path):
-    folder = save(tmp_path / "model", "qwen3_moe")
+    folder = save_tiny(tmp_path, "gpt_oss", tokenizer=False)
     model = load_reference(folder)
-    tensors = {name: tensor for name, tensor in read(folder).items() if ".experts." not in name}
+    tensors = {name: tensor for name, tensor in read(folder).items() if not name.endswith("_proj")}
     generator = torch.Generator().manual_seed(0)
     for name, stack in model.named_parameters():
-        if ".experts." in name:
-            grid = *stack.shape[:2], stack.shape[2] // 32
+        if name.endswith("_proj"):
+            grid = len(stack), stack.shape[2], stack.shape[1] // 32
             blocks = torch.randint(256, (*grid, 16), generator=generator).byte()
             scales = torch.randint(119, 123, grid, generator=generator).byte()
             tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-            if "gate_up" in name:
-                values = torch.cat([values[:, 0::2], values[:, 1::2]], dim=1)
-            stack.data.copy_(values)
+            stack.data.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
     write(folder, tensors)
     unquantized = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
     config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized}

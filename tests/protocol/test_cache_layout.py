@@ -30,6 +30,14 @@ def test_every_layer_is_in_one_group_of_its_own_kind(windows, depth, groups):
     assert (layout.groups[0].cache.window is None) == (None in windows)
 
 
+@pytest.mark.parametrize(("layers", "kv_heads", "kib"), [(60, 16, 80), (30, 8, 24)])
+def test_narrow_layers_lie_side_by_side_as_gemma4s_full_ones_do(layers, kv_heads, kib):
+    caches = [CacheSpec(1024, kv_heads, 256)] * 5 + [CacheSpec(None, kv_heads // 4, 512)]
+    layout = CacheLayout.of(caches * (layers // 6), page_size=1)
+    assert [group.cache.window for group in layout.groups].count(None) == 1
+    assert 2 * layout.depth * layout.layer_elements == kib << 10
+
+
 def test_a_few_sliding_layers_keep_their_pages_if_a_group_of_their_own_would_cost_more():
     (group,) = layout_of([None] * 27 + [4096]).groups
     assert (group.cache.window, len(group.layers)) == (None, 28)

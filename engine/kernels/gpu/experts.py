@@ -49,11 +49,11 @@ TILINGS = {
         math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),
     },
     "mxfp4": {
-        8: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
-        24: Tiling(rows=32, columns=128, depth=128, warps=4, stages=4),
+        0.2: Tiling(rows=16, columns=64, depth=128, warps=4, stages=4),
+        8: Tiling(rows=16, columns=64, depth=256, warps=4, stages=3),
+        24: Tiling(rows=32, columns=128, depth=256, warps=4, stages=3),
         160: Tiling(rows=64, columns=128, depth=128, warps=4, stages=4),
-        512: Tiling(rows=128, columns=128, depth=64, warps=4, stages=5, together=8),
-        math.inf: Tiling(rows=256, columns=128, depth=64, warps=8, stages=5, together=8),
+        math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),
     },
 }
 DETERMINISTIC_PAIRS = 64

@@ -161,17 +161,17 @@ def widen(
             zero = (_fetch(zeros, at) + 1.0 * lift).to(half)
             values = _in_pairs(values, "-", _spread(zero, span))
     elif half.is_bf16():
-        lift: tl.constexpr = 126 - SHORTFALL
+        boost: tl.constexpr = 126 - SHORTFALL
         if ENCODING == "mxfp4":
             scale = (
-                (tl.minimum(scale.to(tl.int32) + lift, 255) << 7)
+                (tl.minimum(scale.to(tl.int32) + boost, 255) << 7)
                 .to(tl.int16)
                 .to(half, bitcast=True)
             )
         else:
             bits = scale.to(tl.int16)
             scale = ((bits & 0x7F) << 4 | (bits & 0x80) << 8).to(half, bitcast=True)
-            scale = scale * 2.0**120 * 2.0**lift
+            scale = scale * 2.0**120 * 2.0**boost
     else:
         values *= 2.0**14
         if ENCODING == "mxfp4":

@@ -11,7 +11,7 @@ from engine.kernels.gpu.overlap import await_inputs
 
 ITEM = tl.constexpr(6)  # first token, tokens, slot, first position, end position, piece
 WHOLE = tl.constexpr(-1)  # The piece of an item that covers all that its tokens can see.
-MERGED_HEADS = tl.constexpr(4)  # By one program.
+LEAST_RUN = tl.constexpr(8)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -24,20 +24,41 @@ def _tanh(x):
 
 
 @triton.jit
+def accumulate(scores, factor, values, best, total, sums):
+    """One tile of an online softmax. Times `factor`, the scores are base-2 logarithms.
+
+    Keys that a row can't see change none of its bits, which determinism relies on.
+    """
+    new_best = tl.maximum(best, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_best[:, None])
+    kept = tl.exp2(best - new_best)
+    sums = tl.dot(weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee")
+    return new_best, total * kept + tl.sum(weights, 1), sums
+
+
+@triton.jit
 def _places(
     pages_ptr, start, high, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Where the keys from `start` on lie in a plane. Each run of them within a page is one load."""
+    """Where the keys from `start` on lie in a plane.
+
+    With one load for each key's page, a thread would wait for up to 16 of them in turn. So a run of
+    keys in one page shares a load, unless the runs are too short.
+    """
     run: tl.constexpr = min(PAGE & -PAGE, KEYS)  # It divides `start`.
     key = tl.arange(0, KEYS)
-    places = tl.zeros((KEYS,), tl.int64)
-    for index in tl.static_range(KEYS // run):
-        first = tl.cast(start + index * run, tl.uint32)
-        page = tl.load(pages_ptr + first // PAGE, start + index * run < high, 0).to(tl.int64)
-        place = page * PAGE_STRIDE + (first % PAGE).to(tl.int32) * WIDTH
-        places = tl.where(key // run == index, place, places)
-    return places + key % run * WIDTH
+    if run < LEAST_RUN:
+        pages = tl.load(pages_ptr + (start + key) // PAGE, start + key < high, 0).to(tl.int64)
+        return pages * PAGE_STRIDE + (start + key) % PAGE * WIDTH
+    else:
+        places = tl.zeros((KEYS,), tl.int64)
+        for index in tl.static_range(KEYS // run):
+            first = tl.cast(start + index * run, tl.uint32)
+            page = tl.load(pages_ptr + first // PAGE, start + index * run < high, 0).to(tl.int64)
+            place = page * PAGE_STRIDE + (first % PAGE).to(tl.int32) * WIDTH
+            places = tl.where(key // run == index, place, places)
+        return places + key % run * WIDTH
 
 
 @triton.jit
@@ -142,15 +163,7 @@ def attend(
                     is_recent = position // SPARSE_SIZE - block[None, :] < SPARSE_LATEST
                     visible &= is_recent | (phases % SPARSE_STRIDE == 0)
                 scores = tl.where(visible, scores, -float("inf"))
-            # Keys that a row can't see change none of its bits, which determinism relies on.
-            new_best = tl.maximum(best, tl.max(scores, 1) * factor)
-            weights = tl.exp2(scores * factor - new_best[:, None])
-            kept = tl.exp2(best - new_best)
-            best = new_best
-            total = total * kept + tl.sum(weights, 1)
-            sums = tl.dot(
-                weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
-            )
+            best, total, sums = accumulate(scores, factor, values, best, total, sums)
 
     total = tl.where(total == 0, 1.0, total)  # A head may see nothing of a piece.
     sums *= (1.0 / total)[:, None]
@@ -167,8 +180,9 @@ def attend(
 
 @triton.jit
 def merge(
-    out_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+    out_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,
+    HEADS: tl.constexpr, MERGED_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Average each token's pieces by their weights, which are base-2 logarithms."""
     token = tl.program_id(0)

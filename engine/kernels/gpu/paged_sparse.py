@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu.overlap import await_inputs
-from engine.kernels.gpu.paged import LOG2_E
+from engine.kernels.gpu.paged import LOG2_E, accumulate
 
 
 @triton.jit(do_not_specialize=["piece_keys"])
@@ -52,18 +52,11 @@ def attend_chosen(
         present = (key < high)[:, None] & (dim < DIM)
         keys = tl.load(keys_ptr + place, present, 0.0).to(queries.dtype)
         values = tl.load(values_ptr + place, present, 0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores = tl.where((key < high)[None, :], scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_best[:, None])
-        kept = tl.exp2(best - new_best)
-        best = new_best
-        total = total * kept + tl.sum(weights, 1)
-        sums = tl.dot(
-            weights.to(values.dtype), values, sums * kept[:, None], input_precision="ieee"
-        )
+        best, total, sums = accumulate(scores, scale * LOG2_E, values, best, total, sums)
 
-    total = tl.maximum(total, 1.0)  # It is less only in a last piece that is empty.
+    total = tl.where(total == 0, 1.0, total)  # A last piece may be empty.
     sums *= (1.0 / total)[:, None]
     if kv_scales_ptr is not None:
         sums *= tl.load(kv_scales_ptr + KV_HEADS + kv_head)

@@ -30,6 +30,7 @@ SHARED_PROGRAMS_A_PROCESSOR = 2
 INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 LEAST_DOT = 16  # Triton multiplies no smaller tile.
 SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
+MERGED_HEADS = 4  # By one program.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 
@@ -103,7 +104,7 @@ class TritonAttention:
         dim = setup.value_dim
         rotated = setup.head_dim - dim
         size, latest, stride, step = setup.pattern or [None] * 4
-        block = _block(dim)
+        block = block_for(dim)
         out = queries.new_empty(*queries.shape[:2], dim) if out is None else out
         options = overlapped(queries.device)
         for launch in self._launches:
@@ -115,7 +116,7 @@ class TritonAttention:
                 None if whole_only else self._first_pieces, self._pieces, self._piece_weights,
                 setup.scale, self._window, setup.first_head, CAP=setup.cap, KV_HEADS=setup.kv_heads,
                 GROUP=self._heads_a_kv_head, DIM=dim, BLOCK=block,
-                ROTATED=rotated, ROTATED_BLOCK=_block(rotated),
+                ROTATED=rotated, ROTATED_BLOCK=block_for(rotated),
                 SPARSE_SIZE=size, SPARSE_LATEST=latest, SPARSE_STRIDE=stride, SPARSE_STEP=step,
                 PAGE=table.page_size, PAGE_STRIDE=cache.stride(1), ROWS=tile.rows, KEYS=tile.keys,
                 SKIPS_MASKS=self._skips_masks and not launch.is_decode,
@@ -123,18 +124,21 @@ class TritonAttention:
             )  # fmt: skip
         if self._first_pieces is not None:
             tokens = len(self._first_pieces) - 1
-            are_few = tokens < FEW_TOKENS
-            paged.merge[(tokens, ceil_div(setup.heads, paged.MERGED_HEADS.value))](
+            is_widest = block > 256  # One such head is work enough for a program.
+            merged = 1 if is_widest else MERGED_HEADS
+            are_few = tokens < FEW_TOKENS or is_widest
+            paged.merge[(tokens, ceil_div(setup.heads, merged))](
                 out, self._first_pieces, self._pieces, self._piece_weights,
-                HEADS=setup.heads, DIM=dim, BLOCK=block, AT_ONCE=8 if are_few else 2,
-                num_warps=4 if are_few else 1, **options,
+                HEADS=setup.heads, MERGED_HEADS=merged, DIM=dim, BLOCK=block,
+                AT_ONCE=8 if are_few else 2, num_warps=4 if are_few else 1, **options,
             )  # fmt: skip
         return out
 
     def _plan_prefills(self, layout: Layout, staging: Staging) -> None:
         counts = layout.prefill_counts
         size = self._tile_tokens
-        run, tile = enumerate_parts(ceil_div(counts, size))
+        wanted = counts if layout.skipped is None else np.where(layout.skipped, 0, counts)
+        run, tile = enumerate_parts(ceil_div(wanted, size))
         run_starts = layout.decodes + np.cumsum(counts) - counts
         first = run_starts[run] + tile * size
         tokens = np.minimum(counts[run] - tile * size, size)
@@ -271,7 +275,7 @@ def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -
             )
 
 
-def _block(dim: int) -> int:
+def block_for(dim: int) -> int:
     return max(triton.next_power_of_2(dim), LEAST_DOT)
 
 

@@ -19,8 +19,10 @@ from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.gpu.triton_attention import (
     INTERPRETER,
     LEAST_DOT,
+    MERGED_HEADS,
     Tile,
     TritonAttention,
+    block_for,
     choose_tiles,
 )
 from engine.kernels.slot_table import SlotTable
@@ -132,7 +134,7 @@ class TritonSparseAttention:
         table = self._table
         tile = self._tile
         tokens = len(queries)
-        block = max(next_power_of_2(setup.head_dim), LEAST_DOT)
+        block = block_for(setup.head_dim)
         overlap = overlapped(queries.device)
         pieces = piece_weights = None
         if self._first_pieces is not None:
@@ -150,9 +152,10 @@ class TritonSparseAttention:
             num_warps=tile.warps, num_stages=tile.stages, **overlap,
         )  # fmt: skip
         if self._first_pieces is not None:
-            paged.merge[tokens, ceil_div(setup.heads, paged.MERGED_HEADS.value)](
+            paged.merge[tokens, ceil_div(setup.heads, MERGED_HEADS)](
                 out, self._first_pieces, pieces, piece_weights,
-                HEADS=setup.heads, DIM=setup.head_dim, BLOCK=block, AT_ONCE=8, **overlap,
+                HEADS=setup.heads, MERGED_HEADS=MERGED_HEADS, DIM=setup.head_dim, BLOCK=block,
+                AT_ONCE=8, **overlap,
             )  # fmt: skip
         return out
 

@@ -16,6 +16,22 @@ def by_head(
     out.copy_(torch.einsum("thi,hio->tho", x, weights))
 
 
+def attend_run(
+    queries: Tensor,  # [tokens, heads, key_dim]
+    rotated_queries: Tensor,  # [tokens, heads, rotated]
+    expanded: Tensor,  # [length, heads, key_dim + value_dim]
+    rotated_keys: Tensor,  # [length, rotated]
+    scale: float,
+    out: Tensor,  # [tokens, heads, value_dim]
+) -> None:
+    keys, values = expanded.float().tensor_split([queries.shape[2]], dim=2)
+    scores = torch.einsum("qhd,khd->hqk", queries.float(), keys)
+    scores += torch.einsum("qhd,kd->hqk", rotated_queries.float(), rotated_keys.float())
+    is_later = torch.ones_like(scores[0], dtype=torch.bool).triu(len(keys) - len(queries) + 1)
+    weights = (scores * scale).masked_fill(is_later, -torch.inf).softmax(-1)
+    out.copy_(torch.einsum("hqk,khd->qhd", weights, values))
+
+
 def store_latent(
     compressed: Tensor,  # [tokens, latent + rotated]
     queries: Tensor,  # [tokens, heads, rotated]

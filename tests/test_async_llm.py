@@ -30,6 +30,7 @@ from tests.tiny import save_tiny
 from tests.transfer.harness import PROMPT, SMALL, LoopThread, from_one_buffer, scores
 
 LONG = SamplingParams(max_tokens=400, ignore_eos=True, logprobs=0, seed=1)
+ENDLESS = replace(LONG, max_tokens=8000)
 NORM = "model.norm.weight"
 DOOMED_TRAINER = """
 import socket, sys, torch
@@ -49,7 +50,10 @@ sys.stdin.read()
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return [save_tiny(tmp_path_factory.mktemp("model"), seed=seed) for seed in (0, 1)]
+    return [
+        save_tiny(tmp_path_factory.mktemp("model"), seed=seed, max_position_embeddings=8192)
+        for seed in (0, 1)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +72,9 @@ def new(folders):
 
 @pytest.fixture(scope="module")
 def started(folders):
-    with LoopThread(folders[0], device="cpu", weight_update_timeout_s=3) as engine:
+    with LoopThread(
+        folders[0], device="cpu", weight_update_timeout_s=3, num_gpu_blocks_override=1024
+    ) as engine:
         yield engine
 
 
@@ -80,7 +86,7 @@ def engine(started, folders, monkeypatch):
     return started
 
 
-def running(engine, request_id=None, params=LONG):
+def running(engine, request_id=None, params=ENDLESS):
     seen = []
     result = engine.submit(PROMPT, params, request_id, seen)
     wait_until(lambda: seen)
@@ -106,14 +112,15 @@ def test_outputs_grow_to_what_llm_gives(engine, folders):
 
 
 def test_an_abort_ends_one_request_with_its_output_so_far(engine):
-    (doomed, _), (other, _) = running(engine, "doomed"), running(engine)
+    (doomed, _), (other, seen) = running(engine, "doomed"), running(engine, "other")
     with pytest.raises(RequestError, match="no running request has"):
         engine.submit(PROMPT, LONG, "doomed").result()
     assert engine.run(engine.llm.abort(["doomed", "unknown"])) == 1
-    cut, whole = doomed.result().outputs[0], other.result().outputs[0]
-    assert (cut.finish_reason, whole.finish_reason) == ("abort", "length")
-    assert 0 < len(cut.token_ids) == len(cut.logprobs) < 400
-    assert cut.token_ids == whole.token_ids[: len(cut.token_ids)]
+    cut = doomed.result().outputs[0]
+    assert (cut.finish_reason, len(cut.logprobs)) == ("abort", len(cut.token_ids))
+    wait_until(lambda: len(seen[-1].outputs[0].token_ids) > len(cut.token_ids))
+    assert engine.controls.abort("other") == 1
+    assert other.result().outputs[0].token_ids[: len(cut.token_ids)] == cut.token_ids != []
 
 
 def test_an_abort_finds_a_request_that_is_still_being_read(engine):
@@ -128,7 +135,7 @@ def test_an_abort_finds_a_request_that_is_still_being_read(engine):
 
 @pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length")])
 def test_a_pause_ends_running_requests_and_holds_new_ones(engine, new, mode, reason):
-    first, _ = running(engine)
+    first, _ = running(engine, params=ENDLESS if mode == "abort" else LONG)
     engine.run(engine.llm.pause_generation(mode=mode))
     assert first.result().outputs[0].finish_reason == reason
     held = engine.submit(PROMPT, replace(LONG, max_tokens=3))
@@ -144,21 +151,24 @@ def test_a_pause_ends_running_requests_and_holds_new_ones(engine, new, mode, rea
 def test_a_kept_request_goes_on_and_each_token_has_its_version(
     engine, folders, new, expected, clear_cache
 ):
-    kept, _ = running(engine)
+    kept, seen = running(engine, "kept")
     engine.controls.pause_generation(mode="keep", clear_cache=clear_cache)
     with GroupSender(engine.controls, backend="gloo") as sender:
         version = sender.send(new)
     engine.controls.resume_generation()
+    wait_until(lambda: seen[-1].outputs[0].token_versions.count(version) > 20)
+    engine.controls.abort("kept")
     output = kept.result().outputs[0]
+    length = len(output.token_ids)
     old = output.token_versions.count(version - 1)
-    assert 0 < old < 400
-    assert output.token_versions == [version - 1] * old + [version] * (400 - old)
+    assert 0 < old < length
+    assert output.token_versions == [version - 1] * old + [version] * (length - old)
 
     ours = torch.tensor([next(iter(entry.values())).logprob for entry in output.logprobs])
     errors = []
     for folder in folders:
         logits = reference_logits(load_reference(folder), PROMPT + output.token_ids)
-        exact = logits[len(PROMPT) - 1 : -1].log_softmax(-1)[range(400), output.token_ids]
+        exact = logits[len(PROMPT) - 1 : -1].log_softmax(-1)[range(length), output.token_ids]
         errors.append((ours - exact).abs())
     assert errors[0][:old].max() < 1e-4 < errors[0][old]
     assert (errors[1][old:].max() < 1e-4) == clear_cache  # Otherwise it kept its old keys.
@@ -167,7 +177,7 @@ def test_a_kept_request_goes_on_and_each_token_has_its_version(
 
 
 def test_an_unpaused_update_waits_for_running_requests(engine, new, expected):
-    first, _ = running(engine)
+    first, _ = running(engine, params=LONG)
     with GroupSender(engine.controls, backend="gloo") as sender:
         assert sender.send(from_one_buffer(new), "step 7") == engine.version + 1
         assert (scores(engine), engine.controls.get_weight_version()) == (expected[1], "step 7")

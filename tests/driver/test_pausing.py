@@ -106,6 +106,29 @@ def test_an_aborted_request_ends_with_the_start_of_its_output(model, turns):
     assert (driver.stats().free_pages, held_by(driver)[0]) == (driver.stats().pages, [])
 
 
+def test_a_prompt_that_is_half_scored_starts_over_under_new_weights():
+    driver = start()
+    driver.add(request("a", list(range(11)) * 4, 0, prompt_logprobs=0))
+    driver.turn()
+    driver.control(Pause("keep", clear_cache=False))
+    before = driver.stats().computed_tokens
+    send(driver, {"a": 1})
+    driver.control(Resume())
+    drain(driver)
+    assert (before, driver.stats().computed_tokens - before) == (16, 44)
+
+
+def test_requests_that_waited_through_an_update_share_pages_with_later_ones():
+    driver = start()
+    driver.control(Pause())
+    driver.add(request("a", list(range(9)), 1))
+    send(driver, {"a": 1})
+    driver.control(Resume())
+    drain(driver)
+    driver.add(request("b", list(range(9)), 1))
+    assert drain(driver)[0].cached_tokens == 8
+
+
 def test_an_aborted_embedding_fails_and_has_no_half_of_a_sum():
     driver = start()
     driver.add(replace(request("a", list(range(11)) * 4, 0), pooling=Pooling(start=0)))

@@ -72,6 +72,8 @@ def save(folder, name):
     save_tiny(folder, family, tokenizer=False, **SHAPE | overrides)
     if {"num_experts_per_tok", "top_k_experts"} & (FAMILIES[family] | overrides).keys():
         keep_routing_from_ties(folder / "model.safetensors", EXPERTS["num_local_experts"])
+    if family == "gemma4_text":  # Its scores have no scale, so its norms must keep them small.
+        write(folder, {name: t / 16 if "q_norm" in name else t for name, t in read(folder).items()})
     # The truth has rounded weights, and we would keep a recurrence's rates as they are stored.
     write(folder, {name: tensor.bfloat16().float() for name, tensor in read(folder).items()})
     return folder

@@ -47,6 +47,7 @@ def seconds(mixer: AttentionSpec, sequences: int, length: int, count: int) -> fl
     staging = Staging(1 << 18, device)
     backend.plan(layout, staging)
     staging.upload()
+    torch.cuda.synchronize()  # The timing runs on a stream of its own.
     return do_bench_cudagraph(lambda: backend.run(0, cache, queries)) / 1e3
 
 

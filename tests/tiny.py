@@ -157,6 +157,7 @@ UNUSUAL_ATTENTION = {
     "phi3small": PHI3_SMALL,
 }
 RECENT = UNUSUAL_ATTENTION | {
+    "gemma4_unified_text": GEMMA4 | {"hidden_size_per_layer_input": 0, "enable_moe_block": False},
     "deepseek_v2": LATENT
     | SHARPENED
     | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},

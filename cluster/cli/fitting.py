@@ -114,6 +114,8 @@ def _card_findings(setup: WorkerSetup, room: int, cards: int) -> Iterator[Findin
 
 def _context(setup: WorkerSetup, found: Estimate) -> str:
     pool = f"a pool of about {found.blocks * setup.config.block_size:,} tokens"
+    if any(group.cache.window for group in setup.cache_layout.groups):
+        pool += " (more once they leave the sliding window)"
     if found.longest_sequence == setup.max_model_len:
         return f"room for a whole sequence in {pool}"
     return f"room for a sequence of {found.longest_sequence:,} in {pool}"

@@ -77,6 +77,7 @@ class LongRun(NamedTuple):
     tokens: slice
     length: int  # Of the sequence, up to the last of them.
     pages: Tensor  # Those that hold that many.
+    heads_at_once: int
 
 
 class LayerCache(NamedTuple):

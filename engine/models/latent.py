@@ -15,8 +15,6 @@ from engine.models.parts import Part, Piece
 from engine.models.shard import Norm, Shard
 from engine.protocol.spec import LatentSpec
 
-HEAD_TOKENS_AT_ONCE = 1 << 17  # Bounds the memory of expanded keys and values.
-
 
 class LatentAttention:
     """A rank has some of the heads, and computes and caches the whole latent."""
@@ -86,9 +84,8 @@ class LatentAttention:
         planes = pages.index_select(1, run.pages).flatten(1, 3)[:, : run.length].to(out.dtype)
         parts = planes.tensor_split([spec.latent // 2], dim=2)
         latent, rotated_keys = (torch.cat(halves.unbind(), dim=1) for halves in parts)
-        at_once = max(HEAD_TOKENS_AT_ONCE // run.length, 1)
-        for first in range(0, len(self.expansion), at_once):
-            some = slice(first, first + at_once)
+        for first in range(0, len(self.expansion), run.heads_at_once):
+            some = slice(first, first + run.heads_at_once)
             weight = self.expansion[some]
             both = self.ops.linear(latent, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
             self.ops.attend_run(

@@ -17,7 +17,9 @@ class LayerInputs:
         width = len(shard.spec.layers) * spec.size
         self.size = spec.size
         self.table = Embedding(shard, "model.embed_tokens_per_layer", width, scale=spec.size**0.5)
-        self.project = shard.repeated("model.per_layer_model_projection", width, hidden)
+        # Most writers quantize the layers alone, and don't list what lies outside them.
+        self.project = shard.stacked({"model.per_layer_model_projection": width}, hidden)
+        self.width = width
         weight = shard.whole("model.per_layer_projection_norm.weight", spec.size)
         # The product is divided by the root of `hidden`, which a norm notices only in its epsilon.
         eps = shard.spec.norm_eps * hidden
@@ -26,7 +28,8 @@ class LayerInputs:
     def __call__(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         """[layers, tokens, size]"""
         shape = len(tokens), -1, self.size
-        projected = wide(self.norm(self.project(embedded).view(-1, self.size))).view(shape)
+        by_layer = self.project(embedded)[:, : self.width].reshape(-1, self.size)
+        projected = wide(self.norm(by_layer)).view(shape)
         inputs = projected.new_empty(projected.transpose(0, 1).shape)
         torch.add(projected, self.table(tokens).view(shape), out=inputs.transpose(0, 1))
         return inputs.mul_(2**-0.5)

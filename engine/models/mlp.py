@@ -30,8 +30,8 @@ class Mlp:
             spec.activation,
             spec.gated,
             self.down.rounding,
-            spec.limit,
-            spec.interleaved,
+            limit=spec.limit,
+            interleaved=spec.interleaved,
         )
         return self.down(inner)
 
@@ -39,7 +39,15 @@ class Mlp:
 class Router:
     """Every rank routes for itself."""
 
-    def __init__(self, shard: Shard, name: str, spec: MixtureSpec) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        name: str,
+        spec: MixtureSpec,
+        *,
+        sharpness: float = 1.0,
+        expert_scales: Tensor | None = None,
+    ) -> None:
         self.ops = shard.ops
         self.in_float32 = spec.float32_scores
         self.weight = shard.whole(f"{name}.weight", spec.experts, shard.spec.hidden_size)
@@ -54,6 +62,8 @@ class Router:
             jitter=spec.jitter,
             bias=correction,
             scale=spec.scale,
+            expert_scales=expert_scales,
+            sharpness=sharpness,
             groups=spec.groups,
             kept_groups=spec.kept_groups,
         )
@@ -71,7 +81,7 @@ class RoutedExperts:
     def __init__(self, shard: Shard, prefix: str, spec: MixtureSpec) -> None:
         self.spec = spec
         self.ops = shard.ops
-        self.up, self.down, self.first, *self.biases = shard.experts(prefix, spec)
+        self.up, self.down, self.first, self.up_bias, self.down_bias = shard.experts(prefix, spec)
         self.rounding = rounding_for(self.up.matrix)
 
     def __call__(self, x: Activations, weights: Tensor, ids: Tensor) -> Tensor:
@@ -80,7 +90,7 @@ class RoutedExperts:
             ids -= self.first
         matrices = self.up.matrix, self.down.matrix
         return self.ops.experts(
-            x, *matrices, weights, ids, spec.activation, spec.limit, *self.biases
+            x, *matrices, weights, ids, spec.activation, spec.limit, self.up_bias, self.down_bias
         )
 
 
@@ -124,8 +134,10 @@ class SideExperts:
         weight = shard.whole(f"{prefix}router.scale", hidden)
         self.group = shard.group
         self.router_norm = Norm(shard.ops, weight, bias=None, eps=shard.spec.norm_eps, kind="rms")
-        self.router = Router(shard, f"{prefix}router.proj", spec)
-        self.router.routing = self.router.routing._replace(
+        self.router = Router(
+            shard,
+            f"{prefix}router.proj",
+            spec,
             sharpness=hidden**-0.5,
             expert_scales=shard.whole(f"{prefix}router.per_expert_scale", spec.experts),
         )

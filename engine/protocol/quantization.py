@@ -50,6 +50,8 @@ class PatternRule(NamedTuple):
 
     def covers(self, module: str) -> bool:
         """A writer's regex may spell out what a model around the decoder puts in the name."""
+        if self.mentions("moe"):  # Some copies of Gemma-4 keep their experts under that name.
+            module = re.sub(r"(?<=\d)\.(?=experts)", ".moe.", module)
         if not any(map(self.mentions, WRAPPERS)):
             return self.pattern.match(module) is not None
         inner = module.replace("model.", "model.language_model.", 1)

@@ -381,6 +381,7 @@ def unwrapped(name: str) -> str:
     """A name as `Names` has it, without what a model around the decoder puts before it."""
     name = re.sub(r"^backbone(?=\.)", "model", name)
     name = re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
+    name = re.sub(r"(?<=\d)\.moe(?=\.experts)", "", name)  # Some quantized copies of Gemma-4.
     return re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", name)  # Saved without a head.
 
 
@@ -428,6 +429,8 @@ class ModelSpec:
         return next((r.original_max_positions for r in ropes if r.kind == "longrope"), None)
 
     def placing_experts(self, *, whole: bool) -> "ModelSpec":
+        if whole and not any(layer.mixture for layer in self.layers):
+            raise StartupError("enable_expert_parallel is set, and this model has no experts")
         layers = tuple(layer.with_mixture(placed_whole=whole) for layer in self.layers)
         return replace(self, layers=layers)
 

@@ -1,6 +1,5 @@
 """The KV pool on one device, and the back ends that read it."""
 
-from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.arithmetic import ceil_div
 from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout, LongRun
 from engine.kernels.choose import choose_attention, expands_latent
 from engine.kernels.slot_table import SlotTable
@@ -17,13 +15,13 @@ from engine.kernels.staging import Staging
 from engine.models.decoder import Past
 from engine.protocol.spec import AttentionSpec
 from engine.protocol.steps import Step, WorkerSetup
+from engine.runtime.long_runs import set_long_runs_aside
 from engine.runtime.shapes import GRAPH_TOKENS, most_decodes
 from engine.runtime.states import StateCache
 
 # The pool begins with two pages that the driver doesn't know. Page 0 takes whatever padding writes.
 # Page 1 stays zero: `NO_PAGE` lands on it, and a masked NaN behind a window would still be a NaN.
 OWN_PAGES = 2
-LEAST_RUN = 1024  # For a shorter one, expanding the latent saves less than its launches cost.
 
 
 def cache_dtype(setup: WorkerSetup) -> torch.dtype:
@@ -62,8 +60,9 @@ class KvCache:
         self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
         self._index_pages: dict[int, Tensor] = {}  # By layer, for those with an indexer.
         self._table = table
-        self._expands = all(expands_latent(setup.config, kind, self._device) for kind in by_kind)
-        self._long_runs: list[tuple[slice, int, int]] = []  # (tokens, slot, length)
+        expanding = [kind for kind in by_kind if expands_latent(setup.config, kind, self._device)]
+        self._latent_heads = expanding[0].heads if expanding else 0
+        self._long_runs: list[LongRun] = []
         self.allocate(blocks=0)
 
     @property
@@ -102,8 +101,8 @@ class KvCache:
 
     def plan(self, step: Step, layout: Layout, first_tokens: np.ndarray, staging: Staging) -> None:
         self._long_runs = []
-        if self._expands and layout.shape.tokens > GRAPH_TOKENS:  # Its shapes suit no graph.
-            layout = self._set_long_runs_aside(layout)
+        if self._latent_heads and layout.shape.tokens > GRAPH_TOKENS:  # Its shapes suit no graph.
+            layout, self._long_runs = set_long_runs_aside(layout, self._table, self._latent_heads)
         for backend in self.backends:
             backend.plan(layout, staging)
         if self.states:
@@ -127,22 +126,8 @@ class KvCache:
                 )
                 caches[layer] = IndexedCache(pages, by_group[group], attend, select)
             else:
-                runs = [self._long_run(group, *run) for run in self._long_runs]
-                caches[layer] = LayerCache(pages, by_group[group], attend, runs)
+                caches[layer] = LayerCache(pages, by_group[group], attend, self._long_runs)
         return caches
-
-    def _set_long_runs_aside(self, layout: Layout) -> Layout:
-        counts = layout.prefill_counts
-        are_long = counts >= LEAST_RUN
-        ends = layout.decodes + np.cumsum(counts)
-        for count, end in zip(counts[are_long].tolist(), ends[are_long].tolist(), strict=True):
-            length = int(layout.positions[end - 1]) + 1
-            self._long_runs.append((slice(end - count, end), int(layout.slots[end - 1]), length))
-        return replace(layout, skipped=are_long)
-
-    def _long_run(self, group: int, tokens: slice, slot: int, length: int) -> LongRun:
-        count = ceil_div(length, self._layout.page_size)
-        return LongRun(tokens, length, self._table.pages[group][slot, :count])
 
 
 def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec, rank: int) -> AttentionSetup:

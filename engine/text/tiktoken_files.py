@@ -5,7 +5,6 @@ that cuts a text into words, and the tokens that follow the ranks.
 """
 
 import base64
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
+from engine.text.files import TokenizerFiles
 from engine.text.spelling import byte_level_name
 
 Settings = Mapping[str, Any]  # Those of tokenizer_config.json.
@@ -93,29 +93,21 @@ DESCRIPTIONS = {
 }
 
 
-def load_tiktoken(name: str, revision: str | None) -> Any | None:
-    """transformers' tokenizer for a folder or a Hub name, or None if it is of another kind."""
+def load_tiktoken(files: TokenizerFiles) -> Any | None:
+    """transformers' tokenizer for those files, or None if they are of another kind."""
     from transformers import PreTrainedTokenizerFast
-    from transformers.utils import cached_file
 
-    def find(file: str) -> Path | None:
-        path = cached_file(
-            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-        return Path(path) if path else None
-
-    path = find("tokenizer_config.json")
-    settings = json.loads(path.read_bytes()) if path else {}
+    settings = files.read_json("tokenizer_config.json")
     description = DESCRIPTIONS.get(settings.get("tokenizer_class", ""))
     if description is None:
         return None
-    if (path := find(description.file)) is None:
-        if find("tokenizer.json"):  # Someone has converted it.
+    if (path := files.find(description.file)) is None:
+        if files.find("tokenizer.json"):  # Someone has converted it.
             return None
         raise FileNotFoundError(f"it has no {description.file}")
     backend = _convert(_read_ranks(path), description, settings)
     template = settings.get("chat_template")
-    if path := find("chat_template.jinja"):
+    if path := files.find("chat_template.jinja"):
         template = path.read_text(encoding="utf-8-sig")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,

@@ -13,6 +13,7 @@ from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.text import chat, windows
 from engine.text.dialect import Dialect
+from engine.text.files import TokenizerFiles
 from engine.text.spelling import spelling_of
 from engine.text.tiktoken_files import load_tiktoken
 
@@ -186,12 +187,19 @@ class Tokenizer:
 def _load_pretrained(name: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
 
-    if (converted := load_tiktoken(name, revision)) is not None:
+    files = TokenizerFiles(name, revision)
+    if (converted := load_tiktoken(files)) is not None:
         return converted
+    # Mistral-Small-3.1's tokenizer.json cuts words by another pattern than it was trained with.
+    is_mistral3 = files.read_json("config.json").get("model_type") == "mistral3"
+    repairs = {"fix_mistral_regex": True} if is_mistral3 else {}
     # With mistral-common installed, a tekken.json would give a class of that library.
-    return AutoTokenizer.from_pretrained(
-        name, revision=revision, trust_remote_code=False, mistral_format=False
+    pretrained = AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=False, mistral_format=False, **repairs
     )
+    if not pretrained.chat_template:  # A model that sees images may leave it to its processor.
+        pretrained.chat_template = files.read_json("chat_template.json").get("chat_template")
+    return pretrained
 
 
 def _dialect(pretrained: Any, template: str) -> Dialect:

@@ -155,10 +155,10 @@ class Launches(TorchDispatchMode):
         self.names, self.inside = [], False
 
     def record(self, name, kernel):
-        def recorded(*args):
+        def recorded(*args, **options):
             self.names.append(name)
             self.inside = True
-            result = kernel(*args)
+            result = kernel(*args, **options)
             self.inside = False
             return result
 

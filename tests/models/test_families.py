@@ -127,6 +127,12 @@ def test_a_window_that_covers_the_context_is_no_window(tmp_path):
     assert windows_of(spec_of(tmp_path, "phi3", sliding_window=2047)) == {2047}
 
 
+def test_olmo3s_one_rope_of_older_files_is_that_of_its_full_layers(tmp_path):
+    flat = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 900.0, ORIGINAL: 256}
+    ropes = ropes_of(spec_of(tmp_path, "olmo3", rope_parameters=flat))
+    assert [(rope.kind, rope.theta) for rope in ropes[2:4]] == [("default", 900), ("yarn", 900)]
+
+
 def test_yarn_extends_the_context(tmp_path):
     scaling = {"type": "yarn", "factor": 4.0, ORIGINAL: 32768}
     assert spec_of(tmp_path, "qwen2", rope_scaling=scaling).max_positions == 131072

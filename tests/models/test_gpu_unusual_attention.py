@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
+from engine.runtime import long_runs
 from tests.models.harness import TOLERANCE, edit_config, load_reference, random_tokens
 from tests.models.scores import CANDIDATES, generate, worst_error
 from tests.models.test_gpu_parity import ALLOWED, error_ratios, references, save
@@ -65,7 +66,10 @@ def test_fp8_weights_and_cache_in_float16_cost_what_they_cost_the_twins(tmp_path
 
 
 @pytest.mark.parametrize("cache_type", ["auto", "fp8"])
-def test_long_runs_on_the_expanded_latent_are_within_bfloat16_error(tmp_path, cache_type):
+def test_long_runs_on_the_expanded_latent_are_within_bfloat16_error(
+    tmp_path, cache_type, monkeypatch
+):
+    monkeypatch.setattr(long_runs, "LEAST_QUERIES", 1)
     edit_config(save(tmp_path, "deepseek_v3"), max_position_embeddings=4096)
     limits = {"max_model_len": 4096, "max_num_batched_tokens": 2560, "enforce_eager": True}
     prompts = [random_tokens(length, length) for length in (20, 1100, 2700, 1300)]

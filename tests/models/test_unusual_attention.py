@@ -4,18 +4,21 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from engine import LLM, SamplingParams, StartupError, StructuredOutputsParams
+from engine.kernels.attention import Layout
 from engine.kernels.ops import Ops
+from engine.kernels.slot_table import SlotTable
 from engine.models import latent
 from engine.models.checkpoint.names import published
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.families.common import with_mixers
 from engine.models.parallel import Group
-from engine.runtime import cache
+from engine.runtime import cache, long_runs
 from tests.models.harness import (
     TOLERANCE,
     WEIGHT_ONLY,
@@ -106,8 +109,9 @@ def test_guessed_and_forced_tokens_keep_their_scores(saved, family):
 def test_long_runs_expand_the_latent_with_the_same_scores(saved, monkeypatch):
     monkeypatch.setattr(cache, "expands_latent", lambda *_: True)
     monkeypatch.setattr(cache, "GRAPH_TOKENS", 30)
-    monkeypatch.setattr(cache, "LEAST_RUN", 20)
-    monkeypatch.setattr(latent, "HEAD_TOKENS_AT_ONCE", 300)
+    monkeypatch.setattr(long_runs, "LEAST_RUN", 20)
+    monkeypatch.setattr(long_runs, "MOST_EXPANDED", 300)
+    monkeypatch.setattr(long_runs, "LEAST_QUERIES", 40)
     lengths, attend = [], latent.LatentAttention._attend_expanded
 
     def noted(mixer, run, *arguments, out):
@@ -172,6 +176,7 @@ def test_what_published_checkpoints_hold_besides_is_left_unread(tmp_path, family
     ("outer", "family", "inside"),
     [
         ("gemma4", "gemma4_text", "model.language_model."),
+        ("gemma4_unified", "gemma4_unified_text", "model.language_model."),
         ("kimi_k25", "deepseek_v3", "language_model.model."),
         ("mistral3", "ministral3", "language_model.model."),
         ("mistral3", "mistral", "language_model.model."),
@@ -207,6 +212,33 @@ def test_quantized_checkpoints_give_the_logits_of_their_values(tmp_path, family,
     assert distance(decoder_logits(decoder), decoder_logits(load_decoder(widened))) < TOLERANCE
 
 
+def test_gemma4s_quantized_copies_may_nest_their_experts_and_list_nothing_plain(tmp_path):
+    sizes = {"hidden_size_per_layer_input": 32}
+    folder = save_tiny(tmp_path / "model", "gemma4_text", tokenizer=False, **sizes)
+    write(folder, published(read_spec(folder), read(folder)))
+    inside_layers = "_proj", "per_layer_projection", "input_gate"
+    expected = decoder_logits(load_decoder(pack(folder, "nvfp4", only=inside_layers)))
+    write(folder, {name.replace(".experts", ".moe.experts"): t for name, t in read(folder).items()})
+    assert distance(decoder_logits(load_decoder(folder)), expected) < TOLERANCE
+    for entry in "model.layers.1.moe.experts", r"re:.*\.1\.moe\.experts.*":
+        edit_config(folder, quantization_config={"quant_algo": "NVFP4", "ignore": [entry]})
+        formats = [layer.side_experts.experts.up.name for layer in load_decoder(folder).layers[:2]]
+        assert formats == ["nvfp4", "plain"]
+
+
+def test_only_runs_that_fill_the_card_are_expanded():
+    def heads_at_once(count, length):
+        positions = np.arange(length - count, length)
+        layout = Layout(None, 0 * positions, positions, 0, np.array([count]), [])
+        table = SlotTable(1, length, 16, torch.device("meta"))
+        _, runs = long_runs.set_long_runs_aside(layout, table, heads=16)
+        return [run.heads_at_once for run in runs]
+
+    assert heads_at_once(8192, 8192) == [16]
+    assert heads_at_once(8192, 100_000) == [1]
+    assert heads_at_once(1024, 32768) == heads_at_once(8192, 200_000) == []
+
+
 def test_whole_experts_split_where_their_width_would_not(tmp_path):
     spec = read_spec(save_tiny(tmp_path, "gpt_oss", tokenizer=False, intermediate_size=33))
     with pytest.raises(StartupError, match="experts of width 33"):
@@ -215,3 +247,5 @@ def test_whole_experts_split_where_their_width_would_not(tmp_path):
         spec.placing_experts(whole=True), Ops(), Group(1, 2), "meta", torch.float32, 8
     )
     assert decoder.layers[0].mlp.experts.down.shape == (4, 64, 33)
+    with pytest.raises(StartupError, match="this model has no experts"):
+        LLM(save_tiny(tmp_path / "dense"), enable_expert_parallel=True)

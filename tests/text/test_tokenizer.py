@@ -1,5 +1,6 @@
 """The tokenizer and its chat templates, against transformers."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -174,3 +175,23 @@ def test_a_folder_with_tekken_json_loads_though_mistral_common_is_installed(tmp_
     folder = save_tiny(tmp_path, "mistral")
     shutil.copy(Path(library.__file__).parent / "data/tekken_240718.json", folder / "tekken.json")
     assert Tokenizer.load(EngineConfig(model=folder)).encode("Hi") == tiny_tokenizer().encode("Hi")
+
+
+@pytest.mark.parametrize(("family", "words"), [("mistral3", 2), ("llama", 1)])
+def test_mistral_small_gets_its_own_pattern_and_its_processors_template(tmp_path, family, words):
+    saved = tiny_tokenizer()
+    filler = {f"#{id}": id for id in range(len(saved), 100_001)}  # transformers skips smaller ones.
+    saved.backend_tokenizer.model = tokenizers.models.BPE(saved.get_vocab() | filler, [])
+    steps = tokenizers.pre_tokenizers
+    split = steps.Split(tokenizers.Regex(r"(?i:'s|'t)|\p{L}+|\s+"), "isolated")
+    as_bytes = steps.ByteLevel(add_prefix_space=False, use_regex=False)
+    saved.backend_tokenizer.pre_tokenizer = steps.Sequence([split, as_bytes])
+    saved.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    config = {"model_type": family, "transformers_version": "4.50.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer.load(EngineConfig(model=str(tmp_path)))
+    cut = tokenizers.Tokenizer.from_str(tokenizer.json).pre_tokenizer.pre_tokenize_str("eBay")
+    assert len(cut) == words
+    assert tokenizer.render_chat(HI) == "Hi!"

@@ -9,6 +9,7 @@ from engine.kernels.gpu.paged import LOG2_E, accumulate
 from engine.kernels.gpu.triton_attention import block_for
 
 ROWS = 128
+NARROW = 320  # Of a token in all, as DeepSeek's. Shared memory then holds more keys.
 
 
 def attend_run(
@@ -25,7 +26,7 @@ def attend_run(
     _attend_run[heads, triton.cdiv(tokens, ROWS)](
         queries, *queries.stride()[:2], rotated_queries, *rotated_queries.stride()[:2],
         out, *out.stride()[:2], expanded, rotated_keys, tokens, len(expanded), scale,
-        *sizes, *blocks, ROWS, KEYS=64 if sum(blocks) <= 320 else 32,
+        *sizes, *blocks, ROWS, KEYS=64 if sum(blocks) <= NARROW else 32,
         num_warps=8, num_stages=3, **overlapped(out.device),
     )  # fmt: skip
 

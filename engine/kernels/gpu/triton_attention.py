@@ -31,6 +31,7 @@ INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 LEAST_DOT = 16  # Triton multiplies no smaller tile.
 SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
 MERGED_HEADS = 4  # By one program.
+WIDEST_HEAD = 512  # One of these is work enough for a program of the merge.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 
@@ -39,6 +40,13 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+LATENT_TILES = {  # On an H100, by their rows.
+    16: Tile(rows=16, keys=16, warps=2, stages=2),
+    32: Tile(rows=32, keys=32, warps=4, stages=2),
+    64: Tile(rows=64, keys=64, warps=8, stages=2),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +132,7 @@ class TritonAttention:
             )  # fmt: skip
         if self._first_pieces is not None:
             tokens = len(self._first_pieces) - 1
-            is_widest = block > 256  # One such head is work enough for a program.
+            is_widest = block >= WIDEST_HEAD
             merged = 1 if is_widest else MERGED_HEADS
             are_few = tokens < FEW_TOKENS or is_widest
             paged.merge[(tokens, ceil_div(setup.heads, merged))](
@@ -234,11 +242,18 @@ def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> t
         prefill = Tile(max(least_rows, 128), keys=64, warps=8, stages=3)
         if key_bytes <= 256:
             prefill = Tile(max(least_rows, 64), keys=64, warps=4, stages=2)
-    elif card.is_hopper and key_bytes == 1024 and setup.dtype.itemsize == 2 and least_rows <= 64:
-        prefill = Tile(rows=64, keys=64 if setup.latent else 32, warps=8, stages=2)
-        decode = Tile(decode_rows, keys=32, warps=4, stages=2)
-        if setup.latent and decode_rows != 32:
-            decode = prefill if decode_rows == 64 else decode._replace(keys=16, warps=2)
+    elif (
+        card.is_hopper
+        and key_bytes == 2 * WIDEST_HEAD
+        and setup.dtype.itemsize == 2
+        and least_rows <= 64
+    ):
+        prefill = LATENT_TILES[64] if setup.latent else Tile(rows=64, keys=32, warps=8, stages=2)
+        decode = (
+            LATENT_TILES[decode_rows]
+            if setup.latent
+            else Tile(decode_rows, keys=32, warps=4, stages=2)
+        )
     else:
         decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
         prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))

@@ -15,7 +15,7 @@ NOT_WEIGHTS = re.compile(
     r"""
     rotary_emb\.inv_freq$ | \.attn\.(masked_)?bias$  # Buffers that old checkpoints saved.
     # Only images and sound reach these.
-    | ^(model\.)?(vision_(tower|adapter|projection)|(multi_modal|mm)_projector|visual)\.
+    | ^(model\.)?(vision_(tower|adapter|projection|embedder)|(multi_modal|mm)_projector|visual)\.
     | ^(model\.)?(audio_tower|embed_(vision|audio))\.
     | ^(model\.)?mtp\.  # Layers that guess further tokens.
     | \.weight_shape$  # The config says the same.

@@ -11,7 +11,7 @@ from engine.errors import StartupError
 from engine.models.families.common import Family, without_tower
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.deepseeks import deepseek_v2, deepseek_v3, glm4_moe, glm4_moe_lite
-from engine.models.families.gemma4 import gemma4, gemma4_text
+from engine.models.families.gemma4 import gemma4, gemma4_text, gemma4_unified, gemma4_unified_text
 from engine.models.families.gemmas import gemma2, gemma3, gemma3_text
 from engine.models.families.gpt_oss import gpt_oss
 from engine.models.families.gpts import gpt2
@@ -61,6 +61,8 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3_text,
     "gemma4": gemma4,
     "gemma4_text": gemma4_text,
+    "gemma4_unified": gemma4_unified,
+    "gemma4_unified_text": gemma4_unified_text,
     "gpt_oss": gpt_oss,
     "deepseek_v2": deepseek_v2,
     "deepseek_v3": deepseek_v3,

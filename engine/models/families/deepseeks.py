@@ -34,7 +34,7 @@ def deepseek_v2(config: ConfigJson) -> ModelSpec:
     )
     if not config.choice("topk_method", {"greedy": False, "group_limited_greedy": True}):
         config.update(n_group=1, topk_group=1)
-    return _with_experts(_latent_decoder(config), config, routing="softmax")
+    return _routed(_latent_decoder(config), config, routing="softmax")
 
 
 def deepseek_v3(config: ConfigJson) -> ModelSpec:
@@ -49,7 +49,7 @@ def deepseek_v3(config: ConfigJson) -> ModelSpec:
         routed_scaling_factor=2.5,
         first_k_dense_replace=3,
     )
-    return _with_sigmoid_experts(_latent_decoder(config), config)
+    return _routed_as_v3(_latent_decoder(config), config)
 
 
 def glm4_moe_lite(config: ConfigJson) -> ModelSpec:
@@ -64,7 +64,7 @@ def glm4_moe_lite(config: ConfigJson) -> ModelSpec:
         moe_intermediate_size=1536,
         routed_scaling_factor=1.8,
     )
-    return _with_sigmoid_experts(_latent_decoder(config), config)
+    return _routed_as_v3(_latent_decoder(config), config)
 
 
 def glm4_moe(config: ConfigJson) -> ModelSpec:
@@ -82,7 +82,7 @@ def glm4_moe(config: ConfigJson) -> ModelSpec:
         qkv_bias=bool(config.get("attention_bias")),
         head_norm_names=HEAD_NORMS if config.get("use_qk_norm") else None,
     )
-    return _with_sigmoid_experts(spec, config)
+    return _routed_as_v3(spec, config)
 
 
 def _latent_decoder(config: ConfigJson) -> ModelSpec:
@@ -114,13 +114,13 @@ def _latent_decoder(config: ConfigJson) -> ModelSpec:
     return with_layers(spec, mixer=mixer)
 
 
-def _with_sigmoid_experts(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
+def _routed_as_v3(spec: ModelSpec, config: ConfigJson) -> ModelSpec:
     config.require(scoring_func="sigmoid", topk_method="noaux_tc")
     routing = "top_sigmoid" if config.get("norm_topk_prob", True) else "sigmoid"
-    return _with_experts(spec, config, routing=routing)
+    return _routed(spec, config, routing=routing)
 
 
-def _with_experts(spec: ModelSpec, config: ConfigJson, *, routing: str) -> ModelSpec:
+def _routed(spec: ModelSpec, config: ConfigJson, *, routing: str) -> ModelSpec:
     config.require(moe_layer_freq=1)
     config = config.with_defaults(hidden_act="silu", n_shared_experts=1, first_k_dense_replace=1)
     activation = config.choice("hidden_act", ACTIVATIONS)

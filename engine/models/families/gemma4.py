@@ -39,6 +39,15 @@ def gemma4(config: ConfigJson) -> ModelSpec:
     return without_tower(gemma4_text)(config.with_defaults(tie_word_embeddings=True))
 
 
+def gemma4_unified(config: ConfigJson) -> ModelSpec:
+    return without_tower(gemma4_unified_text)(config.with_defaults(tie_word_embeddings=True))
+
+
+def gemma4_unified_text(config: ConfigJson) -> ModelSpec:
+    config = config.with_defaults(max_position_embeddings=262144, sliding_window=1024)
+    return gemma4_text(ConfigJson(config, hidden_size_per_layer_input=0, enable_moe_block=False))
+
+
 def gemma4_text(config: ConfigJson) -> ModelSpec:
     if config.get("use_bidirectional_attention") != "vision":  # That one is for images alone.
         config.refuse("use_bidirectional_attention")

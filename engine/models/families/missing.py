@@ -49,6 +49,7 @@ MECHANISMS = {
     "diffusion_gemma": "decoding by diffusion",
     "gemma4_assistant": SPECULATION,
     "gemma4_unified_assistant": SPECULATION,
+    "muse_glimmer_assistant": SPECULATION,
 }
 # Such a head has the `model_type` of the model that it drafts for.
 DRAFT_HEAD = re.compile("eagle|dflash|medusa|draft", re.IGNORECASE)

@@ -23,7 +23,8 @@ class Fp8(Quantized):
         if rows % SIZE_MULTIPLE or columns % SIZE_MULTIPLE:
             raise StartupError(
                 f"FP8 weights need sizes that are multiples of {SIZE_MULTIPLE}, and on each "
-                f"rank the product of {wanted.name} is {rows} by {columns}"
+                f"rank the product of {wanted.name} is {rows} by {columns}; with several ranks, "
+                "lower tensor_parallel_size"
             )
         return torch.empty(wanted.shape, device=wanted.device, dtype=FP8)
 

@@ -61,7 +61,7 @@ class Quantized(Format):
         if columns % NIBBLE_RUN:
             raise StartupError(
                 f"{cls.name} weights need inputs in multiples of {NIBBLE_RUN}, and on each rank "
-                f"{wanted.name} has {columns}"
+                f"{wanted.name} has {columns}; with several ranks, lower tensor_parallel_size"
             )
         return torch.empty(*leading, columns // 4, device=wanted.device, dtype=torch.int16)
 

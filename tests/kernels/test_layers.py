@@ -216,3 +216,15 @@ def test_a_few_tokens_product_equals_its_twin(random, outputs):
     torch.testing.assert_close(out[:, :outputs], expected, atol=1e-3, rtol=0)
     assert not out[:, outputs:].any()
     torch.testing.assert_close(products.linear(x, weight, bias), (expected + bias).half())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inputs", [96, 256])
+def test_a_bias_leaves_a_shallow_product_invariant(random, inputs):
+    x, weight, bias = (
+        random(*shape).bfloat16() for shape in [(3000, inputs), (4096, inputs), (4096,)]
+    )
+    outs = [random(tokens, 4096) for tokens in (44, 100, 3000)]
+    for out in outs:
+        products.tiled_product(x[: len(out)], weight, bias, out)
+    assert all(torch.equal(out[:44], outs[0]) for out in outs)

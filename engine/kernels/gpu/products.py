@@ -174,8 +174,10 @@ def _tiled_product(
     if OVERLAP and LINES_AHEAD:
         fetch_ahead(weight_ptr, 0, INPUTS, LINES_AHEAD)
     weight_ptr += depth[:, None]
-    await_inputs(OVERLAP)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if bias_ptr is not None:  # First, where Triton would move it for a loop of one step.
+        sums += tl.load(bias_ptr + column, column < OUTPUTS).to(tl.float32)
+    await_inputs(OVERLAP)
     for start in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
             x = tl.load(x_ptr + start, row < tokens, 0.0)
@@ -185,6 +187,4 @@ def _tiled_product(
             x = tl.load(x_ptr + start, (row < tokens) & inside[None, :], 0.0)
             weights = tl.load(weight_ptr + start, inside[:, None], 0.0)
         sums = tl.dot(x, weights, sums, input_precision="ieee")
-    if bias_ptr is not None:
-        sums += tl.load(bias_ptr + column, column < OUTPUTS).to(tl.float32)
     tl.store(out_ptr + row * out_stride + column, sums, (row < tokens) & (column < OUTPUTS))

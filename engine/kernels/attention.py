@@ -57,6 +57,10 @@ class AttentionSetup:
         )
 
     @property
+    def is_unusual(self) -> bool:
+        return bool(self.latent or self.pattern or self.has_sinks)
+
+    @property
     def value_dim(self) -> int:
         return self.latent or self.head_dim
 

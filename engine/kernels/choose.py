@@ -51,7 +51,7 @@ def choose_attention(
     from engine.kernels.gpu.triton_attention import TritonAttention
 
     triton = TritonAttention(setup, table, config.deterministic)
-    if wanted == "triton":
+    if wanted == "triton" or (wanted == "auto" and setup.is_unusual):
         return triton
     may_compile = build or wanted == "flashinfer"
     obstacle = flashinfer_modules.obstacle(config, setup, may_compile=may_compile)

@@ -30,8 +30,8 @@ def obstacle(config: EngineConfig, setup: AttentionSetup, *, may_compile: bool) 
         return f"version {installed} is installed, and only {VERSION} is known to run{cap}"
     if torch.cuda.get_device_capability() < (8, 0):
         return f"below compute capability 8.0 it can't run these kernels{cap}"
-    if setup.latent or setup.pattern or setup.has_sinks:
-        return "we have only Triton kernels for latent and block-sparse attention, and for sinks"
+    if setup.is_unusual:
+        return "sinks, latent attention and sparse blocks run on Triton alone"
     if setup.head_dim not in HEAD_SIZES:
         return f"it has no kernel for head size {setup.head_dim}"
     if setup.heads // setup.kv_heads > LARGEST_GROUP:

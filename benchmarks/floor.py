@@ -56,14 +56,18 @@ def seconds(decoder: Decoder, batch: Batch) -> float:
     return total / BYTES_A_SECOND
 
 
+def least_seconds(shape: Shape) -> dict[str, float]:
+    """By workload."""
+    decoder = Decoder(shape.spec(), Ops(), Group(), "meta", torch.bfloat16, max_model_len=1)
+    workloads = Workloads(shape.vocab_size)
+    return {name: seconds(decoder, workloads.batch(name)) for name in ALIKE}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Shape.find, help=SHAPE_HELP)
-    shape = parser.parse_args().shape
-    decoder = Decoder(shape.spec(), Ops(), Group(), "meta", torch.bfloat16, max_model_len=1)
-    workloads = Workloads(shape.vocab_size)
-    for name in ALIKE:
-        print(f"{name}: {seconds(decoder, workloads.batch(name)):.2f}")
+    for name, least in least_seconds(parser.parse_args().shape).items():
+        print(f"{name}: {least:.2f}")
 
 
 if __name__ == "__main__":

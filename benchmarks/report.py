@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.floor import least_seconds
 from benchmarks.results import Result, read_results
+from benchmarks.shapes import Shape
 from benchmarks.workloads import NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +27,7 @@ HYBRID = (
     "qwen4-cut-fp8",
 )
 HYBRID_WORKLOADS = (*QUANTIZED_WORKLOADS, "fanout", "choices", "questions")
+RECENT = ("gpt-oss-20b", "gpt-oss-120b", "gemma4-26b-a4b", "deepseek-v2-lite", "phi3-small")
 WORKLOADS = (*(name for name in NAMES if name != "questions"), "startup")
 CLOSE = 0.05  # Nearer than this, the spread of the runs matters.
 HEADLINES = {
@@ -72,6 +75,7 @@ def tables(figures: Figures) -> dict[str, str]:
         "spread": _spread(figures),
         "quantized": _by_engine(figures, QUANTIZED, QUANTIZED_WORKLOADS),
         "hybrid": _by_engine(figures, HYBRID, HYBRID_WORKLOADS),
+        "beside the floor": _beside_the_floor(figures),
         "defaults": _defaults(figures),
         "other shapes": _other_shapes(figures),
     }
@@ -136,13 +140,32 @@ def _spread(figures: Figures) -> str:
 
 
 def _by_engine(figures: Figures, subjects: Sequence[str], workloads: Sequence[str]) -> str:
-    rows = [
+    return _seconds_table(workloads, _engine_rows(figures, subjects, workloads))
+
+
+def _beside_the_floor(figures: Figures) -> str:
+    rows = []
+    for subject in RECENT:
+        floors = least_seconds(Shape.find(subject))
+        cells = [f"{floors[name]:.2f}" if name in floors else "" for name in QUANTIZED_WORKLOADS]
+        rows += _engine_rows(figures, [subject], QUANTIZED_WORKLOADS)
+        rows.append([f"`{subject}`", "reading alone", *cells])
+    return _seconds_table(QUANTIZED_WORKLOADS, rows)
+
+
+def _engine_rows(
+    figures: Figures, subjects: Sequence[str], workloads: Sequence[str]
+) -> list[list[str]]:
+    return [
         [f"`{subject}`", name]
         + [figures.seconds(subject, name.lower(), workload) for workload in workloads]
         for subject in subjects
         for name in ("Quire", "vLLM")
         if figures.get(subject, name.lower(), "single")
     ]
+
+
+def _seconds_table(workloads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return _table(["seconds", "engine", *(f"`{name}`" for name in workloads)], rows)
 
 
@@ -157,7 +180,7 @@ def _defaults(figures: Figures) -> str:
 
 
 def _other_shapes(figures: Figures) -> str:
-    shown = (*COMPARED, *QUANTIZED, *HYBRID)
+    shown = (*COMPARED, *QUANTIZED, *HYBRID, *RECENT)
     subjects = [subject for subject in figures.subjects if subject not in shown]
     names = [name for name in NAMES if any(figures.get(each, "quire", name) for each in subjects)]
     rows = [

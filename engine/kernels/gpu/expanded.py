@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.gpu.attention_tiles import block_for
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 from engine.kernels.gpu.paged import LOG2_E, accumulate
-from engine.kernels.gpu.triton_attention import block_for
 
 ROWS = 128
 NARROW = 320  # Of a token in all, as DeepSeek's. Shared memory then holds more keys.

@@ -163,12 +163,9 @@ def widen(
     elif half.is_bf16():
         boost: tl.constexpr = 126 - SHORTFALL
         if ENCODING == "mxfp4":
-            scale = (
-                (tl.minimum(scale.to(tl.int32) + boost, 255) << 7)
-                .to(tl.int16)
-                .to(half, bitcast=True)
-            )
-        else:
+            bits = tl.minimum(scale.to(tl.int32) + boost, 255) << 7
+            scale = bits.to(tl.int16).to(half, bitcast=True)
+        else:  # In a bfloat16's bits, an e4m3 is 2^120 too small.
             bits = scale.to(tl.int16)
             scale = ((bits & 0x7F) << 4 | (bits & 0x80) << 8).to(half, bitcast=True)
             scale = scale * 2.0**120 * 2.0**boost
@@ -200,9 +197,10 @@ def _byte_scales(scales, row, first, COUNT: tl.constexpr, GROUPS: tl.constexpr):
     stride: tl.constexpr = (GROUPS + SCALE_RUN - 1) // SCALE_RUN * SCALE_RUN
     group = tl.multiple_of(first, COUNT) + tl.arange(0, COUNT)[None, :]
     at = (row * stride)[:, None] + group
-    return (
-        _fetch(scales, at) if COUNT < 4 else tl.load(scales + at, _within(group, stride, COUNT), 0)
-    )
+    if COUNT < 4:
+        return _fetch(scales, at)
+    else:
+        return tl.load(scales + at, _within(group, stride, COUNT), 0)
 
 
 @triton.jit

@@ -43,9 +43,7 @@ FEW_TOKENS_TILE = ProductTile(
     rows=16, columns=32, depth_bytes=256, warps=4, stages=6, lines_ahead=8
 )
 ENOUGH_TILES = 96
-MOST_NARROW = (
-    256  # Outputs, as of a router. Each of a few tokens then reads the weights for itself.
-)
+MOST_NARROW = 256  # Outputs, as of a router. Each token then reads the weights for itself.
 LEAST_WIDE = 2048  # Outputs that are enough tiles to fill the card.
 
 

@@ -4,18 +4,22 @@ Long decodes are cut into pieces that are merged afterwards (flash decoding), an
 one more piece (cascade attention).
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, enumerate_parts, round_up
-from engine.errors import StartupError
 from engine.kernels.attention import LEAST_SHARERS, NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import paged
+from engine.kernels.gpu.attention_tiles import (
+    WIDEST_HEAD,
+    Tile,
+    block_for,
+    choose_tiles,
+    with_head_groups,
+)
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.slot_table import SlotTable
@@ -28,25 +32,8 @@ PROGRAMS_A_PROCESSOR = 4  # Long decodes are cut until there are about this many
 SHARED_PROGRAMS_A_PROCESSOR = 2
 # Triton's interpreter runs one program at a time, so it stands in for a small card.
 INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
-LEAST_DOT = 16  # Triton multiplies no smaller tile.
-SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
 MERGED_HEADS = 4  # By one program.
-WIDEST_HEAD = 512  # One of these is work enough for a program of the merge.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
-
-
-class Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-LATENT_TILES = {  # On an H100, by their rows.
-    16: Tile(rows=16, keys=16, warps=2, stages=2),
-    32: Tile(rows=32, keys=32, warps=4, stages=2),
-    64: Tile(rows=64, keys=64, warps=8, stages=2),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +119,7 @@ class TritonAttention:
             )  # fmt: skip
         if self._first_pieces is not None:
             tokens = len(self._first_pieces) - 1
-            is_widest = block >= WIDEST_HEAD
+            is_widest = block >= WIDEST_HEAD  # One such head is work enough for a program.
             merged = 1 if is_widest else MERGED_HEADS
             are_few = tokens < FEW_TOKENS or is_widest
             paged.merge[(tokens, ceil_div(setup.heads, merged))](
@@ -220,78 +207,6 @@ class TritonAttention:
     def _window_start(self, positions: np.ndarray, tile: Tile) -> np.ndarray:
         """Rounded down, so that a position is in the same tile of keys whoever reads it."""
         return np.maximum(positions + 1 - self._window, 0) // tile.keys * tile.keys
-
-
-def with_head_groups(setup: AttentionSetup, card: Card) -> AttentionSetup:
-    """No tile holds all heads of a large latent model, so groups of them pose as KV heads."""
-    if not setup.latent:
-        return setup
-    most = 64 if card.is_hopper and setup.dtype.itemsize == 2 else LEAST_DOT
-    group = max(size for size in range(1, most + 1) if setup.heads % size == 0)
-    return replace(setup, kv_heads=setup.heads // group)
-
-
-def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
-    """For decodes and for prefills. Tuned on an H100; other cards get tiles that need less room."""
-    least_rows = triton.next_power_of_2(setup.heads // setup.kv_heads)
-    key_bytes = triton.next_power_of_2(setup.value_dim) * setup.dtype.itemsize
-    decode_rows = max(least_rows, LEAST_DOT)
-    if card.is_hopper and key_bytes <= 512:
-        keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
-        decode = Tile(decode_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
-        prefill = Tile(max(least_rows, 128), keys=64, warps=8, stages=3)
-        if key_bytes <= 256:
-            prefill = Tile(max(least_rows, 64), keys=64, warps=4, stages=2)
-    elif (
-        card.is_hopper
-        and key_bytes == 2 * WIDEST_HEAD
-        and setup.dtype.itemsize == 2
-        and least_rows <= 64
-    ):
-        prefill = LATENT_TILES[64] if setup.latent else Tile(rows=64, keys=32, warps=8, stages=2)
-        decode = (
-            LATENT_TILES[decode_rows]
-            if setup.latent
-            else Tile(decode_rows, keys=32, warps=4, stages=2)
-        )
-    else:
-        decode = Tile(decode_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
-        prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
-        decode = _shrunk(decode, setup, card, least_rows=decode_rows)
-        prefill = _shrunk(prefill, setup, card, least_rows=decode_rows)
-    if deterministic:  # Only the same tile gives the same bits.
-        rows = max(least_rows, min(prefill.rows, 64))
-        decode = prefill = prefill._replace(
-            rows=rows, warps=4 if key_bytes <= 512 else prefill.warps
-        )
-    return decode, prefill
-
-
-def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -> Tile:
-    """Halves its rows, and then its keys, until it fits the card's shared memory."""
-    block = triton.next_power_of_2(setup.value_dim)
-    rotated = setup.head_dim - setup.value_dim
-    # Triton leaves the tensor cores of older cards unused, and multiplies in float32.
-    dtype = setup.dtype if card.capability >= (8, 0) else torch.float32
-    while True:
-        # The queries, one step's keys and values, and its weights.
-        cells = (tile.rows + 2 * tile.keys) * (block + rotated) + tile.rows * tile.keys
-        if cells * dtype.itemsize + SCRATCH_BYTES <= card.shared_bytes:
-            return tile
-        if tile.rows > least_rows:
-            tile = tile._replace(rows=tile.rows // 2)
-        elif tile.keys > LEAST_DOT:
-            tile = tile._replace(keys=tile.keys // 2)
-        else:
-            raise StartupError(
-                f"attention with heads of size {setup.head_dim}, {setup.heads // setup.kv_heads} "
-                f"to a KV head, needs more than this card's {card.shared_bytes:,} bytes of shared "
-                "memory; use attention_backend 'torch', or a larger card"
-            )
-
-
-def block_for(dim: int) -> int:
-    return max(triton.next_power_of_2(dim), LEAST_DOT)
 
 
 def _items(*columns: np.ndarray | int) -> np.ndarray:

@@ -14,17 +14,10 @@ from torch import Tensor
 from engine.arithmetic import ceil_div, enumerate_parts, next_power_of_2, round_up
 from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import indexer, paged, paged_sparse
+from engine.kernels.gpu.attention_tiles import LEAST_DOT, Tile, block_for, choose_tiles
 from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
-from engine.kernels.gpu.triton_attention import (
-    INTERPRETER,
-    LEAST_DOT,
-    MERGED_HEADS,
-    Tile,
-    TritonAttention,
-    block_for,
-    choose_tiles,
-)
+from engine.kernels.gpu.triton_attention import INTERPRETER, MERGED_HEADS, TritonAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
@@ -87,7 +80,7 @@ class TritonSparseAttention:
         sizes: dict[str, Any] = {
             "HEADS": spec.heads,
             "DIM": spec.head_dim,
-            "BLOCK": max(next_power_of_2(spec.head_dim), LEAST_DOT),
+            "BLOCK": block_for(spec.head_dim),
             "PAGE": table.page_size,
             "PAGE_STRIDE": index.stride(1),
             **overlap,

@@ -1,0 +1,95 @@
+"""The tiles of Triton's attention: tuned on an H100, and shrunk to fit other cards."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+
+from engine.errors import StartupError
+from engine.kernels.attention import AttentionSetup
+from engine.kernels.gpu.card import Card
+
+LEAST_DOT = 16  # Triton multiplies no smaller tile.
+SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
+WIDEST_HEAD = 512
+WIDEST_ROWS = 64  # The sums of more such heads would not fit the registers.
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+LATENT_TILES = {  # On an H100, by their rows.
+    16: Tile(rows=16, keys=16, warps=2, stages=2),
+    32: Tile(rows=32, keys=32, warps=4, stages=2),
+    64: Tile(rows=64, keys=64, warps=8, stages=2),
+}
+
+
+def with_head_groups(setup: AttentionSetup, card: Card) -> AttentionSetup:
+    """No tile holds all heads of a large latent model, so groups of them pose as KV heads."""
+    if not setup.latent:
+        return setup
+    most = WIDEST_ROWS if card.is_hopper and setup.dtype.itemsize == 2 else LEAST_DOT
+    group = max(size for size in range(1, most + 1) if setup.heads % size == 0)
+    return replace(setup, kv_heads=setup.heads // group)
+
+
+def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
+    """For decodes and for prefills."""
+    least_rows = max(triton.next_power_of_2(setup.heads // setup.kv_heads), LEAST_DOT)
+    block = triton.next_power_of_2(setup.value_dim)
+    key_bytes = block * setup.dtype.itemsize
+    is_widest = block == WIDEST_HEAD and setup.dtype.itemsize == 2 and least_rows <= WIDEST_ROWS
+    if card.is_hopper and key_bytes <= 512:
+        keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
+        decode = Tile(least_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
+        prefill = Tile(max(least_rows, 128), keys=64, warps=8, stages=3)
+        if key_bytes <= 256:
+            prefill = Tile(max(least_rows, 64), keys=64, warps=4, stages=2)
+    elif card.is_hopper and is_widest and setup.latent:
+        decode = LATENT_TILES[least_rows]
+        prefill = LATENT_TILES[WIDEST_ROWS]
+    elif card.is_hopper and is_widest:
+        decode = Tile(least_rows, keys=32, warps=4, stages=2)
+        prefill = Tile(WIDEST_ROWS, keys=32, warps=8, stages=2)
+    else:
+        decode = Tile(least_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
+        prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
+        decode = _shrunk(decode, setup, card, least_rows=least_rows)
+        prefill = _shrunk(prefill, setup, card, least_rows=least_rows)
+    if deterministic:  # Only the same tile gives the same bits.
+        rows = max(least_rows, min(prefill.rows, 64))
+        decode = prefill = prefill._replace(rows=rows, warps=prefill.warps if is_widest else 4)
+    return decode, prefill
+
+
+def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -> Tile:
+    """Halves its rows, and then its keys, until it fits the card's shared memory."""
+    block = triton.next_power_of_2(setup.value_dim)
+    rotated = setup.head_dim - setup.value_dim
+    # Triton leaves the tensor cores of older cards unused, and multiplies in float32.
+    dtype = setup.dtype if card.capability >= (8, 0) else torch.float32
+    while True:
+        # The queries, one step's keys and values, and its weights.
+        cells = (tile.rows + 2 * tile.keys) * (block + rotated) + tile.rows * tile.keys
+        if cells * dtype.itemsize + SCRATCH_BYTES <= card.shared_bytes:
+            return tile
+        if tile.rows > least_rows:
+            tile = tile._replace(rows=tile.rows // 2)
+        elif tile.keys > LEAST_DOT:
+            tile = tile._replace(keys=tile.keys // 2)
+        else:
+            raise StartupError(
+                f"attention with heads of size {setup.head_dim}, {setup.heads // setup.kv_heads} "
+                f"to a KV head, needs more than this card's {card.shared_bytes:,} bytes of shared "
+                "memory; use attention_backend 'torch', or a larger card"
+            )
+
+
+def block_for(dim: int) -> int:
+    return max(triton.next_power_of_2(dim), LEAST_DOT)

@@ -43,7 +43,8 @@ def in_buckets(tensors: Named) -> Iterator[dict[str, "Tensor"]]:
     """Each is emptied when the next is asked for.
 
     A matrix must arrive with its scales, and with those that run as one product with it. So a
-    bucket ends only between blocks, such as a layer's attention and its MLP.
+    bucket ends only between blocks, such as a layer's attention and its MLP. Codes and scales
+    that come apart, as in a file that safetensors has sorted by type, wait for each other.
     """
     bucket: dict[str, Tensor] = {}
     size = 0
@@ -51,13 +52,30 @@ def in_buckets(tensors: Named) -> Iterator[dict[str, "Tensor"]]:
     for name, tensor in tensors:
         block = name.rsplit(".", maxsplit=2)[0]
         if bucket and block != last_block and size + tensor.nbytes > BUCKET_BYTES:
-            yield bucket
+            halves = {half: bucket.pop(half) for half in _unpaired(bucket)}
+            if bucket:
+                yield bucket
             bucket.clear()
+            bucket.update(halves)
             size = 0
         bucket[name] = tensor
         size += tensor.nbytes
         last_block = block
     yield bucket
+
+
+def _unpaired(bucket: dict[str, "Tensor"]) -> list[str]:
+    """The tensors of modules that have codes and no scales, or scales and no codes."""
+    scaled = set()
+    coded = set()
+    for name, tensor in bucket.items():
+        module, _, role = name.rpartition(".")
+        if "scale" in role:
+            scaled.add(module)
+        elif tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+            coded.add(module)
+    halves = scaled ^ coded
+    return [name for name in bucket if name.rpartition(".")[0] in halves]
 
 
 def _checked(pair: Any) -> tuple[str, "Tensor"]:

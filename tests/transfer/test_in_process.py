@@ -147,8 +147,24 @@ def test_a_tied_head_must_equal_an_embedding_of_another_bucket(tmp_path):
 def test_a_bucket_keeps_a_matrix_with_its_scales_and_its_siblings():
     attention = [f"l.0.attn.{m}_proj.{t}" for m in "qk" for t in ("weight", "weight_scale")]
     stacked = ["l.0.mlp.experts.down_proj", "l.0.mlp.experts.down_proj_scale_inv"]
-    tensors = ((name, torch.ones(1)) for name in attention + stacked)
+    codes = torch.ones(1, 1).to(FP8)
+    tensors = ((name, torch.ones(1) if "scale" in name else codes) for name in attention + stacked)
     assert [list(bucket) for bucket in buckets.in_buckets(tensors)] == [attention, stacked]
+
+
+@pytest.mark.usefixtures("_small_buckets")
+@pytest.mark.parametrize("step", [1, -1], ids=["scales first", "scales last"])
+def test_codes_may_come_far_from_their_scales_as_in_a_file(folders, new, step):
+    for name in [name for name in new if name.endswith("_proj.weight")]:
+        scale = new[f"{name}_scale"] = new[name].abs().amax(dim=1, keepdim=True) / 448
+        new[name] = (new[name] / scale).to(FP8)
+    pairs = sorted(new.items(), key=lambda pair: (pair[1].dtype == FP8, pair[0]))[::step]
+    with LLM(folders[0], quantization="fp8", **ON_CPU) as llm:
+        llm.update_weights(iter(pairs))
+        bucketed = scores(llm)
+        llm.update_weights(new)
+        assert bucketed == scores(llm)
+    assert max(map(len, buckets.in_buckets(iter(pairs)))) <= 8
 
 
 def test_matching_a_bucket_walks_over_no_other_weight(folders, new):

@@ -24,6 +24,7 @@ PROMPT = [5, 17, 200, 41, 9]
 GREEDY = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 ENDLESS = GREEDY | {"max_tokens": 8000}
 HELLO = [{"role": "user", "content": "Hello"}]
+INDEX = "model.safetensors.index.json"
 AS_ADMIN = {"Authorization": "Bearer boss"}
 
 
@@ -121,7 +122,7 @@ def test_a_folder_is_read_only_under_the_root(server, root, tmp_path):
     weights = outside / "model.safetensors"
     (root / "linked" / weights.name).symlink_to(weights)
     index = {"weight_map": dict.fromkeys(load_file(weights), str(weights))}
-    (root / "indexed" / f"{weights.name}.index.json").write_text(json.dumps(index))
+    (root / "indexed" / INDEX).write_text(json.dumps(index))
     for given in (outside, os.path.relpath(outside, root), "link", "linked", "indexed"):
         with pytest.raises(RequestError, match="outside weights_root"):
             server.admin.update_weights(given)
@@ -130,6 +131,21 @@ def test_a_folder_is_read_only_under_the_root(server, root, tmp_path):
             server.admin.update_weights(given)
     assert server.admin.update_weights(root / "new") == server.version + 1
     assert served(server) == ([server.version + 1] * 6, greedy_tokens(root / "new", PROMPT, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("config.json", "[" * 100_000), (INDEX, "[" * 100_000), (INDEX, '{"weight_map": {"a": 5}}')],
+    ids=["config", "index", "shard"],
+)
+def test_a_damaged_folder_is_refused_and_the_engine_goes_on(server, root, tmp_path, name, text):
+    folder = shutil.copytree(root / "new", root / tmp_path.name)
+    (folder / name).write_text(text)
+    if name == INDEX:
+        (folder / "model.safetensors").unlink()
+    with pytest.raises(RequestError, match=folder.name):
+        server.admin.update_weights(folder)
+    assert served(server)[0] == [server.version] * 6
 
 
 @pytest.mark.parametrize(

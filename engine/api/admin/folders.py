@@ -18,7 +18,7 @@ def folder_under(root: Path | None, given: str) -> str:
             _inside(root, path)
         for path in find_weights(str(folder)):
             _inside(root, path)
-    except (OSError, ValueError, StartupError) as error:
+    except (OSError, ValueError, TypeError, RecursionError, StartupError) as error:
         raise RequestError(f"can't use {given!r:.200}: {error!s:.300}", "weight_dir") from None
     return str(folder)
 

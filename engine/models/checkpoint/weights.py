@@ -77,11 +77,7 @@ def update_weights(
         torch.cuda.synchronize()
     with all_or_none(decoder.group):
         if isinstance(weights, str | os.PathLike):
-            theirs = read_spec(find_model(str(weights)), overrides=hf_overrides)
-            _check_same_model(shard.spec, theirs)
-            tensors = open_tensors(find_weights(str(weights)))
-            described = (theirs if theirs.quantization.origin else shard.spec).quantization
-            matched = match(shard, tensors, described, complete=True)
+            matched = _match_checkpoint(shard, str(weights), hf_overrides)
         elif isinstance(weights, Mapping) and weights:
             matched = match(shard, weights, shard.spec.quantization, complete=False)
         else:
@@ -102,6 +98,19 @@ def all_or_none(group: Group) -> Iterator[None]:
         refusal = str(error)
     if not group.minimum(int(refusal is None)):
         raise RequestError(refusal or REFUSED_ELSEWHERE, "weights")
+
+
+def _match_checkpoint(shard: Shard, model: str, hf_overrides: Mapping[str, Any] | None) -> Matched:
+    try:
+        theirs = read_spec(find_model(model), overrides=hf_overrides)
+        _check_same_model(shard.spec, theirs)
+        tensors = open_tensors(find_weights(model))
+        described = (theirs if theirs.quantization.origin else shard.spec).quantization
+        return match(shard, tensors, described, complete=True)
+    except StartupError:
+        raise
+    except Exception as error:  # Nothing is copied yet, so no damaged file need end the engine.
+        raise StartupError(f"can't read {model}: {error!r:.300}") from error
 
 
 def _check_none_needs_rounding(shard: Shard, matched: Matched) -> None:

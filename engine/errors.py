@@ -43,5 +43,12 @@ class WeightsChangedError(EngineError):
     """The request began under other weights than this engine's, so it can't go on here."""
 
 
+class AbortedError(EngineError):
+    """A trainer aborted a request whose partial output is of no use. It may be sent again."""
+
+    def __init__(self, message: str = "the request was aborted; send it again") -> None:
+        super().__init__(message)
+
+
 class IncompleteWeightsError(EngineError):
     """Some weights belong to no version, so nothing runs until an update has replaced them."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from engine.errors import (
+    AbortedError,
     ContextError,
     CrashError,
     EngineError,
@@ -89,6 +90,8 @@ def as_api_error(error: RequestError | EngineError) -> ApiError:
         return ApiError(400, str(error), code=CRASHED_WORKERS)
     if isinstance(error, IncompleteWeightsError):
         return ApiError(503, str(error), code="weights_incomplete")
+    if isinstance(error, AbortedError):
+        return ApiError(503, str(error), code="request_aborted")
     return ApiError(500, str(error))
 
 

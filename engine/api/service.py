@@ -25,7 +25,7 @@ from engine.api.openai.translator import Translator
 from engine.api.pooling.schemas import Pooled
 from engine.api.reply import Reply
 from engine.api.tenants import Tenant
-from engine.errors import EngineError, RequestError, StartupError
+from engine.errors import AbortedError, EngineError, RequestError, StartupError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.journal import Journal
 from engine.protocol.commands import Command
@@ -175,6 +175,8 @@ class Service:
     async def _collect(self, call: Call, reply: Reply) -> bytes:
         async with aclosing(self.engine.generate(reply.requests)) as batches:
             deltas = [delta async for batch in batches for delta in batch]
+        if call.is_line and any(delta.finish_reason == "abort" for delta in deltas):
+            raise AbortedError  # Its batch runs it again, instead of keeping half an answer.
         body = await _run(self._pool_for(reply, deltas), reply.whole, deltas)
         call.tally.completion_tokens = reply.completion_tokens
         return body

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from engine.driver.choice import Choice, NotANumberError
-from engine.errors import EngineError, GrammarError
+from engine.errors import AbortedError, EngineError, GrammarError
 from engine.grammar.cursor import Cursor, advance_all
 from engine.protocol.messages import Delta, Request
 from engine.protocol.steps import NO_TOKEN, StepResult
@@ -71,7 +71,7 @@ class Reporter:
     def abort(self, request: Request) -> None:
         """End a request with its output so far. It need not have started."""
         if request.pooling:
-            return self.fail(request.id, EngineError("the request was aborted"))
+            return self.fail(request.id, AbortedError())
         if request.id not in self._requests:
             self._deltas += Delta.unstarted(request, self.weights_version)
         for sequence in list(self._requests.get(request.id, {}).values()):

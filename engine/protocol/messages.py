@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import (
+    AbortedError,
     CrashError,
     EngineError,
     GrammarError,
@@ -21,7 +22,14 @@ SCORE = np.dtype([("token", np.int32), ("logprob", np.float32), ("rank", np.int3
 # The errors that a delta can carry, by name.
 ERRORS = {
     kind.__name__: kind
-    for kind in (EngineError, GrammarError, CrashError, WeightsChangedError, IncompleteWeightsError)
+    for kind in (
+        EngineError,
+        GrammarError,
+        CrashError,
+        WeightsChangedError,
+        IncompleteWeightsError,
+        AbortedError,
+    )
 }
 
 

@@ -232,6 +232,24 @@ def test_every_protocol_says_that_a_request_was_aborted(server):
     assert message.json()["stop_reason"] == "pause_turn"
 
 
+def test_a_batch_runs_an_aborted_line_again(server, thread, tmp_path):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}
+    line["body"] = GREEDY | {"max_tokens": 6}
+    server.admin.pause_generation()
+    with thread.serve(batch_dir=tmp_path) as keeping:
+        client = keeping.openai
+        file = client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
+        batch = client.batches.create(
+            input_file_id=file.id, endpoint=line["url"], completion_window="24h"
+        )
+        wait_for(server, waiting=1)
+        server.admin.pause_generation(mode="abort")
+        server.admin.resume_generation()
+        wait_until(lambda: client.batches.retrieve(batch.id).status == "completed")
+        row = client.files.content(client.batches.retrieve(batch.id).output_file_id).json()
+    assert row["response"]["body"]["choices"][0]["token_ids"] == served(server)[1]
+
+
 def test_an_abort_passes_a_pause_that_waits(server):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(server.ask, **ENDLESS)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.errors import IncompleteWeightsError, RequestError
+from engine.errors import AbortedError, IncompleteWeightsError, RequestError
 from engine.protocol.commands import (
     AbortRequests,
     Bucket,
@@ -134,7 +134,9 @@ def test_an_aborted_embedding_fails_and_has_no_half_of_a_sum():
     driver.add(replace(request("a", list(range(11)) * 4, 0), pooling=Pooling(start=0)))
     driver.turn()
     driver.control(Pause("abort"))
-    assert [delta.error for delta in driver.turn()] == ["the request was aborted"]
+    (failure,) = driver.turn()
+    with pytest.raises(AbortedError):
+        failure.raise_error()
 
 
 def test_ranks_that_replace_those_a_trainer_sent_to_serve_only_after_its_next_update():

@@ -114,6 +114,10 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
     assert load_server({}).keys == load_keys(None, None, admin_key="boss")
 
 
+def test_the_client_takes_a_key_as_it_is_read_from_a_file(server):
+    assert not AdminClient(server.url, "boss\n").is_paused()
+
+
 def test_a_folder_is_read_only_under_the_root(server, root, tmp_path):
     outside = shutil.copytree(root / "new", tmp_path / "outside")
     (root / "link").symlink_to(outside)

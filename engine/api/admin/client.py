@@ -19,7 +19,8 @@ class AdminClient:
     def __init__(self, url: str, admin_key: str, *, model: str | None = None) -> None:
         self._url = url.rstrip("/")
         self._query = "" if model is None else "?" + urlencode({"model": model})
-        self._headers = {"Authorization": f"Bearer {admin_key}", "Content-Type": "application/json"}
+        key = admin_key.strip()  # urllib would refuse a file's last newline, and quote the key.
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
     def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         self._ask("pause", {"mode": mode, "clear_cache": clear_cache})

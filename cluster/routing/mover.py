@@ -7,7 +7,8 @@ from cluster.link.client import Take
 from cluster.link.jobs import Job, Piece, Work
 from cluster.link.wire import LostError, NotTakenError
 from cluster.routing.bans import GivenUpError
-from engine.api.errors import ApiError
+from engine.api.errors import WEIGHTS_INCOMPLETE, ApiError
+from engine.errors import IncompleteWeightsError
 
 if TYPE_CHECKING:
     from cluster.routing.model import Model
@@ -53,10 +54,19 @@ class Move:
             except LostError:
                 self._count_loss(has_progressed=len(self._journal) > entries)
                 self._lineage = lineage if self._journal else None
-            except ApiError as refusal:
-                if refusal.status != 429 or not self.count:
+            except (ApiError, IncompleteWeightsError) as refusal:
+                if not self._is_worth_retrying(refusal):
                     raise
-                await asyncio.sleep(RETRY_S)  # It was accepted once, so it waits for room.
+                if self._journal:
+                    self._lineage = self._lineage or lineage
+                    self.count = max(self.count, 1)
+                await asyncio.sleep(RETRY_S)
+
+    def _is_worth_retrying(self, refusal: ApiError | IncompleteWeightsError) -> bool:
+        if isinstance(refusal, IncompleteWeightsError) or refusal.code == WEIGHTS_INCOMPLETE:
+            # A replaced rank lacks what a trainer sent. Its replica's next report will say so.
+            return any(not member.report.weights_owed for member in self._model.ready)
+        return refusal.status == 429 and self.count > 0  # It was accepted, so it waits for room.
 
     def _count_loss(self, *, has_progressed: bool) -> None:
         """The request itself may be the cause, and must not take one replica after another."""

@@ -15,6 +15,7 @@ from engine.errors import (
 )
 
 CRASHED_WORKERS = "request_crashed_workers"
+WEIGHTS_INCOMPLETE = "weights_incomplete"
 RETRY_STATUSES = (429, 503)  # The same request may work later.
 _TYPES = {
     401: "authentication_error",
@@ -89,7 +90,7 @@ def as_api_error(error: RequestError | EngineError) -> ApiError:
     if isinstance(error, CrashError):
         return ApiError(400, str(error), code=CRASHED_WORKERS)
     if isinstance(error, IncompleteWeightsError):
-        return ApiError(503, str(error), code="weights_incomplete")
+        return ApiError(503, str(error), code=WEIGHTS_INCOMPLETE)
     if isinstance(error, AbortedError):
         return ApiError(503, str(error), code="request_aborted")
     return ApiError(500, str(error))

@@ -20,12 +20,12 @@ from cluster.routing.mover import Move
 from cluster.routing.picker import Report
 from engine import SamplingParams
 from engine.api.call import Call
-from engine.api.errors import ApiError
+from engine.api.errors import ApiError, as_api_error
 from engine.api.responses.memory import Memory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys, Tenant
-from engine.errors import CrashError, EngineError
+from engine.errors import CrashError, EngineError, IncompleteWeightsError
 from engine.frontend.pacing import Pacer
 from engine.protocol.commands import UpdateWeights
 from tests.cluster.mixed import assert_same, joined, mixed_bodies, route_of
@@ -270,6 +270,32 @@ def test_a_stream_does_not_go_on_with_other_weights(checkpoints):
 
     with EngineThread(checkpoints[0]) as thread, pytest.raises(ApiError, match="weights"):
         stream(thread, mixed_bodies(1, length=400)[0], [3], on_loss=update)
+
+
+@pytest.mark.parametrize("as_sent", [as_api_error, lambda error: error], ids=["http", "python"])
+def test_a_stream_leaves_a_replica_that_has_lost_a_trainers_weights(thread, as_sent):
+    async def answer(job, emit):
+        def emit_twice(piece):
+            if len(emitted) == 2:
+                raise asyncio.CancelledError
+            emitted.append(emit(piece))
+
+        emitted = []
+        try:
+            return await answerer(thread)(job, emit if job.moves else emit_twice)
+        except asyncio.CancelledError:
+            raise as_sent(IncompleteWeightsError("a rank was replaced")) from None
+
+    (body,) = mixed_bodies(1, length=120)
+    replicas = Replicas(answer, cuts=())
+    replicas.ready = [SimpleNamespace(report=Report())]
+    _, pieces, (last, _) = thread.run(replicas.run(call_of(body)))
+    moved = b"".join([events for events, _ in pieces] + [last]).decode()
+    assert_same(joined(moved), joined(stream(thread, body)))
+
+    replicas.ready = [SimpleNamespace(report=Report(weights_owed=1))]
+    with pytest.raises((ApiError, IncompleteWeightsError), match="a rank was replaced"):
+        thread.run(replicas.run(call_of(body)))
 
 
 def test_a_request_that_crashed_workers_reaches_no_other_replica():

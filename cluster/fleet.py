@@ -30,10 +30,11 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    """Its caller sends one command at a time, but for those that overtake."""
+    """Its caller holds `turn` for each command, but for those that overtake."""
 
     def __init__(self, model: "Model") -> None:
-        self._model = model
+        self.model = model
+        self.turn = asyncio.Lock()
         self._updating: list[Member] = []  # Those that began the open update.
 
     async def obey(self, command: Command) -> Any:
@@ -59,10 +60,10 @@ class Fleet:
 
     @property
     def _members(self) -> list["Member"]:
-        return sorted(self._model.members.values(), key=lambda member: member.id)
+        return sorted(self.model.members.values(), key=lambda member: member.id)
 
     async def _awake(self) -> list["Member"]:
-        await self._model.acquire()
+        await self.model.acquire()
         return self._members
 
     async def _hold_or_release(self, command: Command) -> None:

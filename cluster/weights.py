@@ -160,14 +160,13 @@ async def steer(name: str | None, command: Command) -> Any:
 
 @ray.remote(num_cpus=0, resources=HEAD)
 class Keeper:
-    """Owns the tensors, and runs commands one at a time, also if their client goes away."""
+    """Owns the tensors, and runs each model's commands in turn, also if their client goes away."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
         # Ranks import this module, and need no Serve.
         from cluster.routing.directory import Directory
 
         self._directory = Directory()
-        self._lock = asyncio.Lock()
         self._tensors: dict[str, dict[str, ray.ObjectRef]] = {}
         self._latest: dict[str, list[str]] = {}  # By key: the names that its own update had.
         self._fleets: dict[Any, Fleet] = {}  # By model.
@@ -182,17 +181,15 @@ class Keeper:
     async def control(self, name: str | None, command: Command) -> Any:
         if isinstance(command, UpdateWeights):  # Replicas that start later must get them too.
             return await self.update(name, command.weights)
-        await self._directory.loaded()
-        model = self._directory.find(name)
-        fleet = self._fleets.setdefault(model, Fleet(model))
-        async with nullcontext() if command.overtakes else self._lock:
+        fleet = await self._fleet(name)
+        async with nullcontext() if command.overtakes else fleet.turn:
             return await fleet.obey(command)
 
     async def update(self, name: str | None, weights: str | dict[str, Packed]) -> int:
         """One replica tries the weights and records them. The rest follow, or are replaced."""
-        async with self._lock:
-            await self._directory.loaded()
-            model = self._directory.find(name)
+        fleet = await self._fleet(name)
+        model = fleet.model
+        async with fleet.turn:
             first = await model.acquire()
             old = await first.call("catch_up")
             census = await take_census(self._controller)
@@ -209,6 +206,11 @@ class Keeper:
             await asyncio.gather(*calls, return_exceptions=True)
             self._free(old.tensors)
             return new.number
+
+    async def _fleet(self, name: str | None) -> Fleet:
+        await self._directory.loaded()
+        model = self._directory.find(name)
+        return self._fleets.setdefault(model, Fleet(model))
 
     async def _sweep(self) -> None:
         """Free the tensors of models that were removed or deployed again, and end with Serve."""

@@ -199,6 +199,13 @@ def test_a_refused_bucket_ends_the_update_and_the_sender_can_try_again(engine, n
     assert scores(engine) == expected[1]
 
 
+def test_a_sender_that_cannot_join_leaves_another_trainers_update_open(engine):
+    engine.controls.start_weight_update()
+    with pytest.raises(RequestError, match="on a GPU"):
+        GroupSender(engine.controls, backend="nccl").send({})
+    assert engine.controls.finish_weight_update() == engine.version + 1
+
+
 @pytest.mark.parametrize("dies", ["in a bucket", "between buckets"])
 def test_a_trainer_that_dies_leaves_no_mixed_model_serving(engine, folders, expected, dies):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -39,14 +39,14 @@ class Sender(ABC):
 
     def send(self, weights: Any, weight_version: str | None = None) -> int:
         """One update, from a mapping or from pairs. Returns the new version."""
+        self._prepare()
         try:
-            self._prepare()
             self._engine.start_weight_update()
             for bucket in in_buckets(named_tensors(weights)):
                 self._send(bucket)
             return self._engine.finish_weight_update(weight_version)
         except BaseException:
-            with suppress(EngineError):
+            with suppress(EngineError, RequestError):
                 self._engine.abort_weight_update()
             self.close()
             raise

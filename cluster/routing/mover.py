@@ -11,7 +11,7 @@ from engine.api.errors import WEIGHTS_INCOMPLETE, ApiError
 from engine.errors import IncompleteWeightsError
 
 if TYPE_CHECKING:
-    from cluster.routing.model import Model
+    from cluster.routing.model import Member, Model
 
 MOST_LOSSES = 3
 RETRY_S = 0.25
@@ -45,7 +45,6 @@ class Move:
             member = await self._model.acquire(
                 self._text, self._lineage, is_accepted=self.count > 0
             )
-            lineage = member.report.lineage
             entries = len(self._journal)
             try:
                 return await member.link.call(Job(self._work, self._journal, self.count), take)
@@ -53,14 +52,18 @@ class Move:
                 continue
             except LostError:
                 self._count_loss(has_progressed=len(self._journal) > entries)
-                self._lineage = lineage if self._journal else None
+                self._note_lineage(member)
             except (ApiError, IncompleteWeightsError) as refusal:
                 if not self._is_worth_retrying(refusal):
                     raise
+                self._note_lineage(member)
                 if self._journal:
-                    self._lineage = self._lineage or lineage
                     self.count = max(self.count, 1)
                 await asyncio.sleep(RETRY_S)
+
+    def _note_lineage(self, member: "Member") -> None:
+        """As it is now: the stream may have been kept through its replica's first update."""
+        self._lineage = member.report.lineage if self._journal else None
 
     def _is_worth_retrying(self, refusal: ApiError | IncompleteWeightsError) -> bool:
         if isinstance(refusal, IncompleteWeightsError) or refusal.code == WEIGHTS_INCOMPLETE:

@@ -298,6 +298,24 @@ def test_a_stream_leaves_a_replica_that_has_lost_a_trainers_weights(thread, as_s
         thread.run(replicas.run(call_of(body)))
 
 
+def test_a_stream_that_was_kept_through_an_update_needs_the_lineage_of_that_update():
+    async def call(job, take):
+        if not job.journal:
+            await take([(b"token", b"entry")])
+            member.report = Report(lineage="updated")
+            raise LostError
+
+    async def acquire(text, lineage, is_accepted):
+        asked.append(lineage)
+        return member
+
+    asked = []
+    member = SimpleNamespace(link=SimpleNamespace(call=call), report=Report(lineage="first"))
+    move = Move(SimpleNamespace(bans=Bans(), acquire=acquire), call_of({"prompt": "Hi"}), b"")
+    asyncio.run(move.run(lambda parts: asyncio.sleep(0)))
+    assert asked == [None, "updated"]
+
+
 def test_a_request_that_crashed_workers_reaches_no_other_replica():
     async def crash(job, emit):
         asked.append(job.work.content)

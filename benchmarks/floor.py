@@ -25,7 +25,7 @@ ALIKE = ("single", "few", "some", "rag", "long")  # Workloads whose requests hav
 def weight_bytes(decoder: Decoder, tokens: int) -> float:
     """What a step of so many tokens reads."""
     spec = decoder.spec
-    mixture = next((layer.mixture for layer in spec.layers if layer.mixture), None)
+    mixture = next(iter(spec.mixtures), None)
     chosen = 1 - (1 - mixture.top_k / mixture.experts) ** tokens if mixture else 1
     total = 0.0
     for weight in decoder.shard.weights:

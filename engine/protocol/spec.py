@@ -418,6 +418,10 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
+    def mixtures(self) -> list[MixtureSpec]:
+        return [layer.mixture for layer in self.layers if layer.mixture]
+
+    @property
     def lookback(self) -> int:
         """How many ids before a token's own some layer reads."""
         return max((layer.ngrams.longest - 1 for layer in self.layers if layer.ngrams), default=0)
@@ -429,7 +433,7 @@ class ModelSpec:
         return next((r.original_max_positions for r in ropes if r.kind == "longrope"), None)
 
     def placing_experts(self, *, whole: bool) -> "ModelSpec":
-        if whole and not any(layer.mixture for layer in self.layers):
+        if whole and not self.mixtures:
             raise StartupError("enable_expert_parallel is set, and this model has no experts")
         layers = tuple(layer.with_mixture(placed_whole=whole) for layer in self.layers)
         return replace(self, layers=layers)

@@ -68,7 +68,7 @@ def _gpu_pool_bytes(setup: WorkerSetup, shard: Shard, unused: int) -> int:
 
 def _activation_bytes(shard: Shard, tokens: int) -> int:
     """The widest product's result, and beside it either its gated half or its widened matrix."""
-    top_k = max((layer.mixture.top_k for layer in shard.spec.layers if layer.mixture), default=1)
+    top_k = max((mixture.top_k for mixture in shard.spec.mixtures), default=1)
     peak = 0
     for weight in shard.weights:
         shape = weight.shape

@@ -41,7 +41,7 @@ Named = Iterator[tuple[str, Tensor]]
 
 def published(spec: ModelSpec, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights among `given`, under the names that they mostly have on the Hub."""
-    mixture = next((layer.mixture for layer in spec.layers if layer.mixture), None)
+    mixture = next(iter(spec.mixtures), None)
     tensors = {}
     for given_name, whole in given.items():
         if not isinstance(given_name, str) or not isinstance(whole, Tensor):

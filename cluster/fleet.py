@@ -58,6 +58,10 @@ class Fleet:
         await _tell(self._members, command)
         return None
 
+    async def catch_up(self) -> None:
+        """Bring every replica to the recorded version. One that fails is replaced."""
+        await _call(self._members, "catch_up")
+
     @property
     def _members(self) -> list["Member"]:
         return sorted(self.model.members.values(), key=lambda member: member.id)
@@ -110,7 +114,7 @@ class Fleet:
         number = 1 + max((version.number for version in versions), default=0)
         outcomes = await _call(members, "commit", replace(finish, version=number))
         await _call(members, "record")
-        await _call(self._members, "catch_up")
+        await self.catch_up()
         errors = list(filter(_is_error, outcomes))
         if 0 < len(errors) < len(members):
             raise EngineError(

@@ -188,9 +188,8 @@ class Keeper:
     async def update(self, name: str | None, weights: str | dict[str, Packed]) -> int:
         """One replica tries the weights and records them. The rest follow, or are replaced."""
         fleet = await self._fleet(name)
-        model = fleet.model
         async with fleet.turn:
-            first = await model.acquire()
+            first = await fleet.model.acquire()
             old = await first.call("catch_up")
             census = await take_census(self._controller)
             new = await asyncio.to_thread(self._follow, old, weights)
@@ -202,8 +201,7 @@ class Keeper:
             except RequestError:
                 self._free(new.tensors)
                 raise
-            calls = [member.call("catch_up") for member in model.members.values()]
-            await asyncio.gather(*calls, return_exceptions=True)
+            await fleet.catch_up()
             self._free(old.tensors)
             return new.number
 

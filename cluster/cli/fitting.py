@@ -42,7 +42,7 @@ def fit_findings(config: EngineConfig, card_gib: float | None) -> Iterator[Findi
     if setup.device == "cpu":
         yield NOTE, "cards", "that is for the CPU; --card-gib N fits the model to GPUs of N GiB"
     elif config.ranks_per_gpu == 1:
-        yield from _card_findings(setup, room, cards)
+        yield from _card_findings(setup, found, room, cards)
 
 
 def _setup_without_tokenizer(
@@ -91,17 +91,21 @@ def _memory_finding(setup: WorkerSetup, found: Estimate, room: int) -> Finding:
     return verdict, "memory", f"{sizes}, which leaves {_context(setup, found)}; {advice}"
 
 
-def _card_findings(setup: WorkerSetup, room: int, cards: int) -> Iterator[Finding]:
+def _card_findings(
+    setup: WorkerSetup, as_given: Estimate, room: int, cards: int
+) -> Iterator[Finding]:
     """Each count that loads the model, up to `cards` and on until a whole sequence fits."""
     loads = False
     is_enough = False
     for ranks in range(1, MOST_RANKS + 1):
         if is_enough and ranks > cards:
             return
-        try:
-            found = estimate(setup.with_settings(tensor_parallel_size=ranks), room)
-        except StartupError:  # So many ranks can't share its layers.
-            continue
+        found = as_given
+        if ranks != setup.config.tensor_parallel_size:
+            try:
+                found = estimate(setup.with_settings(tensor_parallel_size=ranks), room)
+            except StartupError:  # So many ranks can't share its layers.
+                continue
         if found.blocks:
             loads = True
             is_enough = found.longest_sequence == setup.max_model_len

@@ -137,3 +137,8 @@ class AttentionBackend(Protocol):
         self, group: int, cache: Tensor, queries: Tensor, learned: Learned = NOTHING_LEARNED
     ) -> Tensor:
         """One layer, of cache `group`: [tokens, heads, head_dim] to [tokens, heads, value_dim]."""
+
+
+class GuessingBackend(AttentionBackend, Protocol):
+    def plan_on_device(self, slots: Tensor, positions: Tensor) -> None:
+        """Stands for `plan`, for decodes at positions that the host doesn't know yet."""

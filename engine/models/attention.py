@@ -25,7 +25,7 @@ class Attention:
         pieces, gates = _projections(prefix, spec, heads, kv_heads)
 
         self.ops = shard.ops
-        self.qkv = shard.by_outputs(pieces + gates, bias=spec.qkv_bias)
+        self.qkv = shard.by_outputs(pieces + gates, bias=spec.qkv_bias, inputs=spec.input_size)
         self.gates_from = sum(part.kept_size for _, part in pieces) if gates else None
         self.spanning_norms = None
         self.head_norms = None
@@ -52,7 +52,15 @@ class Attention:
         if isinstance(cache, IndexedCache):
             assert self.indexer is not None
             cache = self.indexer.narrow(x, rope_rows, cache)
-        kv_scales = self.kv_scales if cache.pages.dtype == FP8 else None
+        queries, projected = self.store(x, rope_rows, cache)
+        mixed = cache.attend(queries, Learned(self._kv_scales(cache), self.sinks)).flatten(1)
+        if self.gates_from is None:
+            return self.output(mixed)
+        gates = projected[:, self.gates_from :]
+        return self.output(self.ops.gate(mixed, gates, "sigmoid", rounding=self.output.rounding))
+
+    def store(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        """Cache the keys and values. Returns the queries, and all that was projected."""
         projected = self.qkv(x)
         if self.spanning_norms:
             self.spanning_norms.apply(projected)
@@ -63,13 +71,12 @@ class Attention:
             cache.pages,
             cache.locations if self.has_own_kv else None,
             self.head_norms,
-            kv_scales,
+            self._kv_scales(cache),
         )
-        mixed = cache.attend(queries, Learned(kv_scales, self.sinks)).flatten(1)
-        if self.gates_from is None:
-            return self.output(mixed)
-        gates = projected[:, self.gates_from :]
-        return self.output(self.ops.gate(mixed, gates, "sigmoid", rounding=self.output.rounding))
+        return queries, projected
+
+    def _kv_scales(self, cache: LayerCache) -> Tensor | None:
+        return self.kv_scales if cache.pages.dtype == FP8 else None
 
 
 class SpanningNorms:

@@ -51,6 +51,18 @@ class LatentAttention:
 
     def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
         spec = self.spec
+        queries, plain = self.store(x, rope_rows, cache)
+        self.ops.by_head(plain, self.to_keys, queries[..., : spec.latent])
+        mixed = plain.new_empty(*plain.shape[:2], spec.value_dim)
+        self.ops.by_head(cache.attend(queries, NOTHING_LEARNED), self.to_values.mT, mixed)
+        for run in cache.long_runs:
+            own = plain[run.tokens], queries[run.tokens, :, spec.latent :]
+            self._attend_expanded(run, cache.pages, *own, out=mixed[run.tokens])
+        return self.output(mixed.flatten(1))
+
+    def store(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        """Cache the latent. Returns queries with only their rotated part, and the other part."""
+        spec = self.spec
         projected, compressed = self.inputs(x).tensor_split([-spec.head_dim], dim=1)
         if self.widening:
             norm, widen = self.widening
@@ -58,7 +70,6 @@ class LatentAttention:
         heads = len(self.to_keys)
         plain, rotated = projected.unflatten(1, (heads, -1)).tensor_split([spec.key_dim], dim=2)
         queries = projected.new_empty(len(projected), heads, spec.head_dim)
-        self.ops.by_head(plain, self.to_keys, queries[..., : spec.latent])
         self.ops.store_latent(
             compressed,
             rotated,
@@ -70,12 +81,7 @@ class LatentAttention:
             cache.pages,
             cache.locations,
         )
-        mixed = projected.new_empty(len(projected), heads, spec.value_dim)
-        self.ops.by_head(cache.attend(queries, NOTHING_LEARNED), self.to_values.mT, mixed)
-        for run in cache.long_runs:
-            own = plain[run.tokens], queries[run.tokens, :, spec.latent :]
-            self._attend_expanded(run, cache.pages, *own, out=mixed[run.tokens])
-        return self.output(mixed.flatten(1))
+        return queries, plain
 
     def _attend_expanded(
         self, run: LongRun, pages: Tensor, plain: Tensor, rotated: Tensor, out: Tensor

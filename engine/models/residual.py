@@ -1,5 +1,6 @@
 """The plain residual stream, which norms read and branches add to."""
 
+import torch
 from torch import Tensor
 
 from engine.kernels.packed import Activations, Rounding
@@ -27,6 +28,15 @@ class Residual:
         if rows is not None and self._added is not None:
             self.sum = self.sum.index_select(0, rows)
             self._added = self._added.index_select(0, rows)
+
+    def copy_to(self, out: Tensor) -> None:
+        """The stream as the next norm will find it."""
+        if self._added is None:
+            out.copy_(self.sum)
+        else:
+            torch.add(self.sum, self._added, out=out)
+        if self._scalar is not None:
+            out *= self._scalar
 
     def normed(self, norm: Norm | None, rounding: Rounding | None = None) -> Activations:
         """Without a norm it is the stream itself, which must not be waiting for a scalar."""

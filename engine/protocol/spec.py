@@ -10,6 +10,7 @@ from engine.errors import StartupError
 from engine.protocol.quantization import UNQUANTIZED, Quantization
 
 STATE_ROW = 128  # A recurrent state is rows of this many float32, which may lie apart in memory.
+MTP = "mtp."  # The weights of a head that guesses further tokens mostly begin so.
 LONGEST_REACH = 128  # Of a convolution, in earlier tokens.
 
 
@@ -94,6 +95,7 @@ class AttentionSpec:
     indexer: IndexerSpec | None = None
     pattern: BlockPattern | None = None
     kv_layer: int | None = None  # An earlier layer whose keys and values it reads (shared KV).
+    input_size: int | None = None  # If it is not the hidden size.
     qkv_bias: bool = False
     output_bias: bool = False
     gated: bool = False  # Each head's query is followed by a sigmoid gate for its output.
@@ -374,13 +376,14 @@ class Names:
     head: str = "lm_head"
     layers: str = "model.layers"
     transposed: bool = False  # A layer's matrices are stored as [in, out].
-    unread: tuple[str, ...] = ()  # How the names begin of tensors that the model doesn't use.
+    unread: tuple[str, ...] = (MTP,)  # How the names begin of tensors that the model doesn't use.
 
 
 def unwrapped(name: str) -> str:
     """A name as `Names` has it, without what a model around the decoder puts before it."""
     name = re.sub(r"^backbone(?=\.)", "model", name)
     name = re.sub(r"^transformer\.|^language_model\.|(?<=^model\.)language_model\.", "", name)
+    name = re.sub(r"^model\.(?=mtp\.)", "", name)
     name = re.sub(r"(?<=\d)\.moe(?=\.experts)", "", name)  # Some quantized copies of Gemma-4.
     return re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", name)  # Saved without a head.
 

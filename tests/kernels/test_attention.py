@@ -22,7 +22,7 @@ MIXED = [(0, 40), *DECODES, (130, 70)]
 
 def attend(
     kind, rows, device, *, padded, shared=0, heads=(6, 2, 64), cap=None, window=None,
-    fp8=False, first_page=0, gap=0, **unusual,
+    fp8=False, first_page=0, gap=0, blind=False, **unusual,
 ):  # fmt: skip
     """The cache is the second group's. It begins at `first_page`, with `gap` between its pages."""
     on_gpu = device == "cuda"
@@ -63,6 +63,9 @@ def attend(
         staging = Staging(1 << 16, torch.device(device))
         attention.plan(layout, staging)
         staging.upload()
+        if blind and not outputs:
+            known = torch.tensor(np.array([layout.slots, layout.positions]), dtype=torch.int32)
+            attention.plan_on_device(*(column.to(device).clone() for column in known))
         attention.prepare()
         outputs.append(
             attention.run(1, cache, qkv[:, : heads[0]], Learned(scales, sinks))[
@@ -169,6 +172,13 @@ def test_sinks_blocks_and_latents_hold_in_every_piece(kernel_device, name, monke
     shared = 0 if "window" in name else 20
     rows = [*SHARING, (320, 1), (600, 1), (0, 1), (100, 20)]
     attend("triton", rows, kernel_device, padded=False, shared=shared, **UNUSUAL[name])
+
+
+@pytest.mark.parametrize("name", ["sinks in a window", "latent"])
+@pytest.mark.parametrize("kind", ["triton", "deterministic"])
+def test_decodes_that_the_device_plans_equal_the_reference(kernel_device, kind, name):
+    rows = [(0, 1), (70, 1), (600, 1)]
+    attend(kind, rows, kernel_device, padded=False, blind=True, **UNUSUAL[name])
 
 
 @pytest.mark.gpu

@@ -157,6 +157,11 @@ class FlashInferAttention:
         if shape.prefills:
             self._plan_prefills(layout, staging)
 
+    def plan_on_device(self, slots: Tensor, positions: Tensor) -> None:
+        self._decode.batch = self._prefill.batch = None
+        self._delegated = True
+        self._triton.plan_on_device(slots, positions)
+
     def prepare(self) -> None:
         self._listed_group = None
 

@@ -178,6 +178,29 @@ def attend(
         tl.store(piece_weights_ptr + entry, best + tl.log2(total), live)
 
 
+@triton.jit(do_not_specialize=["window", "cuts"])
+def cut_decodes(
+    slots_ptr, positions_ptr, items_ptr, first_pieces_ptr, window, cuts,
+    MOST_CUTS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Write `cuts` items for each decode. Of a short one, the last are empty."""
+    token = tl.program_id(0)
+    high = tl.load(positions_ptr + token) + 1
+    low = tl.maximum(high - window, 0) // KEYS * KEYS
+    size = tl.cdiv(high - low, cuts * KEYS) * KEYS
+    piece = tl.arange(0, MOST_CUTS)
+    start = low + piece * size
+    items_ptr += (token * cuts + piece) * ITEM
+    tl.store(items_ptr, token, piece < cuts)
+    tl.store(items_ptr + 1, 1, piece < cuts)
+    tl.store(items_ptr + 2, tl.load(slots_ptr + token), piece < cuts)
+    tl.store(items_ptr + 3, start, piece < cuts)
+    tl.store(items_ptr + 4, tl.minimum(start + size, high), piece < cuts)
+    tl.store(items_ptr + 5, piece, piece < cuts)
+    tl.store(first_pieces_ptr + token, token * cuts)
+    tl.store(first_pieces_ptr + token + 1, (token + 1) * cuts)
+
+
 @triton.jit
 def merge(
     out_ptr, first_pieces_ptr, pieces_ptr, piece_weights_ptr,

@@ -33,6 +33,7 @@ SHARED_PROGRAMS_A_PROCESSOR = 2
 # Triton's interpreter runs one program at a time, so it stands in for a small card.
 INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 MERGED_HEADS = 4  # By one program.
+MOST_BLIND_CUTS = 32  # Of a decode whose length the host doesn't know.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 
@@ -82,6 +83,18 @@ class TritonAttention:
             self._plan_prefills(layout, staging)
         if layout.shape.decodes:
             self._plan_decodes(layout, staging)
+
+    def plan_on_device(self, slots: Tensor, positions: Tensor) -> None:
+        decodes = len(slots)
+        cuts = min(max(self._extra_items // decodes, 1), MOST_BLIND_CUTS)
+        items = slots.new_empty(decodes * cuts * ITEM)
+        self._first_pieces = slots.new_empty(decodes + 1)
+        self._positions = positions
+        self._launches = [Launch(self.decode_tile, items, is_decode=True)]
+        paged.cut_decodes[(decodes,)](
+            slots, positions, items, self._first_pieces, self._window, cuts,
+            MOST_BLIND_CUTS, self.decode_tile.keys, num_warps=1,
+        )  # fmt: skip
 
     def prepare(self) -> None:
         pass

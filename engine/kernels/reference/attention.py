@@ -35,6 +35,10 @@ class TorchAttention:
             for start, end in pairwise(edges)
         ]
 
+    def plan_on_device(self, slots: Tensor, positions: Tensor) -> None:
+        decodes = enumerate(zip(slots.tolist(), positions.tolist(), strict=True))
+        self._runs = [(slice(at, at + 1), slot, position + 1) for at, (slot, position) in decodes]
+
     def prepare(self) -> None:
         pass
 

@@ -17,7 +17,6 @@ NOT_WEIGHTS = re.compile(
     # Only images and sound reach these.
     | ^(model\.)?(vision_(tower|adapter|projection|embedder)|(multi_modal|mm)_projector|visual)\.
     | ^(model\.)?(audio_tower|embed_(vision|audio))\.
-    | ^(model\.)?mtp\.  # Layers that guess further tokens.
     | \.weight_shape$  # The config says the same.
     # Fixed scales for activations. Each token gets its own instead, or is not rounded at all.
     | [._](input|input_global|activation)_scale$ | \.(q|prob)_scale$ | \.input_zero_point$

@@ -52,6 +52,14 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
             table.pin()
 
 
+def fill_shard(shard: Shard, tensors: Mapping[str, Tensor] | None) -> None:
+    """From these tensors, which are rounded where it is quantized. None draws dummy weights."""
+    if tensors is None:
+        _draw(shard)
+    else:
+        _copy(shard, match(shard, tensors, shard.spec.quantization, complete=True))
+
+
 def _read(shard: Shard, config: EngineConfig) -> None:
     tensors = open_tensors(find_weights(config.model, config.revision, config.load_format))
     matched = match(shard, tensors, shard.spec.quantization, complete=True)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,18 +90,24 @@ def read_spec(
 
     A `quantization` of "fp8" converts the layers that the checkpoint leaves plain.
     """
-    path = folder / "config.json"
-    try:
-        config = ConfigJson(json.loads(path.read_bytes())).overridden(overrides or {})
+    with reading_config(folder, overrides) as config:
         spec = _family_of(config, folder)(config)
         stored = read_quantization(config, folder)
-    except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-        raise StartupError(f"{path} is not a readable model config: {error}") from error
     return replace(
         _with_its_head(spec, config),
         quantization=stored if quantization == "auto" else stored.all_in_fp8(),
         checkpoint_dtype=config.get("dtype") or config.get("torch_dtype"),
     )
+
+
+@contextmanager
+def reading_config(folder: Path, overrides: Mapping[str, Any] | None) -> Iterator[ConfigJson]:
+    """A value of the wrong type, wherever the block reads it, is the file's fault."""
+    path = folder / "config.json"
+    try:
+        yield ConfigJson(json.loads(path.read_bytes())).overridden(overrides or {})
+    except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} is not a readable model config: {error}") from error
 
 
 def _family_of(config: ConfigJson, folder: Path) -> Family:

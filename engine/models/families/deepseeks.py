@@ -14,7 +14,7 @@ from engine.models.families.common import (
     with_mixers,
 )
 from engine.models.families.config_json import ConfigJson
-from engine.protocol.spec import LatentSpec, MixtureSpec, MlpSpec, ModelSpec, Names
+from engine.protocol.spec import MTP, LatentSpec, MixtureSpec, MlpSpec, ModelSpec, Names
 
 LATENT_EPS = 1e-6  # Whatever `rms_norm_eps` is.
 IS_SPARSE = {"dense": False, "sparse": True}
@@ -150,4 +150,4 @@ def _routed(spec: ModelSpec, config: ConfigJson, *, routing: str) -> ModelSpec:
     # The layers that guess further tokens (MTP) are numbered on from the last.
     guessing = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)) or 0
     unread = tuple(f"model.layers.{len(spec.layers) + extra}." for extra in range(guessing))
-    return replace(with_experts(spec, mixture, sparse), names=Names(unread=unread))
+    return replace(with_experts(spec, mixture, sparse), names=Names(unread=(MTP, *unread)))

@@ -21,6 +21,7 @@ from engine.models.families.common import (
 from engine.models.families.config_json import ConfigJson
 from engine.models.families.rope_parameters import read_rope
 from engine.protocol.spec import (
+    MTP,
     AttentionSpec,
     LayerInputsSpec,
     MixtureSpec,
@@ -136,7 +137,7 @@ def _with_shared_kv(spec: ModelSpec, config: ConfigJson, sliding: list[bool]) ->
             )
         layers[index] = replace(layers[index], mixer=replace(mixers[index], kv_layer=owner))
         unread += [f"model.layers.{index}.self_attn.{kind}_" for kind in "kv"]
-    spec = replace(spec, layers=tuple(layers), names=Names(unread=tuple(unread)))
+    spec = replace(spec, layers=tuple(layers), names=Names(unread=(MTP, *unread)))
     if not config.get("use_double_wide_mlp"):
         return spec
     sharing = [index >= first for index in range(len(layers))]

@@ -17,11 +17,13 @@ from engine.kernels.reference import (
     ngrams,
     packed,
     sampling,
+    slices,
     slots,
     spanning_norms,
     streams,
 )
 from engine.kernels.routing import Routing
+from engine.kernels.slices import SliceOps
 from engine.kernels.slot_table import History, Inputs, SlotTable
 
 
@@ -231,6 +233,7 @@ class AdjustOp(Protocol):
         mask_rows: Tensor,
         masks: Tensor,
         vocab: int,
+        first: int = 0,
     ) -> None:
         """Apply penalties, biases and bans, into the second plane of `logits`."""
 
@@ -290,4 +293,5 @@ class Ops:
     adjust: AdjustOp = sampling.adjust
     draw: DrawOp = sampling.draw
     score: ScoreOp = sampling.score
+    slices: SliceOps = slices
     multiplies_fp8: bool = True  # If not, FP8 weights are widened and their inputs never rounded.

@@ -165,7 +165,9 @@ class Decoder:
             self.classifier = shard.whole(f"{spec.classifier_name}.weight", 1, hidden)
         has_bias = spec.head_bias and spec.has_head
         self.head_bias = shard.by_vocabulary(f"{names.head}.bias") if has_bias else None
-        self.masked_ids = torch.tensor(spec.masked_ids, dtype=torch.int64, device=device)
+        columns = (token - shard.vocab_start for token in spec.masked_ids)
+        masked = [column for column in columns if 0 <= column < shard.vocab_rows]
+        self.masked_columns = torch.tensor(masked, dtype=torch.int64, device=device)
 
     def forward(
         self,
@@ -191,20 +193,13 @@ class Decoder:
         return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """Fill `out`, [rows, vocab_size] float32, with the final logits, on every rank."""
-        width = self.shard.vocab_rows
-        local = out.new_empty(len(out), width) if self.group.backend else out
-        self.head.logits(self.ops, hidden, local)
+        """Fill `out`, [rows, vocab_rows] float32, with this rank's slice of the final logits."""
+        self.head.logits(self.ops, hidden, out)
         if self.head_bias is not None:
-            local += self.head_bias.weight
+            out += self.head_bias.weight
         if self.spec.logit_scale != 1:
-            local *= self.spec.logit_scale
+            out *= self.spec.logit_scale
         if self.spec.final_cap is not None:
-            self.ops.soft_cap(local, self.spec.final_cap)
-        if local is not out:
-            parts = self.group.all_gather(local)
-            # The last ranks may hold padding alone.
-            for columns, part in zip(out.split(width, dim=1), parts, strict=False):
-                columns.copy_(part[:, : columns.shape[1]])
-        if self.spec.masked_ids:
-            out.index_fill_(1, self.masked_ids, -torch.inf)
+            self.ops.soft_cap(out, self.spec.final_cap)
+        if len(self.masked_columns):
+            out.index_fill_(1, self.masked_columns, -torch.inf)

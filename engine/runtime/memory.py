@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from engine.arithmetic import round_up
+from engine.arithmetic import ceil_div, round_up
 from engine.config import FULL_BATCH
 from engine.errors import StartupError
 from engine.kernels.slot_table import SlotTable
@@ -120,4 +120,5 @@ def slot_bytes(setup: WorkerSetup) -> int:
     """Nearly all of it is a row of the slot table, and the sampler's two rows of logits."""
     groups = len(setup.cache_layout.groups)
     table = SlotTable(0, setup.max_model_len, setup.config.block_size, torch.device("meta"), groups)
-    return table.rows.nbytes + 2 * setup.spec.vocab_size * torch.float32.itemsize
+    width = ceil_div(setup.spec.vocab_size, setup.config.tensor_parallel_size)
+    return table.rows.nbytes + 2 * width * torch.float32.itemsize

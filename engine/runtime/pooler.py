@@ -7,6 +7,7 @@ from torch import Tensor
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
 from engine.protocol.steps import Step
+from engine.runtime.vocabulary import pick
 
 VERDICTS_AT_ONCE = 64  # Each takes a row of logits.
 
@@ -44,9 +45,9 @@ class Pooler:
             return states
         verdicts = []
         for part in states.split(VERDICTS_AT_ONCE):
-            logits = part.new_empty(len(part), decoder.spec.vocab_size, dtype=torch.float32)
+            logits = part.new_empty(len(part), decoder.shard.vocab_rows, dtype=torch.float32)
             decoder.logits(part, logits)
-            verdicts.append(logits.index_select(1, self._verdict_ids))
+            verdicts.append(pick(logits, self._verdict_ids.expand(len(part), -1), decoder.group))
         return torch.cat(verdicts)
 
 

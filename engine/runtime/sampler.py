@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.arithmetic import ceil_div, round_up
+from engine.kernels.slices import Draws
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import ALIGNMENT, Staging
 from engine.models.decoder import Decoder
@@ -15,6 +16,7 @@ from engine.protocol.messages import SCORE
 from engine.protocol.steps import MASK_BITS, Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import spread
+from engine.runtime.vocabulary import Need, Slices, Whole
 
 SCORING_BYTES = {"cuda": 256 << 20, "cpu": 32 << 20}  # Logits alive at once, for any prompt.
 MOST_SCORED = 1024  # Tokens at once.
@@ -71,15 +73,26 @@ class Sampler:
         self, setup: WorkerSetup, decoder: Decoder, table: SlotTable, hidden: Tensor, graphs: Graphs
     ) -> None:
         device = hidden.device
-        width = setup.spec.vocab_size
+        width = decoder.shard.vocab_rows
         rows = setup.max_samples
         self._decoder = decoder
         self._ops = decoder.ops
         self._table = table
         self._hidden = hidden
         self._graphs = graphs
-        self._vocab = setup.sampled_vocab
         self._rows = rows
+        self._first = decoder.shard.vocab_start
+        self._columns = min(max(setup.sampled_vocab - self._first, 0), width)
+        self._vocabulary: Whole | Slices = Whole(decoder.ops)
+        if decoder.group.backend:
+            self._vocabulary = Slices(
+                decoder.ops,
+                decoder.group,
+                width=width,
+                vocab=setup.spec.vocab_size,
+                sampled=setup.sampled_vocab,
+            )
+        self._needs = np.zeros(len(table.rows), np.int8)  # By slot.
 
         self._scoring_step = SCORING_STEP if device.type == "cuda" else 1
         affordable = SCORING_BYTES[device.type] // (width * torch.float32.itemsize)
@@ -88,7 +101,7 @@ class Sampler:
         self.chunk = max(chunk // SCORING_STEP, 1) * SCORING_STEP
         logit_rows = max(self.chunk, 2 * rows)
         self._logits = torch.empty(logit_rows, width, dtype=torch.float32, device=device)
-        self._planes = self._logits[: 2 * rows].view(2, rows, width)
+        self.planes = self._logits[: 2 * rows].view(2, rows, width)
 
         words = SCORE.itemsize // torch.int32.itemsize
         shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, words
@@ -97,14 +110,17 @@ class Sampler:
             torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
             for _ in range(2)
         ]
-        self._mask_words = ceil_div(self._vocab, MASK_BITS)
+        self._mask_words = ceil_div(setup.sampled_vocab, MASK_BITS)
         self._guide = Staging(round_up(rows, ALIGNMENT) + rows * self._mask_words, device)
         self._mask_rows, self._masks = self._stage_masks(np.full(rows, -1), np.empty(0), rows)
+        self._no_masks = torch.full_like(self._mask_rows, -1)
 
     def stage_samples(
         self, step: Step, first_tokens: np.ndarray, ks: np.ndarray, size: int, staging: Staging
     ) -> Targets:
         """Padded to `size`. Call it first, so that its addresses never depend on the batch."""
+        for admission in step.admissions:
+            self._needs[admission.slot] = self._vocabulary.need_of(admission.params)
         skipped = step.counts - step.samples
         slots = np.repeat(step.slots, step.samples)
         return Targets(
@@ -136,7 +152,9 @@ class Sampler:
             logits = self._logits[: len(part.slots)]
             results = self._results[self._rows + start :]
             self._decoder.logits(self._hidden.index_select(0, part.hidden_rows), logits)
-            self._ops.score(logits, self._table, part.slots, part.positions, part.ks, results)
+            self._vocabulary.score(
+                logits, self._table, part.slots, part.positions, part.ks, results
+            )
 
     def sample(self, step: Step, targets: Targets, guidance: Guidance | None) -> None:
         processors = {}
@@ -146,10 +164,21 @@ class Sampler:
             mask_rows[guided] = guidance.mask_rows
             self._stage_masks(mask_rows, guidance.masks, len(guidance.masks))
             processors = {int(guided[row]): call for row, call in guidance.processors.items()}
-        if processors:
-            self._sample(targets, processors)
-        else:
-            self._graphs.run(len(targets.slots), partial(self._sample, targets, {}))
+        for need in self._needs_of(step):
+            work = partial(self._sample, targets, need, processors)
+            if processors:
+                work()
+            else:
+                self._graphs.run((len(targets.slots), need), work)
+
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, results: Tensor) -> None:
+        """Guess tokens, with their slots' settings and noise, into `results` and the slots.
+
+        `logits` is [2, rows, vocab_rows]: this rank's slice, then room for a changed copy. No
+        grammar applies, and on several ranks no top-k beyond what a ballot lists.
+        """
+        draws = self._adjusted(logits, slots, positions, self._no_masks)
+        self._vocabulary.draw(draws, results, Need.TOKENS)
 
     def copy_out(self, step: Step, k: int, turn: int, pooled: Tensor | None) -> Pending:
         prompt_rows = sum(scoring.count for scoring in step.scorings)
@@ -169,23 +198,32 @@ class Sampler:
         self._guide.upload()
         return places[0], places[1].view(count, self._mask_words)
 
-    def _sample(self, targets: Targets, processors: dict) -> None:
-        ops = self._ops
-        table = self._table
-        group = self._decoder.group
+    def _needs_of(self, step: Step) -> tuple[Need, ...]:
+        """The greatest of the step's. Warm-up, which runs on the padding slot, has them all."""
+        if step.slots[0] == self._table.padding_slot:
+            return self._vocabulary.needs
+        return (Need(self._needs[step.slots].max()),)
+
+    def _sample(self, targets: Targets, need: Need, processors: dict) -> None:
         slots = targets.slots
         positions = targets.positions
         results = self._results
-        logits = self._planes[:, : len(slots)]
+        logits = self.planes[:, : len(slots)]
         self._decoder.logits(self._hidden.index_select(0, targets.hidden_rows), logits[0])
-        ops.adjust(logits, table, slots, positions, self._mask_rows, self._masks, self._vocab)
+        draws = self._adjusted(logits, slots, positions, self._mask_rows)
         for row, process in processors.items():
             # A processor can't bring back what a grammar or min_tokens has banned.
             before = logits[1, row]
             before.copy_(torch.where(before == -torch.inf, before, process(before)))
-        ops.draw(logits, table, slots, positions, results, self._vocab)
-        if group.backend:
-            tokens = results[: len(slots), 0, 0].clone()
-            group.broadcast(tokens)
-            ops.write(table, torch.stack([slots, positions + table.first_token, tokens]))
-        ops.score(logits[0], table, slots, positions, targets.ks, results)
+        self._vocabulary.draw(draws, results, need)
+        if need >= Need.SCORES:
+            self._vocabulary.score(logits[0], self._table, slots, positions, targets.ks, results)
+
+    def _adjusted(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, mask_rows: Tensor
+    ) -> Draws:
+        table = self._table
+        self._ops.adjust(
+            logits, table, slots, positions, mask_rows, self._masks, self._columns, self._first
+        )
+        return Draws(logits, table, slots, positions, self._first, self._columns)

@@ -17,6 +17,7 @@ from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import FP8, GroupNorm, Rounding
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
 from engine.kernels.routing import Routing
+from engine.kernels.slices import Draws
 from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
@@ -212,6 +213,12 @@ def sampling(chip):
     ops.adjust(logits, table, rows, rows, rows, empty(16, VOCAB // 32), VOCAB)
     ops.draw(logits, table, rows, rows, results, VOCAB)
     ops.score(logits[0], table, rows, rows, rows, results)
+    draws = Draws(logits, table, rows, rows, first=VOCAB, columns=VOCAB)
+    shortlist = ops.slices.shortlist(draws, ops.slices.nominate(draws).repeat(8, 1, 1))
+    ops.slices.weigh(draws, shortlist.floors, None)
+    masses = ops.slices.weigh(draws, shortlist.floors, shortlist.best)
+    ops.slices.elect(draws, shortlist, masses, results)
+    ops.slices.tally(logits[0], shortlist.best, rows, 256)
 
 
 def _matrix(chip, dtype, name, *shape):

@@ -81,7 +81,8 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
     recurrence = TorchRecurrence(device)
     state = torch.zeros(1, 1, sum(sizes), STATE_ROW, device=device)
     recurrence.pool = StatePool(state, recurrence.pool.pages)
-    logits = torch.empty(length, spec.vocab_size + 3, device=device)[:, : spec.vocab_size]
+    width = decoder.shard.vocab_rows
+    logits = torch.empty(length, width + 3, device=device)[:, :width]
     for rows in positions.split([length - decoded] + [1] * decoded):
         recurrence.plan(None, Runs(*map(np.array, ([0], [0], [0], [0, 1], [len(rows)], [0]))), None)
         caches = [LayerState(recurrence, sum(sizes[:at])) for at in range(len(sizes))]
@@ -90,7 +91,8 @@ def decoder_logits(decoder, tokens=TOKENS, decoded=4, cache_type=None):
         history = History(ids[None], torch.zeros_like(rows), rows)
         states = decoder.forward(ids[rows], rows + offset, caches, history=history)
         decoder.logits(states, logits[rows[0] : rows[-1] + 1])
-    return logits
+    slices = decoder.group.all_gather(logits.contiguous())
+    return torch.cat(slices.unbind(), dim=1)[:, : spec.vocab_size]
 
 
 class _Past:

@@ -32,10 +32,11 @@ def adjust(
     mask_rows: Tensor,
     masks: Tensor,
     vocab: int,
+    first: int = 0,
 ) -> None:
     _adjust[(len(slots),)](
         logits[0], logits[1], logits.stride(1), table.rows, table.tokens, table.width,
-        slots, positions, mask_rows, masks, masks.shape[1], vocab, num_warps=16,
+        slots, positions, mask_rows, masks, masks.shape[1], vocab, first, num_warps=16,
     )  # fmt: skip
 
 
@@ -47,7 +48,7 @@ def load_float(pointer):
 @triton.jit
 def _adjust(
     raw_ptr, out_ptr, stride, rows_ptr, history_ptr, width, slots_ptr, positions_ptr,
-    mask_rows_ptr, masks_ptr, WORDS: tl.constexpr, VOCAB: tl.constexpr,
+    mask_rows_ptr, masks_ptr, WORDS: tl.constexpr, VOCAB: tl.constexpr, FIRST: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + row).to(tl.int64)
@@ -60,7 +61,7 @@ def _adjust(
     penalised = tl.load(state_ptr + PENALISED) != 0
     if penalised:
         prompt_length = tl.load(state_ptr + PROMPT_LENGTH)
-        _count_tokens(out_ptr, history_ptr + slot * width, prompt_length, position, VOCAB)
+        _count_tokens(out_ptr, history_ptr + slot * width, prompt_length, position, VOCAB, FIRST)
     repetition = load_float(state_ptr + REPETITION)
     frequency = load_float(state_ptr + FREQUENCY)
     presence = load_float(state_ptr + PRESENCE)
@@ -73,26 +74,28 @@ def _adjust(
             seen = tl.load(out_ptr + at, at < VOCAB, 0.0, cache_modifier=".cg")
             x = tl.where(seen > 0, tl.where(x > 0, x / repetition, x * repetition), x)
             x -= frequency * tl.floor(seen) + tl.where(seen >= 1, presence, 0.0)
-        word = tl.load(masks_ptr + at // 32, at < tl.where(mask_row >= 0, VOCAB, 0), -1)
-        tl.store(out_ptr + at, tl.where((word >> at % 32) & 1 != 0, x, -float("inf")), at < VOCAB)
+        word = tl.load(masks_ptr + (FIRST + at) // 32, at < tl.where(mask_row >= 0, VOCAB, 0), -1)
+        is_allowed = (word >> (FIRST + at) % 32) & 1 != 0
+        tl.store(out_ptr + at, tl.where(is_allowed, x, -float("inf")), at < VOCAB)
 
     tl.debug_barrier()
     biases = tl.load(state_ptr + BIAS_COUNT)
     for start in range(0, biases, FEW):
         few = start + tl.arange(0, FEW)
         bias = tl.load(state_ptr + BIAS_VALUES + few, few < biases).to(tl.float32, bitcast=True)
-        tl.atomic_add(
-            out_ptr + tl.load(state_ptr + BIAS_IDS + few, few < biases), bias, few < biases
-        )
+        biased = tl.load(state_ptr + BIAS_IDS + few, few < biases, -1) - FIRST
+        tl.atomic_add(out_ptr + biased, bias, (biased >= 0) & (biased < VOCAB))
     tl.debug_barrier()
     if position < tl.load(state_ptr + MIN_LENGTH):
         is_stop = tl.arange(0, FEW) < tl.load(state_ptr + STOP_COUNT)
-        stops = tl.load(state_ptr + STOPS + tl.arange(0, FEW), is_stop)
-        tl.store(out_ptr + stops, -float("inf"), is_stop)
+        stops = tl.load(state_ptr + STOPS + tl.arange(0, FEW), is_stop, -1) - FIRST
+        tl.store(out_ptr + stops, -float("inf"), (stops >= 0) & (stops < VOCAB))
 
 
 @triton.jit
-def _count_tokens(counts_ptr, history_ptr, prompt_length, length, VOCAB: tl.constexpr):
+def _count_tokens(
+    counts_ptr, history_ptr, prompt_length, length, VOCAB: tl.constexpr, FIRST: tl.constexpr
+):
     """Count from the tokens themselves, so that no state can go stale: the prompt adds a half."""
     for start in range(0, VOCAB, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -100,11 +103,11 @@ def _count_tokens(counts_ptr, history_ptr, prompt_length, length, VOCAB: tl.cons
     tl.debug_barrier()
     for start in range(0, prompt_length, FEW):
         few = start + tl.arange(0, FEW)
-        token = tl.load(history_ptr + few, few < prompt_length, VOCAB)
-        tl.store(counts_ptr + token, 0.5, token < VOCAB)
+        column = tl.load(history_ptr + few, few < prompt_length, -1) - FIRST
+        tl.store(counts_ptr + column, 0.5, (column >= 0) & (column < VOCAB))
     tl.debug_barrier()
     for start in range(prompt_length, length, FEW):
         few = start + tl.arange(0, FEW)
-        token = tl.load(history_ptr + few, few < length, -1)
-        tl.atomic_add(counts_ptr + token, 1.0, token >= 0)
+        column = tl.load(history_ptr + few, few < length, -1) - FIRST
+        tl.atomic_add(counts_ptr + column, 1.0, (column >= 0) & (column < VOCAB))
     tl.debug_barrier()

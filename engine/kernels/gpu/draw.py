@@ -54,8 +54,8 @@ def _summarise(
     best = tl.maximum(tl.max(x), LOWEST)
     mass = tl.sum(tl.exp((x - best) * scale))
     if temperature > 0:
-        first, second = _keys(state_ptr, tl.load(positions_ptr + row))
-        x = x * scale + _noise(at, first, second)
+        first, second = noise_keys(state_ptr, tl.load(positions_ptr + row))
+        x = x * scale + noise(at, first, second)
     score = tl.max(x)
     token = tl.min(tl.where(x == score, at, VOCAB - 1))
     summaries_ptr += row * 4 * BLOCKS + block
@@ -103,7 +103,7 @@ def _choose(
                 floor = tl.maximum(floor, _bisect(x_ptr, top_p * total, best, scale, VOCAB))
                 top_p = 1.0
             floor = tl.maximum(floor, best + temperature * tl.log(load_float(state_ptr + MIN_P)))
-            first, second = _keys(state_ptr, position)
+            first, second = noise_keys(state_ptr, position)
             rejected = True
             while rejected:
                 value = tl.load(x_ptr + token)
@@ -111,7 +111,7 @@ def _choose(
                 # A token with more than the mass that top-p drops is surely kept.
                 doubtful = tl.exp((value - best) * scale) <= (1 - top_p) * total
                 if (value >= floor) & (value < best) & (top_p < 1) & doubtful:
-                    above = _from_order(_to_order(value) + 1)
+                    above = from_order(to_order(value) + 1)
                     rejected = _weight_from(x_ptr, above, best, scale, VOCAB) >= top_p * total
                     floor = tl.where(rejected, above, floor)
                 if rejected:
@@ -122,10 +122,15 @@ def _choose(
     tl.store(history_ptr + slot * width + position, token)
     if processed:
         tl.debug_barrier()
-        for start in range(0, WIDTH, LANES):
-            at = start + tl.arange(0, LANES)
-            x = tl.load(x_ptr + at, at < VOCAB, -float("inf"))
-            tl.store(raw_ptr + at, tl.where(x < floor, -float("inf"), x * scale), at < WIDTH)
+        write_distribution(x_ptr, raw_ptr, floor, scale, VOCAB, WIDTH)
+
+
+@triton.jit
+def write_distribution(x_ptr, out_ptr, floor, scale, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+    for start in range(0, WIDTH, LANES):
+        at = start + tl.arange(0, LANES)
+        x = tl.load(x_ptr + at, at < VOCAB, -float("inf"))
+        tl.store(out_ptr + at, tl.where(x < floor, -float("inf"), x * scale), at < WIDTH)
 
 
 @triton.jit
@@ -135,7 +140,7 @@ def _draw_from(x_ptr, floor, best, scale, first, second, VOCAB: tl.constexpr):
     for start in range(0, VOCAB, LANES):
         at = start + tl.arange(0, LANES)
         x = tl.load(x_ptr + at, at < VOCAB, -float("inf"))
-        score = (x - best) * scale + _noise(at, first, second)  # Finite for the best, always.
+        score = (x - best) * scale + noise(at, first, second)  # Finite for the best, always.
         better = (x >= floor) & (score > scores)
         scores = tl.where(better, score, scores)
         tokens = tl.where(better, at, tokens)
@@ -172,29 +177,29 @@ def _kth_largest(x_ptr, k, best, VOCAB: tl.constexpr, DEPTH: tl.constexpr):
 @triton.jit
 def _bisect(x_ptr, weight, best, scale, VOCAB: tl.constexpr):
     """The highest floor that leaves at least `weight`."""
-    low, high = _to_order(tl.full((), LOWEST, tl.float32)), _to_order(best)
+    low, high = to_order(tl.full((), LOWEST, tl.float32)), to_order(best)
     while low < high:
         middle = (low + high + 1) >> 1
-        enough = _weight_from(x_ptr, _from_order(middle), best, scale, VOCAB) >= weight
+        enough = _weight_from(x_ptr, from_order(middle), best, scale, VOCAB) >= weight
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
-    return _from_order(low)
+    return from_order(low)
 
 
 @triton.jit
-def _to_order(x):
+def to_order(x):
     """Numbers the floats in their order, with both zeros as 0."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
 
 
 @triton.jit
-def _from_order(order):
+def from_order(order):
     size = tl.abs(order).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(order < 0, -size, size)
 
 
 @triton.jit
-def _keys(state_ptr, position):
+def noise_keys(state_ptr, position):
     low = tl.load(state_ptr + KEY_LOW).to(tl.uint32, bitcast=True)
     high = tl.load(state_ptr + KEY_HIGH).to(tl.uint32, bitcast=True)
     first = _mix(low + position.to(tl.uint32) * 0x9E3779B1)
@@ -202,7 +207,7 @@ def _keys(state_ptr, position):
 
 
 @triton.jit
-def _noise(tokens, first, second):
+def noise(tokens, first, second):
     """`reference.sampling.gumbel_noise`."""
     bits = _mix(_mix(tokens.to(tl.uint32) + first) ^ second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)

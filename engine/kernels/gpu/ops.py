@@ -16,6 +16,7 @@ from engine.kernels.gpu import (
     products,
     routing,
     scores,
+    slices,
     slots,
     spanning_norms,
     streams,
@@ -51,5 +52,6 @@ def gpu_ops(*, deterministic: bool = False, multiplies_fp8: bool = True) -> Ops:
         adjust=adjust.adjust,
         draw=draw.draw,
         score=scores.score,
+        slices=slices,
         multiplies_fp8=multiplies_fp8,
     )

@@ -19,6 +19,16 @@ def score(
     )  # fmt: skip
 
 
+def tally(logits: Tensor, own: Tensor, ks: Tensor, entries: int) -> Tensor:
+    rows, vocab = logits.shape
+    tallies = logits.new_empty(rows, entries + 1, 3)
+    _tally[(rows,)](
+        logits, logits.stride(0), own, ks, tallies,
+        vocab, entries, triton.next_power_of_2(entries + 1), depth_of(vocab), num_warps=16,
+    )  # fmt: skip
+    return tallies
+
+
 @triton.jit(do_not_specialize_on_alignment=["results_ptr"])
 def _score(
     logits_ptr, stride, history_ptr, width, slots_ptr, positions_ptr, ks_ptr, results_ptr,
@@ -32,7 +42,42 @@ def _score(
     history_ptr += tl.load(slots_ptr + row).to(tl.int64) * width
     own_token = tl.load(history_ptr + tl.load(positions_ptr + row))
     own = load_finite(logits_ptr, tl.maximum(own_token, 0), VOCAB)
+    tokens, values, ranks, best, total = _survey(logits_ptr, own, k, VOCAB, BLOCK, DEPTH)
 
+    entry = tl.arange(0, BLOCK)
+    logprobs = tl.where(values == LOWEST, -float("inf"), values - best - tl.log(total))
+    results_ptr += (row * ENTRIES + entry) * 3
+    tl.store(results_ptr, tl.where(entry == 0, own_token, tokens), entry <= k)
+    tl.store(results_ptr + 1, logprobs.to(tl.int32, bitcast=True), entry <= k)
+    tl.store(results_ptr + 2, ranks, entry <= k)
+
+
+@triton.jit
+def _tally(
+    logits_ptr, stride, own_ptr, ks_ptr, tallies_ptr,
+    VOCAB: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    k = tl.load(ks_ptr + row)
+    if k < 0:
+        return
+    own = load_finite(own_ptr + row, 0, 1)
+    taken = tl.minimum(k, VOCAB)
+    logits_ptr += row * stride
+    tokens, values, ranks, best, total = _survey(logits_ptr, own, taken, VOCAB, BLOCK, DEPTH)
+
+    entry = tl.arange(0, BLOCK)
+    values = tl.where(entry <= taken, values, -float("inf"))
+    counts = tl.where(entry <= taken, ranks, 0).to(tl.float32)
+    tallies_ptr += (row * (ENTRIES + 1) + entry) * 3
+    tl.store(tallies_ptr, tokens.to(tl.float32), entry <= ENTRIES)
+    tl.store(tallies_ptr + 1, tl.where(entry == ENTRIES, best, values), entry <= ENTRIES)
+    tl.store(tallies_ptr + 2, tl.where(entry == ENTRIES, total, counts), entry <= ENTRIES)
+
+
+@triton.jit
+def _survey(logits_ptr, own, k, VOCAB: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr):
+    """Tokens, logits and ranks, of `own` and then the k best; the largest logit; and the mass."""
     lane = tl.arange(0, LANES)
     lane_best = tl.full((LANES,), LOWEST, tl.float32)
     lane_sum = tl.zeros((LANES,), tl.float32)
@@ -45,10 +90,10 @@ def _score(
         lane_best = tl.maximum(lane_best, x)
         lane_rank += (x >= own).to(tl.int32)
     best = tl.max(lane_best)
-    log_total = tl.log(tl.sum(lane_sum * tl.exp(lane_best - best)))
+    total = tl.sum(lane_sum * tl.exp(lane_best - best))
 
     entry = tl.arange(0, BLOCK)
-    tokens = tl.where(entry == 0, own_token, 0)
+    tokens = tl.zeros((BLOCK,), tl.int32)
     values = tl.where(entry == 0, own, float("inf"))
     ranks = tl.zeros((BLOCK,), tl.int32)
     value = float("inf")
@@ -67,9 +112,4 @@ def _score(
             tied += (load_finite(logits_ptr, start + lane, VOCAB) >= kth).to(tl.int32)
         ranks = tl.where(values == kth, tl.sum(tied), ranks)
     ranks = tl.where(entry == 0, tl.sum(lane_rank), ranks)
-
-    logprobs = tl.where(values == LOWEST, -float("inf"), values - best - log_total)
-    results_ptr += (row * ENTRIES + entry) * 3
-    tl.store(results_ptr, tokens, entry <= k)
-    tl.store(results_ptr + 1, logprobs.to(tl.int32, bitcast=True), entry <= k)
-    tl.store(results_ptr + 2, ranks, entry <= k)
+    return tokens, values, ranks, best, total

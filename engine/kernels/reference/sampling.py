@@ -21,27 +21,36 @@ def adjust(
     mask_rows: Tensor,
     masks: Tensor,
     vocab: int,
+    first: int = 0,
 ) -> None:
-    """Apply penalties, then biases, then bans. Tokens from `vocab` on are never sampled."""
+    """Apply penalties, then biases, then bans, to the `vocab` tokens from `first` on."""
+    held = slice(first, first + vocab)
+
+    def columns(tokens: Tensor) -> Tensor:
+        return tokens[(tokens >= held.start) & (tokens < held.stop)] - first
+
     for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
         state = table.rows[slot]
-        setting = _settings(table, slot)
+        setting = settings_of(table, slot)
         if not setting[Setting.ADJUSTED]:
             continue
         x = logits[0, row].clone()
         if setting[Setting.PENALISED]:
-            history = table.tokens[slot, :position].clamp(min=0)
+            history = table.tokens[slot, :position]
+            seen = columns(history)
             penalty = setting[Setting.REPETITION]
-            x[history] = torch.where(x > 0, x / penalty, x * penalty)[history]
-            counts = history[int(setting[Setting.PROMPT_LENGTH]) :].bincount(minlength=len(x))
+            x[seen] = torch.where(x > 0, x / penalty, x * penalty)[seen]
+            output = columns(history[int(setting[Setting.PROMPT_LENGTH]) :])
+            counts = output.bincount(minlength=len(x))
             x -= setting[Setting.FREQUENCY] * counts + setting[Setting.PRESENCE] * (counts > 0)
-        biases = int(setting[Setting.BIAS_COUNT])
-        x[state[BIAS_IDS:][:biases]] += state[BIAS_VALUES:][:biases].view(torch.float32)
+        biased = state[BIAS_IDS:][: int(setting[Setting.BIAS_COUNT])]
+        biases = state[BIAS_VALUES:][: len(biased)].view(torch.float32)
+        x[columns(biased)] += biases[(biased >= held.start) & (biased < held.stop)]
         if position < setting[Setting.MIN_LENGTH]:
-            x[state[STOPS:][: int(setting[Setting.STOP_COUNT])]] = -torch.inf
+            x[columns(state[STOPS:][: int(setting[Setting.STOP_COUNT])])] = -torch.inf
         if setting[Setting.GUIDED] and mask_rows[row] >= 0:
             bits = masks[mask_rows[row], :, None] >> torch.arange(32, device=x.device) & 1
-            x[:vocab].masked_fill_(bits.flatten()[:vocab] == 0, -torch.inf)
+            x[:vocab].masked_fill_(bits.flatten()[held] == 0, -torch.inf)
         logits[1, row] = x
 
 
@@ -50,7 +59,7 @@ def draw(
 ) -> None:
     """Write each row's token to `results` and its slot, and its distribution if PROCESSED."""
     for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-        setting = _settings(table, slot)
+        setting = settings_of(table, slot)
         x = logits[int(setting[Setting.ADJUSTED]), row, :vocab].clone()
         token = NO_TOKEN
         if x.max().isfinite():
@@ -81,11 +90,14 @@ def score(
             results[row, 0, 0] = tokens[row]
 
 
-def gumbel_noise(key_low: int, key_high: int, position: int, vocab: int) -> np.ndarray:
+def gumbel_noise(
+    key_low: int, key_high: int, position: int, vocab: int, first_token: int = 0
+) -> np.ndarray:
     """Noise that depends on the key, the position and the token alone: no generator has state."""
     first = _mix(np.array([(key_low + position * 0x9E3779B1) % 2**32], np.uint32))
     second = _mix((first ^ np.uint32(key_high % 2**32)) * np.uint32(0x9E3779B1))
-    bits = _mix(_mix(np.arange(vocab, dtype=np.uint32) + first) ^ second)
+    tokens = np.arange(first_token, first_token + vocab, dtype=np.uint32)
+    bits = _mix(_mix(tokens + first) ^ second)
     # Small values win, and float32 is finest there, so rare tokens keep their true odds.
     uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2**-32), 1 - 2**-24)
     return -np.log(-np.log1p(-uniform))
@@ -110,6 +122,6 @@ def _filter(x: Tensor, setting: list[float]) -> Tensor:
     return x.masked_fill((x - x.max()).exp() < setting[Setting.MIN_P], -torch.inf)
 
 
-def _settings(table: SlotTable, slot: int) -> list[float]:
+def settings_of(table: SlotTable, slot: int) -> list[float]:
     row = table.rows[slot, : len(Setting)]
     return row[: Setting.TOP_K].view(torch.float32).tolist() + row[Setting.TOP_K :].tolist()

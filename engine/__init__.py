@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from engine.config import EngineConfig
     from engine.errors import EngineError, IncompleteWeightsError, RequestError, StartupError
     from engine.llm import LLM
+    from engine.lora import LoRARequest
     from engine.outputs import (
         CompletionOutput,
         Logprob,
@@ -29,6 +30,7 @@ __all__ = [
     "GroupSender",
     "IncompleteWeightsError",
     "IpcSender",
+    "LoRARequest",
     "Logprob",
     "PoolingRequestOutput",
     "RequestError",
@@ -43,6 +45,7 @@ _MODULES = (
     "errors",
     "config",
     "params",
+    "lora",
     "outputs",
     "llm",
     "async_llm",

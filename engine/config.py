@@ -7,7 +7,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
-from engine.errors import StartupError
+from engine.errors import RequestError, StartupError
 
 MAX_LOGPROBS = 255
 # From about this many sequences on, a GPU's step waits on arithmetic, so each one more slows all.
@@ -94,6 +94,14 @@ class EngineConfig:
     quantization: Literal["auto", "fp8"] = option(
         "auto", "Format of the layers' weights: the checkpoint's, or 16-bit ones converted to FP8."
     )
+    enable_lora: bool = option(False, "Keep room on the device for LoRA adapters.")
+    max_loras: int = option(1, "Most adapters that run in one batch.", at_least=1)
+    max_lora_rank: int = option(16, "The highest rank of an adapter's modules.", at_least=1)
+    max_cpu_loras: int | None = option(
+        None,
+        "Most adapters in host memory; others wait in files (default: 16, or max_loras if more).",
+        at_least=1,
+    )
     prompt_lookup: bool = option(
         False, "Speculate by copying from earlier in the sequence. It never changes the output."
     )
@@ -124,6 +132,12 @@ class EngineConfig:
             )
         if self.max_logprobs > MAX_LOGPROBS:
             raise StartupError(f"max_logprobs can be {MAX_LOGPROBS} at most")
+        if (self.max_cpu_loras or self.max_loras) < self.max_loras:
+            raise StartupError(f"max_cpu_loras must be at least max_loras, {self.max_loras}")
+
+    def need_lora(self) -> None:
+        if not self.enable_lora:
+            raise RequestError("adapters need an engine with enable_lora set", "lora_request")
 
     @property
     def name(self) -> str:

@@ -43,6 +43,10 @@ class WeightsChangedError(EngineError):
     """The request began under other weights than this engine's, so it can't go on here."""
 
 
+class UnknownAdapterError(EngineError):
+    """The request names a LoRA adapter that this engine has not loaded."""
+
+
 class AbortedError(EngineError):
     """A trainer aborted a request whose partial output is of no use. It may be sent again."""
 

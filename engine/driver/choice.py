@@ -139,6 +139,7 @@ class Choice:
             weights_version=weights_version,
             first_token_time=self.first_token_time,
             older_versions=self._older_versions,
+            adapter_digest=self._request.adapter_digest,
         )
         if (table := sequence.prompt_scores) is not None:
             if np.isnan(table["logprob"]).any():

@@ -21,6 +21,7 @@ from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.pacing import Pacer
+from engine.protocol.adapters import AdapterCard, Roster
 from engine.protocol.commands import (
     STARTED,
     Abort,
@@ -56,6 +57,7 @@ class AsyncEngine:
     def __init__(self, config: EngineConfig, host: DriverHost) -> None:
         self.config = config
         self.stats = Stats()
+        self.adapters: dict[str, AdapterCard] = {}  # By name, as of the last command's answer.
         self.healthy = True  # False for good once the driver is gone or hung.
         self._host = host
         self._pulse = Pulse.create()
@@ -205,6 +207,8 @@ class AsyncEngine:
                         inbox.is_flowing = True
                         inbox.filled.set()
             answer = report.answer
+            if answer and isinstance(answer.value, Roster):
+                self.adapters = {card.name: card for card in answer.value.cards}
             if answer and (future := self._answers.pop(answer.number, None)) and not future.done():
                 if answer.error is None:
                     future.set_result(answer.value)

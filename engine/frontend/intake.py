@@ -53,6 +53,7 @@ class Intake:
         plan: ReplyPlan | None = None,
         clip: bool = True,
         pooling: Pooling | None = None,
+        adapter: str | None = None,
     ) -> Request:
         """`grammar` replaces `params.structured_outputs`, and so does a chat reply's `plan`.
 
@@ -60,6 +61,8 @@ class Intake:
         """
         if pooling is None and not self.info.setup.spec.has_head:
             raise RequestError("this model only embeds or scores: it has no head for text", "model")
+        if adapter is not None:
+            self.info.config.need_lora()
         self._check_params(params)
         tokens = self._tokens(prompt, add_special_tokens)
         if keep := params.truncate_prompt_tokens:
@@ -99,6 +102,7 @@ class Intake:
             tenant=tenant,
             call=call,
             cache_salt=cache_salt,
+            adapter=adapter,
         )
 
     def requests(

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 import msgspec
 
 from engine.errors import RequestError
+from engine.protocol.adapters import Adapter, AdapterWeights, Roster
 from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.transfers import Rendezvous, Transfer
 
@@ -164,6 +165,41 @@ class ResetPrefixCache(Command):
     running_too: bool = False  # Running requests are computed again.
 
 
+@dataclass(frozen=True)
+class LoadAdapter(Command):
+    """Requests that arrived before a replacement end under the weights that they came for."""
+
+    adapter: Adapter
+    replaces: bool = False  # If not, other weights under its name or id are a refusal.
+
+
+@dataclass(frozen=True)
+class UnloadAdapter(Command):
+    """Its requests end first, and new ones are refused. An unknown name is a refusal."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ListAdapters(Command):
+    """The answer is a `Roster`, as it is to a load and an unload."""
+
+    overtakes = True
+
+
+@dataclass(frozen=True)
+class HoldAdapter(Command):
+    """From the driver to the ranks: keep your part of it in host memory, ready for a seat."""
+
+    number: int  # No two loads in one driver have the same.
+    weights: AdapterWeights
+
+
+@dataclass(frozen=True)
+class DropAdapter(Command):
+    number: int
+
+
 class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """What a trainer may ask about an engine."""
 
@@ -216,7 +252,7 @@ STARTED = 0  # The number of the answer to the start itself, which holds the `Li
 
 class Answer(msgspec.Struct, array_like=True):
     number: int
-    value: Limits | Standing | int | None = None
+    value: Limits | Standing | Roster | int | None = None
     error: str | None = None
     refused: bool = False  # The error is the caller's.
 

@@ -12,9 +12,11 @@ from engine.errors import (
     EngineError,
     GrammarError,
     IncompleteWeightsError,
+    UnknownAdapterError,
     WeightsChangedError,
 )
 from engine.params import SamplingParams
+from engine.protocol.adapters import NO_ADAPTER
 
 DEFAULT_TENANT = "default"  # Whoever has the single API key, or needs none.
 # One scored token. A row of scores is the actual token, then the k best in falling order.
@@ -29,6 +31,7 @@ ERRORS = {
         WeightsChangedError,
         IncompleteWeightsError,
         AbortedError,
+        UnknownAdapterError,
     )
 }
 
@@ -74,6 +77,9 @@ class Request:
     cache_salt: str | None = None
     outputs: dict[int, list[int]] | None = None  # If it resumes: see `after`.
     weights_version: int | None = None  # If it resumes: the only weights that may go on with it.
+    adapter: str | None = None  # The name of a loaded LoRA adapter.
+    adapter_digest: str | None = None  # If it resumes: the same for the adapter's weights.
+    adapter_number: int = NO_ADAPTER  # The driver sets it.
 
     @property
     def call_name(self) -> str:
@@ -95,14 +101,17 @@ class Request:
         """
         outputs = {choice: list(tokens) for choice, tokens in self.choices.items()}
         version = self.weights_version
+        digest = self.adapter_digest
         for delta in deltas:
             if delta.error is not None:
                 break
             version = delta.weights_version
+            digest = delta.adapter_digest
             outputs[delta.choice] += delta.token_ids
             if delta.finish_reason is not None:
                 del outputs[delta.choice]
-        return replace(self, outputs=outputs, weights_version=version) if outputs else None
+        rest = replace(self, outputs=outputs, weights_version=version, adapter_digest=digest)
+        return rest if outputs else None
 
 
 class Scores(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -140,6 +149,7 @@ class Delta(msgspec.Struct, array_like=True, gc=False):
     pooled: bytes | None = None  # Float64 values, for a request's `pooling`.
     # If it was kept through updates: a version, and how many of the leading tokens are from it.
     older_versions: list[tuple[int, int]] = []
+    adapter_digest: str | None = None
 
     @classmethod
     def unstarted(cls, request: Request, weights_version: int) -> list["Delta"]:

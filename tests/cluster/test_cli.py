@@ -68,12 +68,13 @@ def test_vllms_switches_are_taken_at_values_that_change_nothing(capsys, tmp_path
     (path := tmp_path / "c.yaml").write_text("pipeline-parallel-size: 1\nenable_lora: false")
     settings = settings_of(
         "m -pp 1 --data-parallel-size=1 --no-enable-lora --cpu-offload-gb 0.0 "
+        "--no-enable-prompt-embeds "
         f'--tokenizer-mode auto --no-trust-remote-code --allowed-methods ["*"] --config {path}'
     )
     assert settings.models[0].engine == EngineConfig(model="m")
     notes = capsys.readouterr().err
     assert "--pipeline-parallel-size is not needed" in notes
-    assert "--no-enable-lora is not needed" in notes
+    assert "--no-enable-prompt-embeds is not needed" in notes
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_a_length_is_read_as_vllm_reads_it(text, length):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("serve m --enable-lora", "--enable-lora is not supported"),
+        ("serve m --enable-prompt-embeds", "--enable-prompt-embeds is not supported"),
         ("serve --max-model-length 5 m", "did you mean --max-model-len?"),
         ("serve m --data-parallel-size=2", "use --min-replicas"),
         ("serve m --tokenizer-mode slow", 'other than as "auto" or "hf"'),

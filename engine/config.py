@@ -1,6 +1,7 @@
 """The engine's settings. `LLM` arguments, command-line flags and YAML keys all come from here."""
 
 import json
+import math
 import os
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
@@ -84,6 +85,11 @@ class EngineConfig:
         0.92, "Share of the device's memory to use. On a CPU the pool also stops at 2 GiB."
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV pages of prefixes seen before.")
+    kv_offloading_size: float | None = option(
+        None,
+        "GiB of host memory, over all ranks, for the prefix cache's second tier (default: none).",
+        at_least=0,
+    )
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = option(
         "auto", "The attention kernels."
     )
@@ -130,6 +136,10 @@ class EngineConfig:
                 "gpu_memory_utilization must be above 0 and at most 1; "
                 f"got {self.gpu_memory_utilization}"
             )
+        if self.kv_offloading_size == math.inf:
+            raise StartupError("kv_offloading_size must be a finite number of GiB")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise StartupError("kv_offloading_size needs enable_prefix_caching, which is off")
         if self.max_logprobs > MAX_LOGPROBS:
             raise StartupError(f"max_logprobs can be {MAX_LOGPROBS} at most")
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:

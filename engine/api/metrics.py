@@ -20,12 +20,15 @@ _GAUGES = {  # Name: the field of `Stats`, and its meaning.
     "waiting_tokens": ("waiting_tokens", "Tokens in the queue."),
     "kv_pages": ("pages", "Pages in the KV pool."),
     "kv_free_pages": ("free_pages", "Pages that no sequence holds."),
+    "kv_host_pages": ("host_pages", "Pages in the prefix cache's host tier."),
+    "kv_host_used_pages": ("host_used_pages", "Those of them that hold something."),
     "weights_version": ("weights_version", "The version of the weights being served."),
     "weights_owed": ("weights_owed", "Weights that an update must replace before requests run."),
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, once for each prompt.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "host_cached_tokens": "Tokens that were loaded from the host tier instead of computed.",
     "computed_tokens": "Tokens that went through the model.",
     "generated_tokens": "Output tokens.",
     "forced_tokens": "Output tokens that a grammar left no choice for.",

@@ -73,8 +73,9 @@ class Driver:
 
         # Each running sequence needs a token of every step.
         slots = Slots(min(workers.slots, settled.token_budget), longest)
+        tier = {"host_blocks": settled.host_blocks, "chunk": settled.token_budget}
         self.scheduler = Scheduler(
-            Cache(layout, workers.blocks, workers.slots),
+            Cache(layout, workers.blocks, workers.slots, **tier),
             slots,
             token_budget=settled.token_budget,
             prefix_caching=config.enable_prefix_caching,
@@ -164,6 +165,7 @@ class Driver:
             weights_version=self._reporter.weights_version,
             weights_owed=len(self._ledger.owed),
             **self._reporter.counts,
+            **(scheduler.fetches.counts if scheduler.fetches else {}),
         )
 
     def close(self) -> None:

@@ -2,14 +2,17 @@
 
 import logging
 from importlib.util import find_spec
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.kernels.attention import AttentionBackend, AttentionSetup
 from engine.kernels.ops import Ops
 from engine.kernels.recurrence import RecurrenceBackend
+from engine.kernels.reference import pages
 from engine.kernels.reference.attention import TorchAttention
 from engine.kernels.reference.recurrence import TorchRecurrence
 from engine.kernels.reference.sparse_attention import TorchSparseAttention
@@ -18,6 +21,11 @@ from engine.kernels.slot_table import SlotTable
 log = logging.getLogger("quire")
 LEAST_CAPABILITY = (7, 5)  # CUDA 13 builds nothing for older cards.
 FP8_CAPABILITY = (8, 9)
+
+
+class CopyPagesOp(Protocol):
+    def __call__(self, pool: Tensor, host: Tensor, pairs: Tensor, *, to_host: bool) -> None:
+        """Copy whole pages between the KV pool and host memory."""
 
 
 def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
@@ -34,6 +42,14 @@ def choose_ops(config: EngineConfig, device: torch.device) -> Ops:
     from engine.kernels.gpu.ops import gpu_ops
 
     return gpu_ops(deterministic=config.deterministic, multiplies_fp8=has_fp8(device))
+
+
+def choose_page_copy(device: torch.device) -> CopyPagesOp:
+    if device.type == "cpu":
+        return pages.copy_pages
+    from engine.kernels.gpu.pages import copy_pages
+
+    return copy_pages
 
 
 def choose_attention(

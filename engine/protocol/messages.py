@@ -190,9 +190,12 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     spared_tokens: int = 0  # About how much of their KV sliding windows will free.
     pages: int = 0  # In blocks: `block_size` tokens of every layer.
     free_pages: int = 0  # Cached pages that no sequence holds count as free.
+    host_pages: int = 0  # Of the prefix cache's host tier, in blocks.
+    host_used_pages: int = 0
     steps: int = 0
     prompt_tokens: int = 0  # Once for each request, whatever its n.
     cached_tokens: int = 0  # Those of `prompt_tokens` that were found in the cache.
+    host_cached_tokens: int = 0  # Loaded from the host tier, also after a preemption.
     computed_tokens: int = 0  # Everything that went through the model.
     generated_tokens: int = 0
     forced_tokens: int = 0  # Generated tokens that a grammar left no choice for.

@@ -40,10 +40,21 @@ class WorkerSetup:
         ranks = self.config.tensor_parallel_size
         caches = [layer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
         state_rows = sum(layer.state_rows(ranks) for layer in self.spec.layers)
-        itemsize = 1 if self.config.kv_cache_dtype == "fp8" else ITEMSIZES[self.dtype]
+        itemsize = self._cache_itemsize
         widening = ITEMSIZES[self.dtype] // itemsize  # An indexer's keys keep the model's type.
         caches = [c and c._replace(index_elements=c.index_elements * widening) for c in caches]
         return CacheLayout.of(caches, self.config.block_size).with_state(state_rows, itemsize)
+
+    @property
+    def host_blocks(self) -> int:
+        """The size of the prefix cache's host tier. Each rank holds its own part of every block."""
+        size = int((self.config.kv_offloading_size or 0) * 2**30)
+        rank_block = self.cache_layout.block_elements * self._cache_itemsize
+        return size // (rank_block * self.config.tensor_parallel_size)
+
+    @property
+    def _cache_itemsize(self) -> int:
+        return 1 if self.config.kv_cache_dtype == "fp8" else ITEMSIZES[self.dtype]
 
     @property
     def slots(self) -> int:
@@ -130,6 +141,22 @@ class StateMoves:
     new_states: dict[int, list[int]]  # The pages of those that no earlier step has used.
 
 
+class Copy(NamedTuple):
+    """Whole pages, between the pool and the host tier. None is written twice."""
+
+    number: int
+    to_host: bool
+    pages: list[int]
+    host_pages: list[int]
+
+
+class Copies(NamedTuple):
+    """They run in order, once the steps before theirs have ended, and beside that and the next."""
+
+    new: list[Copy]
+    awaited: int  # The step starts only when those up to this number are over.
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One forward pass: a row for each sequence, and what changed in the slots."""
@@ -145,6 +172,7 @@ class Step:
     scorings: list[PromptScoring] = field(default_factory=list)
     poolings: list[PromptPooling] = field(default_factory=list)
     states: StateMoves | None = None  # None if no row has a state.
+    copies: Copies | None = None  # None without a host tier.
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +191,7 @@ class StepResult:
     samples: np.ndarray  # [samples, 1 + k]
     prompt_scores: list[np.ndarray]  # For each `PromptScoring`, [count, 1 + k].
     pooled: list[np.ndarray] = field(default_factory=list)  # For each `PromptPooling`, in float64.
+    copied: int = 0  # The number of the last `Copy` that is over, on the first rank.
 
 
 class WorkersLost(Exception):

@@ -96,8 +96,9 @@ class KvCache:
                 if size := layout.page_size * cache.index_elements // 2:
                     halves = plane[..., page.numel() :][..., :size].view(self._index_dtype)
                     self._index_pages[layer] = halves.unflatten(-1, (layout.page_size, -1))
+        self.pool = pool.flatten(0, 1)  # [planes, pages, elements]
         if self.states:
-            self.states.lie_in(pool.flatten(0, 1))
+            self.states.lie_in(self.pool)
 
     def plan(self, step: Step, layout: Layout, first_tokens: np.ndarray, staging: Staging) -> None:
         self._long_runs = []

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from engine.models.parallel import Group
 from engine.protocol.commands import Command, Receipt
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import block_bytes
+from engine.runtime.host_pages import HostPages
 from engine.runtime.memory import GIB, Memory, count_blocks, count_slots
 from engine.runtime.runner import Runner
 from engine.runtime.updater import Updater
@@ -55,6 +57,8 @@ class Worker:
             # The current device belongs to the thread, and a caller may come on any.
             torch.cuda.set_device(self._device)
         if isinstance(message, Step):
+            if self._host and message.copies:
+                self._host.follow(message.copies, self.runner.cache.pool)
             self.runner.forward(message)
         else:
             self.runner.sample(message)
@@ -65,7 +69,8 @@ class Worker:
         return self.runner.has_result
 
     def collect(self) -> StepResult:
-        return self.runner.collect()
+        result = self.runner.collect()
+        return replace(result, copied=self._host.last_over()) if self._host else result
 
     def check(self) -> None:
         """A worker in the driver's process can't die alone."""
@@ -75,7 +80,9 @@ class Worker:
 
     def close(self) -> None:
         self._updater.leave()
-        del self.runner, self._decoder, self._updater
+        if self._host:
+            self._host.wait()
+        del self._host, self.runner, self._decoder, self._updater
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -85,6 +92,7 @@ class Worker:
         config = setup.config
         ops = checked_ops(setup)
         memory = Memory(setup, uses_nccl=group.backend == "nccl")
+        self._host = HostPages(setup, group) if config.kv_offloading_size else None
         dtype = getattr(torch, setup.dtype)
         self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
         self._device = self._decoder.embedding.device
@@ -106,6 +114,8 @@ class Worker:
             or count_blocks(setup, memory.pool_bytes(graphs=bool(runner.shapes.samples)))
         )
         runner.cache.allocate(self.blocks)
+        if self._host:
+            self._host.warm_up(runner.cache.pool)
         record_graphs(runner)
         self._announce(setup)
 
@@ -121,3 +131,6 @@ class Worker:
             f"{self.slots:,}",
             self.runner.cache.backend_name,
         )
+        if self._host:
+            tokens = setup.host_blocks * setup.config.block_size
+            log.info("The prefix cache has a host tier of %s tokens", f"{tokens:,}")

@@ -24,11 +24,12 @@ from engine.scheduling.pages import PagePool
 from engine.scheduling.partings import Wish
 from engine.scheduling.sequence import NEVER, Sequence
 from engine.scheduling.states import States
+from engine.scheduling.tier import TieredPool
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """A cached prefix. It stands until the pool next hands out a page."""
+    """A cached prefix, in either tier. It stands until the pool next hands out a page."""
 
     length: int  # In tokens.
     pages: list[list[int]]  # By group, with `NO_PAGE` behind a window.
@@ -54,10 +55,13 @@ class Holding:
 
 
 class Cache:
-    def __init__(self, layout: CacheLayout, blocks: int, slots: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, blocks: int, slots: int, *, host_blocks: int = 0, chunk: int = 0
+    ) -> None:
+        """`host_blocks` make a second tier, which keeps up with steps of `chunk` tokens."""
         self.page_size = size = layout.page_size
         self.blocks = blocks
-        self.pool = pool = PagePool(blocks * len(layout.groups), layout.state_pages)
+        self.pool = pool = _make_pool(layout, blocks, host_blocks, chunk)
         self.states = States(pool, size, slots) if layout.state_pages else None
         self.capacity = np.zeros(slots, np.int64)  # Positions that a slot's pages cover.
         self.trim_from = np.full(slots, NEVER)  # Having computed so many, it has a page to free.
@@ -74,6 +78,10 @@ class Cache:
     @property
     def free_blocks(self) -> int:
         return self.pool.free // len(self._groups)
+
+    @property
+    def held_slots(self) -> int:
+        return len(self._holdings)
 
     def look_up(self, sequence: Sequence, hashes: list[bytes]) -> Hit:
         """The longest prefix that every group accepts, and that ends at a snapshot if it must."""
@@ -165,8 +173,7 @@ class Cache:
 
     def scores(self, digest: bytes, k: int) -> np.ndarray | None:
         """The prompt scores that a page keeps of its tokens, if it has at least k candidates."""
-        page = self.pool.find(self._groups[0].key(digest))
-        return None if page is None else self.pool.scores(page, k)
+        return self.pool.scores_of(self._groups[0].key(digest), k)
 
     def trim(self, slot: int, position: int) -> None:
         """Free the pages that no token from `position` on reads. Publish them first."""
@@ -232,3 +239,12 @@ class Cache:
     def _note_next_trim(self, slot: int) -> None:
         firsts = zip(self._groups, self._holdings[slot].first, strict=True)
         self.trim_from[slot] = min(group.unread_from(first) for group, first in firsts)
+
+
+def _make_pool(layout: CacheLayout, blocks: int, host_blocks: int, chunk: int) -> PagePool:
+    groups = len(layout.groups)
+    if not host_blocks:
+        return PagePool(blocks * groups, layout.state_pages)
+    a_step = ceil_div(chunk, layout.page_size) * groups + layout.state_pages
+    # One step's pages are taken while the next one's are saved.
+    return TieredPool(blocks * groups, layout.state_pages, host_blocks * groups, margin=2 * a_step)

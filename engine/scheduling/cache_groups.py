@@ -42,7 +42,7 @@ class FullGroup(CacheGroup):
     def look_up(self, hashes: list[bytes]) -> list[int]:
         pages = []
         for digest in hashes:
-            if (page := self._pool.find(self.key(digest))) is None:
+            if (page := self._pool.locate(self.key(digest))) is None:
                 break
             pages.append(page)
         return pages
@@ -67,7 +67,7 @@ class WindowGroup(CacheGroup):
         found: list[int] = []
         while place > self.first_read(end * self._page_size):
             place -= 1
-            if (page := self._pool.find(self.key(hashes[place]))) is None:
+            if (page := self._pool.locate(self.key(hashes[place]))) is None:
                 end = place
                 found.clear()
             else:

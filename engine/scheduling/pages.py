@@ -30,12 +30,33 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + self._idle_pages
 
+    @property
+    def blank(self) -> int:
+        """The free pages that hold nothing."""
+        return len(self._blank)
+
     def weight(self, page: int) -> int:
         """How many pages it stands for."""
         return 1 if page < self.size else self.state_pages
 
     def find(self, digest: bytes) -> int | None:
         return self._page_of.get(digest)
+
+    def locate(self, digest: bytes) -> int | None:
+        """Like `find`, but a pool with a second tier looks there too."""
+        return self._page_of.get(digest)
+
+    def label(self, page: int) -> tuple[bytes, np.ndarray | None]:
+        """The hash and the scores that it was published with."""
+        return self._hash_of[page], self._scores.get(page)
+
+    def pages_in(self, pages: list[int]) -> list[int]:
+        """With each state's own pages in its place."""
+        return [part for page in pages for part in self._pages_of.get(page, (page,))]
+
+    def scores_of(self, digest: bytes, k: int) -> np.ndarray | None:
+        page = self.find(digest)
+        return None if page is None else self.scores(page, k)
 
     def scores(self, page: int, k: int) -> np.ndarray | None:
         """The prompt scores of the page's tokens, if it keeps them with at least k candidates."""
@@ -93,6 +114,9 @@ class PagePool:
         """Make it the last to be evicted, if it is cached."""
         if (page := self.find(digest)) is not None and page in self._idle:
             self._idle.move_to_end(page)
+
+    def mark_fleeting(self, digest: bytes) -> None:
+        """It will soon be discarded, so no second tier should save it unless it is refreshed."""
 
     def discard(self, digest: bytes) -> None:
         """Evict it now, if it is cached and nobody holds it."""

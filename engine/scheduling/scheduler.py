@@ -9,7 +9,7 @@ Within one priority, `Turns` says whose prompt comes next, and `Shares` says who
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, takewhile
 
 import numpy as np
@@ -25,6 +25,7 @@ from engine.scheduling.drafts import (
     drop_wrong_guesses,
     fit_drafts,
 )
+from engine.scheduling.fetches import Fetches
 from engine.scheduling.hashes import Chain, PromptHashes, Scope
 from engine.scheduling.line import Line
 from engine.scheduling.plan import Committed, Outline, Plan
@@ -33,6 +34,7 @@ from engine.scheduling.prompt_scores import PromptScores
 from engine.scheduling.regimes import Regimes
 from engine.scheduling.sequence import Sequence, Slots, Urgency
 from engine.scheduling.shares import Shares
+from engine.scheduling.tier import TieredPool
 from engine.scheduling.turns import Turns
 
 LEAST_CHUNK = 512  # A prompt's chunk shrinks to the free pages, but below this a step is wasteful.
@@ -59,6 +61,8 @@ class Scheduler:
         self._turns = Turns(self.waiting, self._callers, self._shares, slots)
         self._scores = PromptScores(cache)
         self._states = cache.states
+        pool = cache.pool
+        self.fetches = Fetches(cache, pool, token_budget) if isinstance(pool, TieredPool) else None
         self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
         self._least_chunk = min(LEAST_CHUNK, token_budget)
@@ -167,9 +171,10 @@ class Scheduler:
             for slot in self._states.writers:
                 self._publish_settled(slot)
             self._states.release_unwanted()
+        parked = self._wake(self.fetches) if self.fetches else ()
         # Drafts may have taken the samples of vacant slots.
         outline = Outline(self._token_budget, self.slots.order, is_admitting=not drafts)
-        for prefill in self.waiting.prefills:
+        for prefill in (*self.waiting.prefills, *parked):
             outline.unplanned = outline.unplanned[outline.unplanned != prefill.slot]
         while sequence := self._turns.next(outline):
             if tier := self._count_unplanned(outline, up_to=sequence.request.priority):
@@ -184,6 +189,8 @@ class Scheduler:
             self.waiting.add(sequence)
         self.waiting.is_short_of_room = bool(outline.refused) or not self.slots.vacant
         self._continue(outline, drafts, len(outline.unplanned))
+        if self.fetches and self.fetches.parked and not outline.size:
+            self._await_copy(outline, self.fetches.take_first())
         return self._finish(outline, drafts) if outline.size else None
 
     def commit(self, plan: Plan, result: StepResult) -> Iterator[Committed]:
@@ -192,6 +199,8 @@ class Scheduler:
         step = plan.step
         plan.score_moves.finish(result.prompt_scores)
         plan.poolings.finish(result.pooled)
+        if self.fetches:
+            self.fetches.copies.advance(result.copied)
         sampled = result.samples["token"][:, 0]
         first_samples = np.cumsum(step.samples) - step.samples
         first_positions = step.starts + step.counts - step.samples + 1
@@ -242,6 +251,19 @@ class Scheduler:
             count = self._grow(outline, slot, count)
         if sequence.slot is not None:
             self._add_chunk(outline, sequence, slot, count)
+
+    def _wake(self, fetches: Fetches) -> Iterable[Sequence]:
+        """Those whose pages have come take turns as prefills. Returns the rest."""
+        for sequence in fetches.take_ready():
+            self.waiting.charge(sequence, 0, is_done=False)
+        return fetches.parked
+
+    def _await_copy(self, outline: Outline, sequence: Sequence) -> None:
+        """Plan a parked sequence, in the pages that it has, since no other would be held up."""
+        slot = _slot_of(sequence)
+        room = int(self.cache.capacity[slot] - self.slots.computed[slot])
+        count = min(self.slots.behind(sequence), room, outline.budget)
+        self._add_chunk(outline, sequence, slot, count)
 
     def _priority_at(self, slot: int) -> int:
         return self.slots.sequences[slot].request.priority
@@ -297,10 +319,13 @@ class Scheduler:
         slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
         self._callers.hold(sequence)
         end = min(len(sequence.tokens), hit.length + outline.budget)
-        pages = self.cache.enter(slot, sequence, hit, end)
+        pages = (self.fetches or self.cache).enter(slot, sequence, hit, end)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
         outline.admissions.append(_admission(sequence, slot, hit.length, pages))
-        self._add_chunk(outline, sequence, slot, count)
+        if self.fetches and sequence in self.fetches.parked:
+            outline.fixed.add(sequence)
+        else:
+            self._add_chunk(outline, sequence, slot, count)
         return True
 
     def _defer(self, outline: Outline, sequence: Sequence) -> bool:
@@ -324,6 +349,8 @@ class Scheduler:
         if not (has_seat or next(self._victims(outline, sequence), None)):
             return None
         hit = self._recall(sequence)
+        if self.fetches and self.fetches.holds_up(sequence, hit):
+            return None
         lacking = self.cache.lacking(hit, len(sequence.tokens), self._least_chunk)
         if has_seat and lacking <= 0:
             return hit
@@ -384,6 +411,7 @@ class Scheduler:
             scorings=score_moves.scorings,
             poolings=outline.poolings.asked,
             states=self._states.move(slots, without_guesses) if self._states else None,
+            copies=self.fetches.copies.take() if self.fetches else None,
         )
         self._new_tokens.clear()
         return Plan(step, self.slots.epoch[slots], row_drafts, score_moves, outline.poolings)
@@ -413,6 +441,8 @@ class Scheduler:
         self._publish_settled(slot)
         self.cache.release(slot)
         self._blocked.clear()
+        if self.fetches:
+            self.fetches.parked.pop(self.slots.sequences[slot], None)
         self.waiting.end_prefill(self.slots.sequences[slot])
         self._callers.release(self.slots.sequences[slot])
         self._new_tokens.pop(slot, None)

@@ -45,7 +45,7 @@ class States:
         self._promises: dict[bytes, Sequence] = {}
         # By slot. A full pool would evict the snapshot that waiting requests are about to need.
         self._kept: dict[int, tuple[bytes, int]] = {}
-        self._read: list[int] = []  # Snapshots that the step being planned starts from.
+        self._read: dict[int, int] = {}  # By slot: the snapshot that its first row will read.
         self._new: dict[int, list[int]] = {}
 
     @property
@@ -55,7 +55,7 @@ class States:
     def look_up(self, hashes: list[bytes]) -> tuple[int, int]:
         """How many pages the latest snapshot among them covers, and its state."""
         for place in range(len(hashes), 0, -1):
-            if (state := self._pool.find(hashes[place - 1] + TAG)) is not None:
+            if (state := self._pool.locate(hashes[place - 1] + TAG)) is not None:
                 return place, state
         return 0, NO_STATE
 
@@ -73,7 +73,12 @@ class States:
     def held_by(self, slot: int) -> list[int]:
         holding = self._holdings[slot]
         kept = [self._kept[slot][1]] if slot in self._kept else []
-        return [holding.live, *holding.reserved.values(), *holding.written.values(), *kept]
+        read = [self._read[slot]] if slot in self._read else []
+        return [holding.live, *holding.reserved.values(), *holding.written.values(), *kept, *read]
+
+    def announce(self, state: int) -> None:
+        """Tell the workers a new state's pages, with the next step."""
+        self._new[state - self._pool.size] = self._pool.pages_in([state])
 
     def enter(self, slot: int, sequence: Sequence, start: int, wish: Wish, spare: int) -> None:
         """Begin at the snapshot of `start` tokens. Any reserve leaves `spare` pages free."""
@@ -84,7 +89,7 @@ class States:
             digest = sequence.chain.covering(sequence.tokens)[start // self._page_size - 1]
             _, source = self.look_up([digest])
             self._pool.hold([source])
-            self._read.append(source)
+            self._read[slot] = source
             self._keep_if_wanted(slot, digest)
             keys.insert(0, digest + TAG)
         missing = {
@@ -110,8 +115,9 @@ class States:
         sources = np.maximum(self._sources[slots] - self._pool.size, NO_STATE)
         moves = StateMoves(sources, self._live[slots] - self._pool.size, snapshots, self._new)
         self._sources[slots] = self._live[slots]
-        self._pool.release(self._read)
-        self._read = []
+        if self._read:
+            begun = [slot for slot in self._read if self._sources[slot] == self._live[slot]]
+            self._pool.release([self._read.pop(slot) for slot in begun])
         self._new = {}
         return moves
 
@@ -129,6 +135,7 @@ class States:
                 if holding.latest is not None:
                     self._pool.discard(holding.latest)
                 holding.latest = digest + TAG
+                self._pool.mark_fleeting(holding.latest)
         if not holding.written:
             self._writers.discard(slot)
 
@@ -153,6 +160,8 @@ class States:
         self.give_up_snapshots(slot)
         holding = self._holdings.pop(slot)
         self._pool.release([holding.live])
+        if slot in self._read:
+            self._pool.release([self._read.pop(slot)])
         for key in filter(None, [holding.latest, *reversed(holding.keys)]):
             self._pool.refresh(key)
 
@@ -183,8 +192,8 @@ class States:
         self._due[slot] = next((at for at in holding.promised if at > position), in_answer)
 
     def _take(self) -> int:
-        state, pages = self._pool.take_state()
-        self._new[state - self._pool.size] = pages
+        state, _ = self._pool.take_state()
+        self.announce(state)
         return state
 
     def _end_promise(self, holding: StateHolding, length: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.driver import guidance
-from engine.protocol.commands import UpdateWeights
+from engine.protocol.commands import ResetPrefixCache, UpdateWeights
 from engine.protocol.messages import Pooling
 from engine.scheduling import partings, states
 from tests.driver import toy
@@ -19,11 +19,13 @@ PATTERNS = [None, None, None, "ab[cd][a-k]efgh[ij]kkk", "[a-k][ab]ccccccccc[a-k]
 
 
 @pytest.mark.parametrize(
-    ("seed", "state_pages"),
-    [(seed, 0) for seed in range(400)] + [(seed, 1 + seed % 3) for seed in range(400, 700)],
+    ("seed", "state_pages", "has_tier"),
+    [(seed, 0, False) for seed in range(400)]
+    + [(seed, 1 + seed % 3, False) for seed in range(400, 700)]
+    + [(seed, seed % 2 * (1 + seed % 3), True) for seed in range(700, 850)],
 )
 def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
-    seed, state_pages, monkeypatch
+    seed, state_pages, has_tier, monkeypatch
 ):
     monkeypatch.setattr(states, "STRIDE", 5)
     monkeypatch.setattr(partings, "UNSURE_TAIL", 2)
@@ -34,6 +36,10 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
     crashes, windows = draw.choice([0, 0, 0.01]), draw.choice(WINDOWS)
     # Where every layer slides, the pool may be shorter than a sequence.
     pools = [48, 64, 400] if None in windows else [12, 24, 400]
+    host_blocks = 0
+    if has_tier:  # It may be smaller than the pool, or than a sequence.
+        pools = pools[:2]
+        host_blocks = draw.choice([8, 40, 400, 400]) // size + state_pages
     if draw.random() < 0.3:  # No turn has time for all masks, or room for all forced text.
         for name, value in {"ROUND": 1, "PATIENCE_SECONDS": -1, "LEAST_ALLOWANCE": 2}.items():
             monkeypatch.setattr(guidance, name, value)
@@ -48,9 +54,10 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
         num_gpu_blocks_override=draw.choice(pools) // size + state_pages,
         prompt_lookup=draw.random() < 0.4,
         max_num_seqs=draw.choice([1, 3, 8]),
-        enable_prefix_caching=draw.random() < 0.8,
+        enable_prefix_caching=draw.random() < 0.8 or has_tier,
+        host_blocks=host_blocks,
     )
-    stems = [draw.choices(range(EOS), k=20) for _ in range(2)]
+    stems = [draw.choices(range(EOS), k=20) for _ in range(5 if has_tier else 2)]
     requests, ended, deltas = {}, set(), []
     for name in map(str, range(14)):
         prompt = draw.choice(stems)[: draw.randint(1, 20)]
@@ -75,6 +82,8 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
         add(driver, requests[name])
         for _ in range(draw.choice([0, 0, 1, 9])):
             deltas += driver.turn()
+        if has_tier and draw.random() < 0.05:
+            driver.control(ResetPrefixCache())
         if draw.random() < 0.5:
             driver.abort(victim := draw.choice(list(requests)))
             deltas += driver.turn()
@@ -99,7 +108,7 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
     leftovers, score_tables = held_by(driver)
     assert leftovers == []
     assert {len(table) for table in score_tables} <= {size}
-    assert len(score_tables) <= stats.pages * len(windows)
+    assert len(score_tables) <= (stats.pages + stats.host_pages) * len(windows)
     driver.close()
 
 

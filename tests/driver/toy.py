@@ -3,9 +3,13 @@
 A KV entry holds the context that it was computed from, and is read back through the page table of
 its cache group. So an entry that is wrong, stale, unwritten or freed too soon is found at once.
 A recurrent state holds its context too, in each of its pages, and wipes what was there.
+
+A copy to or from the host tier takes a few steps, unless one waits for it. Until then it may be at
+any point, so a step fails that writes one of its pages or reads one that it fills.
 """
 
 import gc
+import random
 import re
 import zlib
 from collections import deque
@@ -58,6 +62,49 @@ def spell(tokens):
     return "".join(LETTERS[token] for token in tokens if token != EOS)
 
 
+class ToyCopies:
+    def __init__(self, setup, cache):
+        self.cache, self.size = cache, setup.config.block_size
+        self.host_size = setup.host_blocks * len(setup.cache_layout.groups)
+        self.host, self.queue, self.last_over = {}, deque(), 0
+        self.draw, self.stalls = random.Random(0), 0
+        self.pace = lambda: self.draw.choice([0, 0, 1, 3])  # Copies that end during a step.
+
+    def follow(self, copies):
+        for copy in copies.new:
+            assert len(set(copy.pages)) == len(set(copy.host_pages)) == len(copy.pages) > 0
+            assert 0 <= min(copy.host_pages) <= max(copy.host_pages) < self.host_size
+            self.queue.append(copy)
+        awaited = sum(copy.number <= copies.awaited for copy in self.queue)
+        self.stalls += awaited > 0
+        self.finish(awaited)
+        self.cache.busy = {page for copy in self.queue for page in copy.pages}
+        self.cache.filling = {p for copy in self.queue if not copy.to_host for p in copy.pages}
+
+    def finish(self, count):
+        for _ in range(min(count, len(self.queue))):
+            self.last_over, to_host, pages, host_pages = self.queue.popleft()
+            for page, host_page in zip(pages, host_pages, strict=True):
+                for at in range(self.size):
+                    if to_host:
+                        self.host[host_page, at] = self.cache.data.get((page, at))
+                    else:
+                        self.cache.data[page, at] = self.host.get((host_page, at))
+
+
+class ToyPool:
+    def __init__(self):
+        self.data, self.busy, self.filling = {}, set(), set()
+
+    def __getitem__(self, cell):
+        assert cell[0] not in self.filling
+        return self.data[cell]
+
+    def __setitem__(self, cell, entry):
+        assert cell[0] not in self.busy
+        self.data[cell] = entry
+
+
 class ToyWorker:
     def __init__(self, setup, crash_at, poison):
         self.setup, self.crash_at, self.poison = setup, crash_at, poison
@@ -67,7 +114,8 @@ class ToyWorker:
         self.max_samples = setup.with_settings(max_num_seqs=self.slots).max_samples
         self.windows = [group.cache.window for group in setup.cache_layout.groups]
         self.size = setup.config.block_size
-        self.rows, self.cache, self.results = {}, {}, deque()
+        self.rows, self.cache, self.results = {}, ToyPool(), deque()
+        self.copies = ToyCopies(setup, self.cache)
         self.updates, self.unsampled = [], None
         self.state_pages, self.states = setup.cache_layout.state_pages, {}
 
@@ -83,6 +131,8 @@ class ToyWorker:
             return self.sample(step)
         assert step.counts.sum() <= self.setup.token_budget
         assert step.samples.sum() <= self.max_samples
+        if step.copies:
+            self.copies.follow(step.copies)
         self.write_slots(step)
         rows = [self.rows[slot] for slot in step.slots.tolist()]
         ends = (step.starts + step.counts).tolist()
@@ -176,7 +226,10 @@ class ToyWorker:
                 token = next_token(self.context(row, at), row.entry.long_rope, row.entry.key)
                 row.tokens[at] = nearest(token, allowed)
                 samples.append(self.scored(row, at))
-        self.results.append(StepResult(self.table(samples), prompt_scores, self.pooled))
+        if step.copies:
+            self.copies.finish(self.copies.pace())
+        result = StepResult(self.table(samples), prompt_scores, self.pooled, self.copies.last_over)
+        self.results.append(result)
 
     def place(self, row, group, at):
         page = row.pages[group][at // self.size]
@@ -232,6 +285,7 @@ def start(
     state_pages=0,
     has_text=False,
     max_length=64,
+    host_blocks=0,
     **settings,
 ):
     """`after` is LongRoPE's limit, and `windows` has an entry for each layer.
@@ -256,6 +310,9 @@ def start(
         config=config, spec=spec, device="cpu", dtype="float32", max_model_len=max_length,
         token_budget=budget, sampled_vocab=VOCAB,
     )  # fmt: skip
+    if host_blocks:
+        block_gib = setup.cache_layout.block_elements * 4 / 2**30
+        setup = setup.with_settings(kv_offloading_size=host_blocks * block_gib)
     text = tokenizer_json() if has_text else None
     return Driver(DriverSetup(setup, text, frozenset([EOS])), lambda s: worker(s, crash_at, poison))
 

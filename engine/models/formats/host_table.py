@@ -1,8 +1,6 @@
 """Embeddings too large for a device. They stay in host memory, where a GPU reads them in place."""
 
 import math
-import mmap
-import weakref
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Self
@@ -10,15 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from engine.arithmetic import round_up
 from engine.errors import StartupError
 from engine.kernels.ops import Ops
 from engine.kernels.packed import FP8, FP8_MAX, Activations
+from engine.kernels.pinning import own_pages, pin
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.sources import Coded, Source
 
 HOST = torch.device("cpu")
-PORTABLE_AND_MAPPED = 3  # Flags of cudaHostRegister.
 DRAWN_ROWS = 1 << 16
 
 
@@ -45,7 +42,7 @@ class HostTable(Format):
         scales = torch.ones(len(starts), device=wanted.device) if is_fp8 else None
         if wanted.device.type == "meta":
             return cls(torch.empty(wanted.shape, dtype=dtype, device=wanted.device), scales, starts)
-        memory = _own_pages(math.prod(wanted.shape) * dtype.itemsize)
+        memory = own_pages(math.prod(wanted.shape) * dtype.itemsize)
         return cls(memory.view(dtype).view(wanted.shape), scales, starts)
 
     @property
@@ -84,16 +81,7 @@ class HostTable(Format):
             self.scales.fill_(spread / peak)
 
     def pin(self) -> None:
-        """In place, until it is dropped. torch's allocator would round up to a power of two."""
-        size = self.rows.nbytes
-        runtime = torch.cuda.cudart()
-        error = runtime.cudaHostRegister(self.rows.data_ptr(), size, PORTABLE_AND_MAPPED)
-        if error != runtime.cudaError.success:
-            raise StartupError(
-                f"can't pin {size / 2**30:.1f} GiB of host memory for the n-gram table: "
-                f"{runtime.cudaGetErrorString(error)}; free memory, or raise `ulimit -l`"
-            )
-        weakref.finalize(self, _unpin, self.rows).atexit = False
+        pin(self.rows, self, "the n-gram table")
 
     def dequantize(self) -> Tensor:
         if self.scales is None:
@@ -106,16 +94,3 @@ class HostTable(Format):
 
     def logits(self, ops: Ops, x: Tensor, out: Tensor) -> None:
         raise TypeError("a table in host memory is only looked up")
-
-
-def _own_pages(size: int) -> Tensor:
-    """Bytes that share no page with anything else, since pages are what gets pinned."""
-    memory = torch.empty(
-        round_up(size, mmap.PAGESIZE) + mmap.PAGESIZE, dtype=torch.uint8, device=HOST
-    )
-    return memory[-memory.data_ptr() % mmap.PAGESIZE :][:size]
-
-
-def _unpin(rows: Tensor) -> None:
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(rows.data_ptr())

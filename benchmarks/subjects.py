@@ -33,14 +33,22 @@ class Subject:
 
     def run(self, batch: Batch) -> tuple[float, int]:
         """Seconds, and tokens generated."""
+        seconds, results = self.generate(batch)
+        return seconds, _count_tokens(results)
+
+    def generate(self, batch: Batch) -> tuple[float, list[Any]]:
+        """Seconds, and the engine's results."""
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
         params = [self.module.SamplingParams(ignore_eos=True, **each) for _, each in batch]
         start = time.perf_counter()
         results = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - start
-        tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
-        assert tokens == sum(each.n * each.max_tokens for each in params)
-        return seconds, tokens
+        assert _count_tokens(results) == sum(each.n * each.max_tokens for each in params)
+        return seconds, results
+
+
+def _count_tokens(results: list[Any]) -> int:
+    return sum(len(output.token_ids) for result in results for output in result.outputs)
 
 
 class Quire(Subject):

@@ -7,18 +7,16 @@ from engine import LLM, EngineConfig, SamplingParams, StartupError
 from engine.frontend.model_info import ModelInfo
 from engine.runtime.host_pages import HostPages
 from tests.models.harness import random_tokens
-from tests.models.test_gpu_parity import SHAPE
-from tests.tiny import FAMILIES, save_tiny
+from tests.models.test_gpu_parity import save
+from tests.models.test_gpu_qwen4 import SIZES
+from tests.models.test_qwen4 import FAMILY
+from tests.tiny import save_tiny
 
-KINDS = {
-    "full": "llama",
-    "window": "gemma4_text",
-    "latent": "deepseek_v3",
-    "state": "qwen3_5_text",
-    "indexer": "qwen4_text",
-}
+KINDS = {"full": "llama", "window": "gemma3", "latent": "deepseek_v3", "state": "qwen3_5"}
 SETTINGS = {"skip_tokenizer_init": True, "max_num_seqs": 4, "max_model_len": 128}
-TIER = {"kv_offloading_size": 0.02}
+SETTINGS |= {"max_num_batched_tokens": 64}
+TIER = {"kv_offloading_size": 0.05}
+DELAY = 60_000_000  # Cycles.
 GPU = pytest.mark.gpu
 
 
@@ -64,16 +62,17 @@ def assert_same_as_a_large_pool(folder, **settings):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("llama"), tokenizer=False, **SHAPE)
+    return save(tmp_path_factory.mktemp("llama"), "llama")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "indexer"])
 def test_every_kind_of_cache_comes_back_bit_for_bit(tmp_path, kind, device):
-    if KINDS[kind] not in FAMILIES:
-        pytest.skip("this transformers lacks the family")
-    folder = save_tiny(tmp_path, KINDS[kind], tokenizer=False)
-    assert_same_as_a_large_pool(folder, device=device)
+    if kind == "indexer":
+        save_tiny(tmp_path, FAMILY, tokenizer=False, **SIZES)
+    else:
+        save(tmp_path, KINDS[kind])
+    assert_same_as_a_large_pool(tmp_path, device=device)
 
 
 @GPU
@@ -101,10 +100,10 @@ def test_copies_and_steps_wait_for_each_other(llama, monkeypatch, late):
     def follow_late(self, copies, pool):
         if late != "steps":
             with torch.cuda.stream(self._stream):
-                torch.cuda._sleep(20_000_000 * bool(copies.new))
+                torch.cuda._sleep(DELAY * bool(copies.new))
         follow(self, copies._replace(awaited=0) if "unawaited" in late else copies, pool)
         if late == "steps":
-            torch.cuda._sleep(20_000_000)
+            torch.cuda._sleep(DELAY)
 
     monkeypatch.setattr(HostPages, "follow", follow_late)
     seen, _, stats = run(llama, 14, **TIER | settings)

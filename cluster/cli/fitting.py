@@ -38,6 +38,8 @@ def fit_findings(config: EngineConfig, card_gib: float | None) -> Iterator[Findi
     found = estimate(setup, room)
     if found.host_bytes:
         yield _host_finding(found.host_bytes * config.tensor_parallel_size, is_here=not card_gib)
+    if config.kv_offloading_size:
+        yield _tier_finding(setup, found, is_here=not card_gib)
     yield _memory_finding(setup, found, room)
     if setup.device == "cpu":
         yield NOTE, "cards", "that is for the CPU; --card-gib N fits the model to GPUs of N GiB"
@@ -73,6 +75,21 @@ def _host_finding(table_bytes: int, *, is_here: bool) -> Finding:
     if table_bytes > free:
         return FAIL, "host memory", f"{sizes}; free memory, or use a checkpoint with them in FP8"
     return OK, "host memory", sizes
+
+
+def _tier_finding(setup: WorkerSetup, found: Estimate, *, is_here: bool) -> Finding:
+    config = setup.config
+    size = config.kv_offloading_size or 0
+    holds = f"{size:g} GiB hold {setup.host_blocks * config.block_size:,} tokens"
+    if setup.host_blocks < setup.cache_layout.blocks_for(1):
+        return FAIL, "host tier", f"{size:g} GiB hold no prefix; raise --kv-offloading-size"
+    if not is_here:
+        return NOTE, "host tier", holds
+    free = psutil.virtual_memory().available - found.host_bytes * config.tensor_parallel_size
+    sizes = f"{holds}, and {max(free, 0) / GIB:.1f} GiB is free"
+    if size * GIB > free:
+        return FAIL, "host tier", f"{sizes}; lower --kv-offloading-size"
+    return OK, "host tier", sizes
 
 
 def _memory_finding(setup: WorkerSetup, found: Estimate, room: int) -> Finding:

@@ -55,6 +55,19 @@ def test_a_gpus_settings_pass_on_a_gpu_and_fail_on_a_cpu(checkpoints, capsys, mo
         assert re.search("^FAIL .* needs a GPU", output, re.M)
 
 
+@pytest.mark.parametrize(
+    ("size", "line"),
+    [
+        ("0.0625", "ok +host tier +0.0625 GiB hold 131,072 tokens"),  # Of 512 bytes.
+        ("100000", "FAIL +host tier .* lower --kv-offloading-size"),
+        ("1e-9", "FAIL +host tier .* hold no prefix"),
+    ],
+)
+def test_the_host_tier_is_counted_in_tokens(tmp_path, capsys, size, line):
+    arguments = str(save_tiny(tmp_path)), "--device", "cpu", "--kv-offloading-size", size
+    assert re.search(f"^{line}", doctor(capsys, *arguments)[1], re.M)
+
+
 @pytest.mark.parametrize(("rows", "verdict"), [(200, "ok"), (10**11, "FAIL")])
 def test_an_ngram_table_counts_against_the_host_and_not_the_card(
     tmp_path, capsys, monkeypatch, rows, verdict

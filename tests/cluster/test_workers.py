@@ -12,6 +12,7 @@ from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
 from tests.models.scores import assert_right_when_crowded
+from tests.runtime.test_host_pages import converse
 from tests.tiny import RECENT, save_tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -82,6 +83,21 @@ class TestOnOneRay:
             ranks()[0].kill()
             assert_same(answers(llm), expected)
             assert llm.get_stats().worker_restarts == 1
+
+    @pytest.mark.slow
+    def test_two_ranks_have_a_host_tier_also_after_the_loss_of_one(self, checkpoints):
+        settings = SMALL | {"tensor_parallel_size": 2}
+        with LLM(checkpoints[0], **settings) as llm:
+            expected = converse(llm)
+        settings |= {"num_gpu_blocks_override": 8, "kv_offloading_size": 0.01}
+        with LLM(checkpoints[0], **settings) as llm:
+            assert converse(llm) == expected
+            loaded = llm.get_stats().host_cached_tokens
+            ranks()[0].kill()
+            assert converse(llm)[0] == expected[0]
+            stats = llm.get_stats()
+        assert stats.worker_restarts == 1
+        assert stats.host_cached_tokens > loaded > 0
 
     def test_two_ranks_keep_new_weights_through_the_loss_of_one(self, checkpoints):
         with LLM(checkpoints[0], tensor_parallel_size=2, **SMALL) as many:

@@ -111,6 +111,9 @@ class EngineConfig:
     prompt_lookup: bool = option(
         False, "Speculate by copying from earlier in the sequence. It never changes the output."
     )
+    speculative_config: dict[str, Any] | None = option(
+        None, "A JSON object: what drafts tokens, and how many. It never changes the output."
+    )
     deterministic: bool = option(
         False, "Give a seeded request the same bits whatever else is in the batch; needs a GPU."
     )

@@ -62,6 +62,9 @@ class Choice:
     def may_stop(self) -> bool:
         return self.generated >= self._min_tokens
 
+    def may_stop_after(self, more_tokens: int) -> bool:
+        return self.generated + more_tokens >= self._min_tokens
+
     def push(self, token: int) -> None:
         """Take the next token. The cursor, if any, has moved past it already."""
         request = self._request

@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.arithmetic import ceil_div
 from engine.driver.choice import Choice
+from engine.driver.guess_masks import Walk, mask_guesses
 from engine.driver.reporter import Reporter
 from engine.grammar.cursor import Cursor, fill_masks
 from engine.protocol.steps import MASK_BITS, Guidance, WorkerSetup
@@ -29,8 +30,9 @@ class Guide:
         self._reporter = reporter
         self._full_allowance = max(setup.token_budget // 2, LEAST_ALLOWANCE)
         self._allowance = self._full_allowance
+        words = ceil_div(setup.sampled_vocab, MASK_BITS)
         # Kept from step to step, since fresh memory would cost a fault for each page.
-        self._masks = np.empty((setup.slots, ceil_div(setup.sampled_vocab, MASK_BITS)), np.int32)
+        self._masks = np.empty((setup.slots + setup.max_guesses, words), np.int32)
 
     def begin_turn(self) -> None:
         self._allowance = self._full_allowance
@@ -56,36 +58,53 @@ class Guide:
             may_stop = [choice.may_stop for choice in choices]
             fill_masks(cursors, may_stop, self._masks[len(masked) :][: len(rows)])
             masked += rows
-        mask_rows = np.full(np.count_nonzero(plan.step.guided), -1, np.int32)
-        mask_rows[masked] = np.arange(len(masked))
+        samples = plan.step.samples[plan.step.guided]
+        firsts = np.cumsum(samples) - samples
+        mask_rows = np.full(samples.sum(), -1, np.int32)
+        mask_rows[firsts[masked]] = np.arange(len(masked))
+        used = len(masked)
+        if plan.drafts:
+            rows = np.flatnonzero(plan.step.guided).tolist()
+            walks = [
+                Walk(awaited[row], cursor, plan.drafts[rows[row]], int(firsts[row]))
+                for row in masked
+                if samples[row] > 1 and (cursor := awaited[row].cursor)
+            ]
+            used = mask_guesses(walks, self._masks, mask_rows, used, deadline)
         processors = {
-            row: choice.bind_processors(self._scheduler.slots.tokens_of(choice.sequence))
+            int(firsts[row]): choice.bind_processors(
+                self._scheduler.slots.tokens_of(choice.sequence)
+            )
             for row, choice in awaited.items()
             if choice.processors
         }
-        guidance = Guidance(self._masks[: len(masked)], mask_rows, processors)
+        guidance = Guidance(self._masks[:used], mask_rows, processors)
         return guidance, [awaited[row] for row in masked]
 
-    def jump_forward(self, masked: list[Choice], masks: np.ndarray) -> None:
+    def jump_forward(self, plan: Plan, masked: list[Choice], masks: np.ndarray) -> None:
         """Append forced tokens, which only a mask with a single token can begin."""
+        masks = masks[: len(masked)]
+        drafts = {int(plan.step.slots[row]): draft for row, draft in plan.drafts.items()}
         sparse = np.flatnonzero(np.count_nonzero(masks[:, :SIEVE_WORDS], axis=1) <= 1)
         deadline = time.monotonic() + PATIENCE_SECONDS
         for index in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
             cursor = masked[index].cursor
             if cursor and (cursor.next_forced is not None or time.monotonic() <= deadline):
-                self._jump(masked[index], cursor)
+                self._jump(masked[index], cursor, drafts.get(masked[index].sequence.slot or 0))
 
     def _awaited(self, plan: Plan) -> dict[int, Choice]:
         """By place among the guided rows, the choices whose sample will still be wanted."""
         step = plan.step
-        is_awaited = plan.is_awaited(self._scheduler.slots, step.starts + step.counts)
+        is_awaited = plan.is_awaited(self._scheduler.slots, step.first_sampled)
         rows = np.flatnonzero(is_awaited[step.guided])
         choices = self._reporter.choices_in(step.slots[step.guided][rows])
         return dict(zip(rows.tolist(), choices, strict=True))
 
-    def _jump(self, choice: Choice, cursor: Cursor) -> None:
+    def _jump(self, choice: Choice, cursor: Cursor, draft: np.ndarray | None = None) -> None:
         """Even a cursor that takes none remembers its forced tokens, and needs no mask for them."""
-        if forced := cursor.forced_tokens(most=self._allowance if choice.jumps else 0):
+        forced = cursor.forced_tokens(most=self._allowance if choice.jumps else 0)
+        is_guessed = draft is not None and draft[: len(forced) - 1].tolist() == forced[:-1]
+        if forced and not is_guessed:  # A jump would cost it its draft.
             self._allowance -= len(forced)
             self._reporter.force(choice, forced)
 

@@ -34,11 +34,11 @@ from engine.protocol.commands import (
 from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
 from engine.scheduling.cache import Cache
-from engine.scheduling.drafts import Drafts
 from engine.scheduling.plan import Plan
-from engine.scheduling.prompt_lookup import Drafter
+from engine.scheduling.prompt_lookup import PromptLookup
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Slots
+from engine.scheduling.speculator import Speculator
 
 log = logging.getLogger("quire")
 
@@ -81,7 +81,7 @@ class Driver:
             prefix_caching=config.enable_prefix_caching,
             long_rope_after=settled.spec.long_rope_after,
         )
-        self._drafter = Drafter(slots, settled.max_samples) if config.prompt_lookup else None
+        self._guesser = _choose_guesser(self.scheduler, settled)
         text = setup.tokenizer_json
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
         self._reporter = Reporter(self.scheduler, tokenizer, setup.eos_ids, settled.spec.vocab_size)
@@ -107,9 +107,10 @@ class Driver:
             if not self.is_held:
                 self._refuse_if_incomplete()
                 self._start_compiled()
-                plan = self.scheduler.plan(self._drafts())
+                plan = self._plan()
                 self._launch(plan)
                 self._commit()
+                self._read_drafts(plan)
                 self._guide_samples(plan)
                 self._flying = plan
             if not self.busy:
@@ -207,14 +208,12 @@ class Driver:
             else:
                 self._start(request, cursors.result())
 
-    def _drafts(self) -> Drafts:
-        """A guess needs the sequence's latest token, so the step in flight is committed first."""
-        if self._drafter is None:
-            return {}
-        waiting = bool(self.scheduler.waiting)
-        if self._flying and (self._flying.drafts or (not waiting and self._drafter.promising())):
+    def _plan(self) -> Plan | None:
+        if self._guesser is None:
+            return self.scheduler.plan({})
+        if self._flying and self._guesser.awaits(self._flying):
             self._commit()
-        return {} if self._flying or waiting else self._drafter.guess()
+        return self._guesser.plan(is_settled=self._flying is None)
 
     def _launch(self, plan: Plan | None) -> None:
         if plan:
@@ -226,14 +225,19 @@ class Driver:
         if plan := self._flying:
             self._reporter.commit(plan, self._workers.collect())
             self._flying = None
-            if self._drafter is not None:
-                self._drafter.review(plan)
+            if self._guesser is not None:
+                self._guesser.review(plan)
+
+    def _read_drafts(self, plan: Plan | None) -> None:
+        """A drafter's guesses arrive while the step that checks them runs."""
+        if plan and plan.drafts and self._setup.draft:
+            plan.drafts.update(self._workers.collect().drafts)
 
     def _guide_samples(self, plan: Plan | None) -> None:
         if plan and plan.step.guided.any():
             guidance, masked = self._guide.guidance(plan)
             self._workers.send(guidance)
-            self._guide.jump_forward(masked, guidance.masks)
+            self._guide.jump_forward(plan, masked, guidance.masks)
 
     def _update(self, command: Command) -> int:
         try:
@@ -306,3 +310,11 @@ class Driver:
         self.scheduler.restart()
         self._workers.close()
         self._workers = self._recovery.replace_workers()
+
+
+def _choose_guesser(scheduler: Scheduler, setup: WorkerSetup) -> Speculator | PromptLookup | None:
+    if setup.speculation is None:
+        return None
+    if setup.draft is None:
+        return PromptLookup(scheduler, setup.speculation, setup.max_samples)
+    return Speculator(scheduler, setup.speculation, setup.max_guesses, setup.max_model_len)

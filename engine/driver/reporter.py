@@ -90,7 +90,12 @@ class Reporter:
         return deltas
 
     def commit(self, plan: Plan, result: StepResult) -> None:
-        for new in self._scheduler.commit(plan, result):
+        if plan.drafts:
+            self.counts["drafts"] += len(plan.drafts)
+            self.counts["draft_tokens"] += sum(map(len, plan.drafts.values()))
+        for depth, new in enumerate(self._scheduler.commit(plan, result)):
+            if depth:
+                self.counts["accepted_tokens"] += len(new.slots)
             self.counts["generated_tokens"] += len(new.slots)
             self._keep_scores(new, result.samples)
             known = self._slots.known[new.slots]

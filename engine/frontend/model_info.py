@@ -11,6 +11,7 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.driver.loop import DriverSetup
 from engine.errors import RequestError, StartupError
+from engine.frontend.draft_info import read_draft
 from engine.frontend.recipe import Recipe, read_recipe
 from engine.models.checkpoint.hub import patiently
 from engine.models.checkpoint.source import find_model, list_weights, locate, pin_commits
@@ -80,6 +81,7 @@ class ModelInfo:
             token_budget=config.max_num_batched_tokens or TOKEN_BUDGETS[device],
             sampled_vocab=min(spec.vocab_size, tokenizer.size if tokenizer else spec.vocab_size),
             verdict_ids=recipe.verdict_ids if recipe else (),
+            draft=read_draft(config, spec),
         )
         eos_ids = [tokenizer.eos_id if tokenizer else None, *_stated_eos_ids(folder, overrides)]
         known = frozenset(i for i in eos_ids if isinstance(i, int) and 0 <= i < setup.sampled_vocab)

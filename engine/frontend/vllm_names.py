@@ -69,7 +69,8 @@ INSTEAD = {
     "pipeline_parallel_size": "tensor_parallel_size, which can span nodes",
     "task": "runner",
     "pooler_config": "the model's sentence-transformers files",
-    "speculative_config": "prompt_lookup",
+    "speculative_model": "speculative_config",
+    "num_speculative_tokens": "speculative_config",
     "download_dir": "the Hub's own variable, HF_HUB_CACHE",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
@@ -71,6 +72,13 @@ class Cursor:
     def is_complete(self) -> bool:
         """Whether the output so far matches."""
         return self.error is None and self._matcher.is_accepting()
+
+    def fork(self) -> Cursor:
+        """A copy that goes its own way."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        fork._meter = copy.copy(self._meter)
+        return fork
 
     def advance(self, token: int) -> None:
         """Move past a committed token, which is not a stop id."""

@@ -1,7 +1,7 @@
 """The one decoder. It runs inside CUDA graphs, so it branches on the spec and never on data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ MODULES: dict[type, Any] = {
     MixtureSpec: Mixture,
 }
 Past = LayerCache | IndexedCache | LayerState | None  # What a layer has of the cache.
+
+
+class Tap(NamedTuple):
+    """Asks for the residual stream as it enters a layer, or the final norm."""
+
+    layer: int
+    out: Tensor  # [at least tokens, hidden]
 
 
 def _reading_norm(shard: Shard, name: str, *, is_final: bool = False) -> Any:
@@ -176,6 +183,7 @@ class Decoder:
         caches: Sequence[Past],
         wanted: Tensor | None = None,  # [rows] int32: some of the tokens
         history: History | None = None,  # Only n-grams need it.
+        taps: Sequence[Tap] = (),
     ) -> Tensor:
         """The hidden states after the final norm: [tokens, hidden], or only those `wanted`.
 
@@ -187,9 +195,18 @@ class Decoder:
         inputs = self.layer_inputs(tokens, embedded) if self.layer_inputs else [None] * len(caches)
         streams = self.spec.streams
         residual = Streams(self.ops, embedded, streams.count) if streams else Residual(embedded)
-        for layer, cache, own_input in zip(self.layers, caches, inputs, strict=True):
+
+        def fill_taps(number: int) -> None:
+            for tap in taps:
+                if tap.layer == number and isinstance(residual, Residual):
+                    residual.copy_to(tap.out[: len(tokens)])
+
+        by_layer = zip(self.layers, caches, inputs, strict=True)
+        for number, (layer, cache, own_input) in enumerate(by_layer):
+            fill_taps(number)
             kept = wanted if layer is self.layers[-1] else None
             layer.forward(residual, rope_rows, cache, kept, history, own_input)
+        fill_taps(len(self.layers))
         return wide(residual.normed(self.final_norm))
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:

@@ -200,6 +200,9 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     generated_tokens: int = 0
     forced_tokens: int = 0  # Generated tokens that a grammar left no choice for.
     jumped_tokens: int = 0  # Forced tokens that took no step of their own.
+    drafts: int = 0
+    draft_tokens: int = 0  # Guesses that were checked.
+    accepted_tokens: int = 0  # Those of them that saved a step.
     preemptions: int = 0
     worker_restarts: int = 0
     weights_version: int = 0

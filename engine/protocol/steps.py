@@ -7,17 +7,20 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from engine.arithmetic import ceil_div
 from engine.config import EngineConfig
 from engine.params import SamplingParams
 from engine.protocol.cache_layout import CacheLayout
 from engine.protocol.commands import Command, Receipt
-from engine.protocol.spec import ModelSpec
+from engine.protocol.spec import LayerSpec, ModelSpec
+from engine.protocol.speculation import DraftSpec, Speculation
 
 NO_TOKEN = -1  # Sampled when the logits hold a NaN or leave no token possible.
 NO_PAGE = -1  # Stands where a page was, or would be, behind a sliding window.
 NO_STATE = -1  # It reads as zeros, and what is written to it is dropped.
 MASK_BITS = 32  # Tokens in one word of a grammar's mask.
-MAX_GUESSES = 64  # Samples in a step that checks draft tokens.
+LEAST_SAMPLES = 64  # That a step has room for. Prompt lookup guesses in those that are spare.
+MOST_GUESSES = 192  # A drafter's, in one step. With more, a step waits on arithmetic.
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -34,11 +37,21 @@ class WorkerSetup:
     sampled_vocab: int  # Ids from here on have no text, and are never sampled.
     verdict_ids: tuple[int, ...] = ()  # A reranker's tokens, whose logits a pooling gives.
     build_kernels: bool = False  # Compile even those that take minutes.
+    draft: DraftSpec | None = None
+
+    @cached_property
+    def speculation(self) -> Speculation | None:
+        return Speculation.of(self.config)
+
+    @property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """All that share the pool: the model's, and then a drafter's."""
+        return self.spec.layers + (self.draft.spec.layers if self.draft else ())
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
         ranks = self.config.tensor_parallel_size
-        caches = [layer.cache(ranks, self.max_model_len) for layer in self.spec.layers]
+        caches = [layer.cache(ranks, self.max_model_len) for layer in self.layers]
         state_rows = sum(layer.state_rows(ranks) for layer in self.spec.layers)
         itemsize = self._cache_itemsize
         widening = ITEMSIZES[self.dtype] // itemsize  # An indexer's keys keep the model's type.
@@ -65,7 +78,15 @@ class WorkerSetup:
     @property
     def max_samples(self) -> int:
         """The most tokens that one step samples."""
-        return min(max(self.slots, MAX_GUESSES), self.token_budget)
+        return min(max(self.slots + self.max_guesses, LEAST_SAMPLES), self.token_budget)
+
+    @property
+    def max_guesses(self) -> int:
+        """Of a drafter's, in one step. They leave most of its budget to others."""
+        if self.speculation is None or self.draft is None:
+            return 0
+        for_all = self.slots * self.speculation.num_speculative_tokens
+        return min(MOST_GUESSES, for_all, ceil_div(self.token_budget, 4))
 
     def with_settings(self, **settings: Any) -> "WorkerSetup":
         return replace(self, config=replace(self.config, **settings))
@@ -157,6 +178,13 @@ class Copies(NamedTuple):
     awaited: int  # The step starts only when those up to this number are over.
 
 
+class Drafting(NamedTuple):
+    """Once a step has sampled, guess so many further tokens for some of its rows."""
+
+    rows: np.ndarray
+    length: int
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One forward pass: a row for each sequence, and what changed in the slots."""
@@ -172,6 +200,13 @@ class Step:
     scorings: list[PromptScoring] = field(default_factory=list)
     poolings: list[PromptPooling] = field(default_factory=list)
     states: StateMoves | None = None  # None if no row has a state.
+    drafting: Drafting | None = None
+
+    @property
+    def first_sampled(self) -> np.ndarray:
+        """By row, the position of its first sample's token."""
+        return self.starts + self.counts - self.samples + 1
+
     copies: Copies | None = None  # None without a host tier.
 
 
@@ -180,8 +215,8 @@ class Guidance:
     """The second half of a step that has guided rows. It lists them in the step's order."""
 
     masks: np.ndarray  # [masks, ceil(sampled_vocab / MASK_BITS)] int32; a set bit allows a token.
-    mask_rows: np.ndarray  # [guided rows] int32: its row of `masks`, or -1 for none.
-    processors: dict[int, Callable[[Any], Any]]  # By guided row; only for a worker in process.
+    mask_rows: np.ndarray  # [guided samples] int32: its row of `masks`, or -1 for none.
+    processors: dict[int, Callable[[Any], Any]]  # By guided sample; only for a worker in process.
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +226,8 @@ class StepResult:
     samples: np.ndarray  # [samples, 1 + k]
     prompt_scores: list[np.ndarray]  # For each `PromptScoring`, [count, 1 + k].
     pooled: list[np.ndarray] = field(default_factory=list)  # For each `PromptPooling`, in float64.
+    # By row. A step that checks a drafter's guesses first gives a result with only these.
+    drafts: dict[int, np.ndarray] = field(default_factory=dict)
     copied: int = 0  # The number of the last `Copy` that is over, on the first rank.
 
 

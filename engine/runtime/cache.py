@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.attention import AttentionBackend, AttentionSetup, LayerCache, Layout, LongRun
+from engine.kernels.attention import (
+    AttentionBackend,
+    AttentionSetup,
+    GuessingBackend,
+    LayerCache,
+    Layout,
+    LongRun,
+)
 from engine.kernels.choose import choose_attention, expands_latent
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.sparse_attention import IndexedCache, SparseBackend
@@ -41,10 +48,11 @@ class KvCache:
         self._dtype = cache_dtype(setup)
         self._index_dtype = getattr(torch, setup.dtype)
         self._device = table.rows.device
-        self._layers = len(setup.spec.layers)
+        self._layers = range(len(setup.spec.layers))
+        self._draft_layers = range(len(self._layers), len(setup.layers))
         self._mixers = {
             index: layer.mixer
-            for index, layer in enumerate(setup.spec.layers)
+            for index, layer in enumerate(setup.layers)
             if isinstance(layer.mixer, AttentionSpec)
         }
         kinds = {at: _attention_setup(setup, mixer, rank) for at, mixer in self._mixers.items()}
@@ -60,8 +68,9 @@ class KvCache:
         self._places: dict[int, tuple[int, Tensor]] = {}  # By layer: its group and its pages.
         self._index_pages: dict[int, Tensor] = {}  # By layer, for those with an indexer.
         self._table = table
-        expanding = [kind for kind in by_kind if expands_latent(setup.config, kind, self._device)]
-        self._latent_heads = expanding[0].heads if expanding else 0
+        kind, *others = by_kind
+        expands = not others and expands_latent(setup.config, kind, self._device)
+        self._latent_heads = kind.heads if expands else 0
         self._long_runs: list[LongRun] = []
         self.allocate(blocks=0)
 
@@ -109,17 +118,33 @@ class KvCache:
         if self.states:
             self.states.plan(step, layout, first_tokens, staging)
 
+    def plan_guesses(self, slots: Tensor, positions: Tensor) -> None:
+        """For a pass of the drafter alone, with one token in each of `slots`."""
+        self._long_runs = []
+        for backend in dict.fromkeys(map(self._backend_of.get, self._draft_layers)):
+            if backend is not None:
+                cast(GuessingBackend, backend).plan_on_device(slots, positions)
+
     def open(self, locations: Tensor) -> list[Past]:
         """Begin a forward pass, whose tokens go to `locations`: [groups, tokens]."""
+        caches = self._open(self._layers, locations)
+        if self.states:
+            pairs = zip(caches, self.states.layers, strict=True)
+            return [state if cache is None else cache for cache, state in pairs]
+        return caches
+
+    def open_draft(self, locations: Tensor) -> list[Past]:
+        return self._open(self._draft_layers, locations)
+
+    def _open(self, layers: range, locations: Tensor) -> list[Past]:
         for backend in self.backends:
             backend.prepare()
         by_group = locations.unbind()
-        caches: list[Past] = [None] * self._layers
-        if self.states:
-            caches[:] = self.states.layers
-        for layer, backend in self._backend_of.items():
+        caches: dict[int, Past] = dict.fromkeys(layers)
+        for layer in filter(self._mixers.__contains__, layers):
+            backend = self._backend_of[layer]
             owner = self._mixers[layer].kv_layer
-            group, pages = self._places[layer if owner is None else owner]
+            group, pages = self._places[layer if owner is None else layers[owner]]
             attend = partial(backend.run, group, pages)
             if layer in self._index_pages:
                 select = partial(
@@ -128,7 +153,7 @@ class KvCache:
                 caches[layer] = IndexedCache(pages, by_group[group], attend, select)
             else:
                 caches[layer] = LayerCache(pages, by_group[group], attend, self._long_runs)
-        return caches
+        return list(caches.values())
 
 
 def _attention_setup(setup: WorkerSetup, mixer: AttentionSpec, rank: int) -> AttentionSetup:

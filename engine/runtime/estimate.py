@@ -10,6 +10,7 @@ import torch
 
 from engine.kernels.ops import Ops
 from engine.models.decoder import Decoder
+from engine.models.drafters import make_drafter
 from engine.models.formats.host_table import HostTable
 from engine.models.parallel import Group
 from engine.models.shard import Shard
@@ -38,10 +39,14 @@ def estimate(setup: WorkerSetup, room: int) -> Estimate:
     ranks = config.tensor_parallel_size
     last = Group(ranks - 1, ranks)  # It has more whole experts, if they don't divide evenly.
     dtype = getattr(torch, setup.dtype)
-    shard = Decoder(setup.spec, Ops(), last, "meta", dtype, setup.max_model_len).shard
+    decoder = Decoder(setup.spec, Ops(), last, "meta", dtype, setup.max_model_len)
+    shard = decoder.shard
     on_gpu = setup.device == "cuda"
     host_bytes = sum(table.rows.nbytes for table in shard.host_tables) if on_gpu else 0
     weight_bytes = sum(tensor.nbytes for tensor in shard.tensors) - host_bytes
+    if setup.draft:
+        drafter = make_drafter(setup.draft, decoder, setup.max_model_len)
+        weight_bytes += sum(tensor.nbytes for tensor in drafter.shard.tensors)
     ropes = {attention.rope for attention in setup.spec.attentions}
     unused = room - weight_bytes - sum(shard.rotation(rope).table.nbytes for rope in ropes if rope)
 

@@ -68,7 +68,7 @@ def reserve_bytes(setup: WorkerSetup, activations: int, *, graphs: bool, uses_nc
     reserve = 2 * activations + HEADROOM + (NCCL_LATER if uses_nccl else 0)
     if graphs:
         reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
-        reserve += GRAPH_BYTES_A_LAYER * len(setup.spec.layers)
+        reserve += GRAPH_BYTES_A_LAYER * len(setup.layers)
     return reserve
 
 

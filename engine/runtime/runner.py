@@ -10,11 +10,13 @@ from engine.kernels.attention import Layout, Shape
 from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
+from engine.models.drafters import Drafter
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import lay_out
 from engine.runtime.pooler import Pooler
+from engine.runtime.proposer import PendingDrafts, Proposal, Proposer
 from engine.runtime.sampler import Pending, Sampler, Targets
 from engine.runtime.shapes import Shapes
 from engine.runtime.sharing import Sharing
@@ -28,7 +30,13 @@ STAGED_CHANGES = 3 << 19  # More slot writes than this take a copy of their own.
 
 
 class Runner:
-    def __init__(self, setup: WorkerSetup, decoder: Decoder, device: torch.device) -> None:
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        decoder: Decoder,
+        device: torch.device,
+        drafter: Drafter | None = None,
+    ) -> None:
         config = setup.config
         samples = setup.max_samples
         budget = setup.token_budget
@@ -53,14 +61,19 @@ class Runner:
         self._hidden = decoder.embedding.new_zeros(budget, setup.spec.hidden_size)
         self.sampler = Sampler(setup, decoder, self.table, self._hidden, self.graphs)
         self._pooler = Pooler(decoder, self._hidden, setup.verdict_ids)
-        self._unsampled: tuple[Step, Targets, Tensor | None] | None = None
-        self._pending: deque[Pending] = deque()
+        self.proposer = None
+        if drafter is not None:
+            parts = self.table, self.cache, self.sampler, self._hidden, self.shapes, self.graphs
+            self.proposer = Proposer(setup, drafter, *parts)
+        self._unsampled: tuple[Step, Targets, Tensor | None, Proposal | None] | None = None
+        self._pending: deque[Pending | PendingDrafts] = deque()
 
     def forward(self, step: Step, forced_layout: Layout | None = None) -> None:
         """Launch a step. Only warm-up forces a layout, in order to reach a given shape."""
         assert len(self._pending) < 2, "the host buffers serve two steps at a time"
         staging = self._staging
         sampler = self.sampler
+        proposer = self.proposer
         changes = self._writer.changes(step)
         if self._sharing is not None and step.admissions:
             self._sharing.note_admissions([admission.slot for admission in step.admissions])
@@ -70,6 +83,7 @@ class Runner:
         staging.begin()
         size = self.shapes.fit_samples(int(step.samples.sum())) if step.samples.any() else 0
         samples = sampler.stage_samples(step, first_tokens, self._writer.ks, size, staging)
+        drafted = proposer.stage(step, first_tokens, staging) if proposer else None
         slots = staging.put(layout.slots, layout.shape.tokens, fill=self.table.padding_slot)
         positions = staging.put(layout.positions, layout.shape.tokens)
         self.cache.plan(step, layout, first_tokens, staging)
@@ -84,23 +98,29 @@ class Runner:
             self._ops.write(self.table, staged_changes)
         if states:
             states.write_new_states()
-        wanted = self._wanted_rows(layout.shape, samples) if _reads_only_samples(step) else None
+        if proposer and step.samples.max() > 1:
+            self._pending.append(proposer.report_drafts(step, first_tokens, slots, positions))
+        reads_few = _reads_only_samples(step) and not (proposer and proposer.reads_all_hidden)
+        wanted = self._wanted_rows(layout.shape, samples) if reads_few else None
         self.graphs.run(layout.shape, partial(self._forward, slots, positions, wanted))
         if scorings is not None:
             sampler.score_prompts(scorings)
         pooled = None if firsts is None else self._pooler.pool(step, first_tokens, firsts)
-        self._unsampled = step, samples, pooled
+        proposal = Proposal(layout.shape, slots, positions, drafted) if drafted else None
+        self._unsampled = step, samples, pooled, proposal
         if not step.guided.any():
             self.sample(guidance=None)
 
     def sample(self, guidance: Guidance | None) -> None:
         assert self._unsampled is not None
-        step, samples, pooled = self._unsampled
+        step, samples, pooled, proposal = self._unsampled
         self._unsampled = None
         if len(samples.slots):
             self.sampler.sample(step, samples, guidance)
         k = max(int(self._writer.ks[step.slots].max()), 0)
         self._pending.append(self.sampler.copy_out(step, k, self._staging.turn, pooled))
+        if self.proposer and proposal:
+            self.proposer.propose(proposal, step.drafting.length if step.drafting else 0)
 
     @property
     def has_result(self) -> bool:
@@ -120,7 +140,10 @@ class Runner:
         inputs = self._ops.gather(self.table, slots, positions)
         caches = self.cache.open(inputs.locations)
         history = History(self.table.tokens, slots, positions)
-        hidden = self._decoder.forward(inputs.tokens, inputs.rope_rows, caches, wanted, history)
+        taps = self.proposer.taps if self.proposer else ()
+        hidden = self._decoder.forward(
+            inputs.tokens, inputs.rope_rows, caches, wanted, history, taps
+        )
         self._hidden[slice(len(slots)) if wanted is None else wanted] = hidden
 
 

@@ -1,14 +1,17 @@
 """Steps on the padding slot, which compile every kernel, measure memory and record the graphs."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from engine.kernels.attention import Layout, Shape
 from engine.progress import Progress
-from engine.protocol.steps import PromptScoring, Step, TokenChange, WorkerSetup
+from engine.protocol.steps import Drafting, PromptScoring, Step, TokenChange, WorkerSetup
 from engine.runtime.runner import Runner
 
 # A product of each size loads its own cuBLAS kernel, which no request should wait for.
 PRODUCT_SIZES = (1, 16, 48, 96, 192, 384)
+GUESSING_ROOM = 2  # Positions. A guess that is being recorded runs twice.
 
 
 def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
@@ -26,7 +29,7 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
         counts = 1 + np.clip(tokens - rows - np.arange(rows) * room, 0, room)
         scored = min(int(counts[0]), runner.sampler.chunk)
         scorings = [PromptScoring(row=0, start=0, count=scored, k=k)]
-        runner.forward(_step(slot, counts, scorings))
+        runner.forward(_drafting(_step(slot, counts, scorings), runner))
         runner.collect()
     runner.sampler.warm_head()
     if runner.cache.shares_prefixes:
@@ -44,7 +47,8 @@ def record_graphs(runner: Runner) -> None:
     work += [(samples, None) for samples in reversed(shapes.samples)]
     with runner.graphs.recording():
         for index, (rows, layout) in enumerate(Progress(work, desc="Recording CUDA graphs")):
-            runner.forward(_step(slot, np.ones(rows, np.int64)), layout)
+            step = _step(slot, np.ones(rows, np.int64))
+            runner.forward(step if layout else _drafting(step, runner), layout)
             if index > 0:  # As in the driver's loop, the host stays one step ahead.
                 runner.collect()
         runner.collect()
@@ -61,6 +65,15 @@ def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = 
         new_tokens=[TokenChange(slot, position=0, token=0)],
         scorings=scorings or [],
     )
+
+
+def _drafting(step: Step, runner: Runner) -> Step:
+    """The same with a guess for as many of its rows as may have one."""
+    if runner.proposer is None:
+        return step
+    has_room = step.counts + GUESSING_ROOM <= runner.table.max_length
+    rows = np.flatnonzero(has_room)[: runner.proposer.most_rows]
+    return replace(step, drafting=Drafting(rows, length=1)) if len(rows) else step
 
 
 def _layout(slot: int, shape: Shape) -> Layout:

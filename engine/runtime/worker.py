@@ -9,8 +9,10 @@ import torch
 from engine.errors import StartupError
 from engine.kernels.choose import choose_ops
 from engine.kernels.ops import Ops
+from engine.models.checkpoint.drafts import load_drafter
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
+from engine.models.drafters import make_drafter
 from engine.models.parallel import Group
 from engine.protocol.commands import Command, Receipt
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
@@ -95,14 +97,18 @@ class Worker:
         self._host = HostPages(setup, group) if config.kv_offloading_size else None
         dtype = getattr(torch, setup.dtype)
         self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
+        draft = setup.draft
+        drafter = make_drafter(draft, self._decoder, setup.max_model_len) if draft else None
         self._device = self._decoder.embedding.device
         self._updater = Updater(self._decoder, config)
 
         self.slots = group.minimum(config.max_num_seqs or count_slots(setup, memory.unused_bytes()))
         setup = setup.with_settings(max_num_seqs=self.slots)
-        self.runner = runner = Runner(setup, self._decoder, self._device)
+        self.runner = runner = Runner(setup, self._decoder, self._device, drafter)
         log.info("Loading the weights of %s", config.model)
         load_weights(self._decoder, config)
+        if draft and drafter:
+            load_drafter(drafter, draft, config.load_format)
         if setup.device == "cuda":
             log.info("Warming up; the first start also compiles kernels, for up to a minute")
             torch.cuda.empty_cache()

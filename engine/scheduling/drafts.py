@@ -12,6 +12,7 @@ from engine.scheduling.plan import Plan
 from engine.scheduling.sequence import Slots
 
 Drafts = Mapping[int, np.ndarray]  # By slot: what may follow its committed tokens.
+UNSEEN = -2  # Stands for a guess that only the device knows. No sample equals it.
 
 
 def draft_lengths(drafts: Drafts, slots: np.ndarray) -> np.ndarray | int:
@@ -31,6 +32,13 @@ def count_valid(plan: Plan, sampled: np.ndarray, first_samples: np.ndarray) -> n
         is_right = draft == sampled[first_samples[row] :][: len(draft)]
         valid[row] = 1 + is_right.cumprod().sum()
     return valid
+
+
+def count_held(plan: Plan, slots: Slots) -> tuple[np.ndarray, np.ndarray]:
+    """After a commit: the rows with a draft whose sequences go on, and how much of each held."""
+    step = plan.step
+    rows = np.flatnonzero((step.samples > 1) & (slots.epoch[step.slots] == plan.epochs))
+    return rows, slots.known[step.slots[rows]] - step.first_sampled[rows] - 1
 
 
 def drop_wrong_guesses(plan: Plan, slots: Slots) -> None:

@@ -14,11 +14,10 @@ from engine.scheduling.sequence import Sequence, Slots
 class Outline:
     """The rows so far."""
 
-    def __init__(self, budget: int, running: np.ndarray, *, is_admitting: bool) -> None:
+    def __init__(self, budget: int, running: np.ndarray) -> None:
         self.budget = budget  # Tokens left.
         self.running = running  # The slots that were occupied at first, most urgent first.
         self.unplanned = running  # Those of them that are still to `continue`.
-        self.is_admitting = is_admitting
         # Others may count on the pages of their rows, so these can't be preempted in this step.
         self.fixed: set[Sequence] = set()
         self.refused: list[TenantCaller] = []  # Their next sequence found no room.

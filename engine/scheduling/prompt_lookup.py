@@ -5,11 +5,11 @@ Checking a guess costs the overlap of host and device, so a sequence whose guess
 
 import numpy as np
 
+from engine.protocol.speculation import Speculation
+from engine.scheduling.drafts import Drafts, count_held
 from engine.scheduling.plan import Plan
-from engine.scheduling.sequence import Slots
+from engine.scheduling.scheduler import Scheduler
 
-MATCH_LENGTHS = (6, 3)  # Longest first.
-LONGEST_DRAFT = 8
 MOST_RUNNING = 16  # In a larger batch, extra tokens are no longer nearly free.
 LEAST_GAIN = 2  # A draft makes the device wait twice, so one that saves fewer steps is a miss.
 LONGEST_PAUSE = 64
@@ -17,13 +17,30 @@ LOOK_BACK = 32768
 LEAST_MATCHING = 0.25  # The share of the sequences for which the device may wait.
 
 
-class Drafter:
-    def __init__(self, slots: Slots, max_samples: int) -> None:
-        self._slots = slots
+class PromptLookup:
+    def __init__(self, scheduler: Scheduler, speculation: Speculation, max_samples: int) -> None:
+        self._scheduler = scheduler
+        self._slots = scheduler.slots
+        self._longest = speculation.num_speculative_tokens
+        self._match_lengths = speculation.match_lengths
         self._max_samples = max_samples
         self._awaited: dict[int, int] = {}  # The epoch of each slot that the device waits for.
 
-    def promising(self) -> bool:
+    def awaits(self, flying: Plan) -> bool:
+        """A guess needs the sequence's latest token, so the step in flight is committed first."""
+        return bool(flying.drafts) or (not self._scheduler.waiting and self._is_promising())
+
+    def plan(self, *, is_settled: bool) -> Plan | None:
+        may_guess = is_settled and not self._scheduler.waiting
+        return self._scheduler.plan(self._guess() if may_guess else {})
+
+    def review(self, plan: Plan) -> None:
+        """After a commit, note how far each draft held."""
+        for row, held in zip(*count_held(plan, self._slots), strict=True):
+            missed = held < min(LEAST_GAIN, len(plan.drafts[row]))
+            self._note(int(plan.step.slots[row]), missed=missed)
+
+    def _is_promising(self) -> bool:
         """Whether enough sequences repeat themselves to pay for waiting on the step in flight."""
         slots = self._slots
         matches = self._matches()
@@ -31,8 +48,8 @@ class Drafter:
         self._awaited = {slot: slots.epoch[slot] for slot in matches} if enough else {}
         return enough
 
-    def guess(self) -> dict[int, np.ndarray]:
-        """Drafts by slot. No step may be in flight."""
+    def _guess(self) -> Drafts:
+        """No step may be in flight."""
         slots = self._slots
         matches = self._matches()
         while self._awaited:  # A wait that ends in no match has cost as much as a miss.
@@ -41,22 +58,12 @@ class Drafter:
                 self._note(slot, missed=True)
         # Every slot may sample in this step, and each guess adds a sample.
         spare = self._max_samples - len(slots.sequences)
-        length = min(spare // max(len(matches), 1), LONGEST_DRAFT)
+        length = min(spare // max(len(matches), 1), self._longest)
         return {
             slot: np.resize(slots.tokens[slot, start : slots.known[slot]][:length], length)
             for slot, start in matches.items()
-            if length > 0 and slots.known[slot] - slots.computed[slot] <= 1 + LONGEST_DRAFT
+            if length > 0 and slots.known[slot] - slots.computed[slot] <= 1 + self._longest
         }
-
-    def review(self, plan: Plan) -> None:
-        """After a commit, note how far each draft held."""
-        slots = self._slots
-        step = plan.step
-        for row in plan.drafts:
-            if slots.epoch[slot := int(step.slots[row])] == plan.epochs[row]:
-                first_guess = step.starts[row] + step.counts[row] - len(plan.drafts[row])
-                held = slots.known[slot] - first_guess - 1
-                self._note(slot, missed=held < min(LEAST_GAIN, len(plan.drafts[row])))
 
     def _note(self, slot: int, *, missed: bool) -> None:
         """Each miss in a row quadruples a sequence's pause."""
@@ -77,7 +84,7 @@ class Drafter:
             first = max(known - LOOK_BACK, 0)
             data = slots.tokens[slot, first:known].tobytes()
             width = slots.tokens.itemsize
-            for length in MATCH_LENGTHS:
+            for length in self._match_lengths:
                 at = data.rfind(data[-width * length :], 0, -width)
                 if at >= 0 and at % width == 0:
                     found[slot] = first + at // width + length

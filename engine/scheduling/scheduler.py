@@ -19,6 +19,7 @@ from engine.protocol.steps import Admission, Step, StepResult, TokenChange
 from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.callers import Callers
 from engine.scheduling.drafts import (
+    UNSEEN,
     Drafts,
     count_valid,
     draft_lengths,
@@ -119,13 +120,15 @@ class Scheduler:
         self._callers.leave(sequence)
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Commit tokens that were not sampled. A sample under way for the first is dropped."""
+        """Commit tokens that were not sampled. Any samples and guesses under way are dropped."""
         if (slot := sequence.slot) is None:
             sequence.tokens = _joined(sequence.tokens, tokens)
             self.waiting.tokens += len(tokens)
             return
         start = int(self.slots.known[slot])
         self.slots.known[slot] = self.slots.length[slot] = start + len(tokens)
+        self.slots.computed[slot] = min(self.slots.computed[slot], start)
+        self.slots.epoch[slot] += 1
         self._write(slot, start, tokens)
 
     def postpone(self, sequence: Sequence) -> None:
@@ -172,8 +175,7 @@ class Scheduler:
                 self._publish_settled(slot)
             self._states.release_unwanted()
         parked = self._wake(self.fetches) if self.fetches else ()
-        # Drafts may have taken the samples of vacant slots.
-        outline = Outline(self._token_budget, self.slots.order, is_admitting=not drafts)
+        outline = Outline(self._token_budget, self.slots.order)
         for prefill in (*self.waiting.prefills, *parked):
             outline.unplanned = outline.unplanned[outline.unplanned != prefill.slot]
         while sequence := self._turns.next(outline):
@@ -203,7 +205,7 @@ class Scheduler:
             self.fetches.copies.advance(result.copied)
         sampled = result.samples["token"][:, 0]
         first_samples = np.cumsum(step.samples) - step.samples
-        first_positions = step.starts + step.counts - step.samples + 1
+        first_positions = step.first_sampled
         valid = count_valid(plan, sampled, first_samples)
         for offset in range(int(valid.max())):
             is_awaited = plan.is_awaited(slots, first_positions + offset)
@@ -392,7 +394,8 @@ class Scheduler:
         samples = np.maximum(starts + counts - lengths + 1, 0)
         row_drafts = fit_drafts(drafts, slots, samples) if drafts else {}
         for row, draft in row_drafts.items():
-            self._write(int(slots[row]), int(lengths[row]), draft.tolist())
+            if draft[0] != UNSEEN:
+                self._write(int(slots[row]), int(lengths[row]), draft.tolist())
         self.slots.computed[slots] = starts + counts
         self.slots.length[slots] = lengths + samples
         if outline.fixed or self._token_budget - outline.budget > outline.size:  # Not just decodes.

@@ -16,7 +16,7 @@ class Turns:
 
     def next(self, outline: Outline) -> Sequence | None:
         """A running sequence that is behind, or a waiting one to admit."""
-        tenants = self._line.tenants if outline.is_admitting else []
+        tenants = self._line.tenants
         for sequence, tenant in self._line.prefills.items():
             if sequence not in outline.fixed and tenant not in tenants:
                 tenants.append(tenant)
@@ -53,7 +53,7 @@ class Turns:
 
     def _entrant(self, tenant: TenantCaller, outline: Outline) -> Sequence | None:
         """Room is saved for one that found none: only a caller that holds less may pass it."""
-        if not (outline.is_admitting and tenant.line and self._line.is_most_urgent(tenant)):
+        if not (tenant.line and self._line.is_most_urgent(tenant)):
             return None
         if tenant in outline.refused:
             return None

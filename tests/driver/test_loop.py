@@ -19,13 +19,14 @@ PATTERNS = [None, None, None, "ab[cd][a-k]efgh[ij]kkk", "[a-k][ab]ccccccccc[a-k]
 
 
 @pytest.mark.parametrize(
-    ("seed", "state_pages", "has_tier"),
-    [(seed, 0, False) for seed in range(400)]
-    + [(seed, 1 + seed % 3, False) for seed in range(400, 700)]
-    + [(seed, seed % 2 * (1 + seed % 3), True) for seed in range(700, 850)],
+    ("seed", "state_pages", "has_tier", "drafts"),
+    [(seed, 0, False, 0) for seed in range(400)]
+    + [(seed, 1 + seed % 3, False, 0) for seed in range(400, 700)]
+    + [(seed, seed % 2 * (1 + seed % 3), True, 0) for seed in range(700, 850)]
+    + [(seed, seed % 2 * (1 + seed % 3), seed % 5 == 0, 1 + seed % 7) for seed in range(850, 950)],
 )
 def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
-    seed, state_pages, has_tier, monkeypatch
+    seed, state_pages, has_tier, drafts, monkeypatch
 ):
     monkeypatch.setattr(states, "STRIDE", 5)
     monkeypatch.setattr(partings, "UNSURE_TAIL", 2)
@@ -52,7 +53,8 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
         has_text=True,
         block_size=size,
         num_gpu_blocks_override=draw.choice(pools) // size + state_pages,
-        prompt_lookup=draw.random() < 0.4,
+        prompt_lookup=draw.random() < 0.4 and not drafts,
+        speculative_config=toy.drafting(drafts) if drafts else None,
         max_num_seqs=draw.choice([1, 3, 8]),
         enable_prefix_caching=draw.random() < 0.8 or has_tier,
         host_blocks=host_blocks,

@@ -14,6 +14,7 @@ import re
 import zlib
 from collections import deque
 from concurrent.futures import wait
+from dataclasses import replace
 from types import FunctionType, ModuleType, SimpleNamespace
 
 import numpy as np
@@ -26,6 +27,7 @@ from engine.protocol.cache_layout import CacheLayout
 from engine.protocol.commands import Bucket, Receipt, UpdateWeights
 from engine.protocol.messages import DEFAULT_TENANT, SCORE, Request
 from engine.protocol.spec import AttentionSpec, CacheSpec, LayerSpec, MambaSpec, ModelSpec
+from engine.protocol.speculation import DraftSpec
 from engine.protocol.steps import (
     NO_PAGE,
     NO_STATE,
@@ -136,6 +138,8 @@ class ToyWorker:
         self.write_slots(step)
         rows = [self.rows[slot] for slot in step.slots.tolist()]
         ends = (step.starts + step.counts).tolist()
+        if self.setup.draft:
+            self.report_drafts(step, rows, ends)
         for row, start, end in zip(rows, step.starts.tolist(), ends, strict=True):
             context = tuple(row.tokens[at] for at in range(end))
             for group in range(len(self.windows)):
@@ -218,18 +222,46 @@ class ToyWorker:
         mask_rows = iter(guidance.mask_rows.tolist() if guidance else ())
         samples = []
         for row, end, count, guided in zip(rows, ends, step.samples, step.guided, strict=True):
-            allowed = None
-            if guided and (mask_row := next(mask_rows)) >= 0:
-                mask = int(guidance.masks[mask_row, 0])
-                allowed = [token for token in range(VOCAB) if mask >> token & 1]
             for at in range(end - count + 1, end + 1):
+                allowed = None
+                if guided and (mask_row := next(mask_rows)) >= 0:
+                    mask = int(guidance.masks[mask_row, 0])
+                    allowed = [token for token in range(VOCAB) if mask >> token & 1]
                 token = next_token(self.context(row, at), row.entry.long_rope, row.entry.key)
                 row.tokens[at] = nearest(token, allowed)
                 samples.append(self.scored(row, at))
         if step.copies:
             self.copies.finish(self.copies.pace())
         result = StepResult(self.table(samples), prompt_scores, self.pooled, self.copies.last_over)
+        if step.drafting:
+            self.draft(step, rows, ends)
         self.results.append(result)
+
+    def report_drafts(self, step, rows, ends):
+        self.drafts = {
+            row: np.array([rows[row].tokens[at] for at in range(ends[row] - count + 1, ends[row])])
+            for row, count in enumerate(step.samples.tolist())
+            if count > 1
+        }
+        if self.drafts:
+            drafts = {row: draft.copy() for row, draft in self.drafts.items()}
+            self.results.append(StepResult(self.table([]), [], drafts=drafts))
+
+    def draft(self, step, rows, ends):
+        """Mostly right. It spoils the entries where a drafter writes, which no step may rely on."""
+        for number in step.drafting.rows.tolist():
+            row, last = rows[number], int(ends[number] - step.samples[number] + 1)
+            for guess in self.drafts.get(number, []):
+                if guess != row.tokens[last]:
+                    break
+                last += 1
+            context = [*self.context(row, last), row.tokens[last]]
+            for at in range(last, last + step.drafting.length):
+                for group in range(len(self.windows)):
+                    self.cache[self.place(row, group, at)] = None
+                token = next_token(context, row.entry.long_rope, row.entry.key)
+                context.append(token if zlib.crc32(repr(context).encode()) % 5 else 0)
+                row.tokens[at + 1] = context[-1]
 
     def place(self, row, group, at):
         page = row.pages[group][at // self.size]
@@ -274,6 +306,15 @@ def recurrence(pages, windows):
     return MambaSpec(**sizes, taps=1, name="mixer")
 
 
+def drafting(length):
+    """A `speculative_config` whose drafts don't depend on the clock."""
+    return {
+        "method": "mtp",
+        "num_speculative_tokens": length,
+        "num_speculative_tokens_per_batch_size": [[1, 2, length], [4, 999, (length + 1) // 2]],
+    }
+
+
 def start(
     budget=16,
     after=None,
@@ -310,6 +351,9 @@ def start(
         config=config, spec=spec, device="cpu", dtype="float32", max_model_len=max_length,
         token_budget=budget, sampled_vocab=VOCAB,
     )  # fmt: skip
+    if config.speculative_config:
+        draft = DraftSpec(spec=replace(spec, layers=()), head=None, model="toy", revision=None)
+        setup = replace(setup, draft=draft)
     if host_blocks:
         block_gib = setup.cache_layout.block_elements * 4 / 2**30
         setup = setup.with_settings(kv_offloading_size=host_blocks * block_gib)

@@ -79,6 +79,7 @@ def attention(
     cache = empty(2, 64, PAGE, kv_heads, held, dtype=FP8 if fp8_cache else dtype)
     scales = empty(2, kv_heads, dtype=torch.float32) if fp8_cache else None
     backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), Learned(scales, sinks))
+    backend.plan_on_device(empty(decodes), empty(decodes))
 
 
 def sparse_attention(chip, dtype, heads=4, head_dim=128, *, fp8_cache=False, deterministic=False):

@@ -1,14 +1,10 @@
 """Ranks in real processes, each with a slice of the logits, draw and score as one rank does."""
 
-import multiprocessing
-import os
 from dataclasses import dataclass
-from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
-from torch import distributed
 
 from benchmarks.exchange import CountedGroup
 from engine import SamplingParams
@@ -21,6 +17,7 @@ from engine.protocol.messages import SCORE
 from engine.protocol.steps import NO_TOKEN, Admission, Step
 from engine.runtime.slots import SlotWriter
 from engine.runtime.vocabulary import Slices, Whole
+from tests.processes import on_ranks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 128256 if DEVICE == "cuda" else 8300  # Two blocks for each of two ranks.
@@ -143,12 +140,7 @@ def with_contenders(count):
     return Case(logits, [{"top_k": 1}], k=None)
 
 
-def run_rank(rank, root, kernels, size):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group(
-        "gloo", f"file://{root}/store", timedelta(seconds=300), size, rank
-    )
+def sample_all(kernels):
     ops, device = Ops(), "cpu"
     if kernels == "triton":
         from engine.kernels.gpu.ops import gpu_ops
@@ -157,29 +149,16 @@ def run_rank(rank, root, kernels, size):
     results = {}
     crowded = {count: with_contenders(count) for count in (PLACES - 1, PLACES)}
     for name, case in (cases() | crowded).items():
-        group = CountedGroup(rank, size, "gloo")
+        group = CountedGroup.current()
         results[name] = sample(case, ops, group, device), group.gathered
-    distributed.destroy_process_group()
-    torch.save(results, root / f"{rank}.pt")
+    return results
 
 
 @pytest.fixture(scope="module", params=[("torch", 3), ("triton", 2)], ids=lambda team: team[0])
 def ranks(request, tmp_path_factory):
     """Each rank's scores of each case, and the bytes of each of its exchanges."""
     kernels, size = request.param
-    root = tmp_path_factory.mktemp("slices")
-    context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-    multiprocessing.set_forkserver_preload([__name__])
-    processes = [
-        context.Process(target=run_rank, args=(rank, root, kernels, size), daemon=True)
-        for rank in range(size)
-    ]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0] * size
-    return [torch.load(root / f"{rank}.pt", weights_only=False) for rank in range(size)]
+    return on_ranks(size, tmp_path_factory.mktemp("slices"), sample_all, kernels)
 
 
 @pytest.mark.parametrize("name", cases())

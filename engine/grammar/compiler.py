@@ -28,6 +28,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._translate = lru_cache(_CACHED)(Children().translate)
         self._start = lru_cache(_CACHED)(_start)
+        self._grammar = lru_cache(_CACHED)(Grammar)
 
     def translate(self, structured_outputs: Any) -> str:
         """llguidance text for anything that `SamplingParams.structured_outputs` takes. Blocks."""
@@ -57,7 +58,7 @@ class GrammarCompiler:
     ) -> Grammar:
         """The matcher of a translated grammar, for outputs that end on `stop_ids`. Blocks."""
         vocabulary = self.warm()
-        return Grammar(self._start(vocabulary, grammar), vocabulary, stop_ids, budget)
+        return self._grammar(self._start(vocabulary, grammar), vocabulary, stop_ids, budget)
 
 
 def _start(vocabulary: Vocabulary, grammar: str) -> LLMatcher:

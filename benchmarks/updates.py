@@ -18,7 +18,7 @@ import transformers
 from benchmarks.offline import card_name
 from benchmarks.shapes import SHAPE_HELP, Shape
 from benchmarks.workloads import Workloads
-from engine import AsyncLLM, IpcSender, SamplingParams
+from engine import AsyncLLM, IpcSender, RequestOutput, SamplingParams
 
 SETTINGS: dict[str, Any] = {
     "skip_tokenizer_init": True,
@@ -34,6 +34,10 @@ SCORED = SamplingParams(
 
 async def scores(llm: AsyncLLM, prompt: list[int]) -> list[float]:
     *_, result = [output async for output in llm.generate(prompt, SCORED)]
+    return scores_of(result)
+
+
+def scores_of(result: RequestOutput) -> list[float]:
     entries = (result.prompt_logprobs or []) + (result.outputs[0].logprobs or [])
     return [next(iter(entry.values())).logprob for entry in entries if entry]
 

@@ -19,11 +19,14 @@ from engine.protocol.commands import (
     JoinGroup,
     LeaveGroup,
     Pause,
+    ReloadWeights,
     Resume,
+    Signed,
+    Sleep,
     Standing,
     StartUpdate,
+    WakeUp,
 )
-from engine.protocol.transfers import Rendezvous
 
 if TYPE_CHECKING:
     from cluster.routing.model import Member, Model
@@ -36,24 +39,31 @@ class Fleet:
         self.model = model
         self.turn = asyncio.Lock()
         self._updating: list[Member] = []  # Those that began the open update.
+        self._trainer_id: str | None = None  # Whose that is.
 
     async def obey(self, command: Command) -> Any:
         match command:
+            case Bucket() | FinishUpdate() if self._is_anothers(command):
+                pass  # Each replica refuses it, and the open update goes on.
             case Inspect():
                 return _joined(await _tell(await self._awake(), command))
             case AbortRequests():
                 return sum(await _tell(self._members, command))
             case Pause() | Resume():
                 return await self._hold_or_release(command)
-            case JoinGroup(place):
-                return await self._join(place)
+            case Sleep() | WakeUp() | ReloadWeights():
+                await self.catch_up()  # One that has just started may be a step behind.
+                await self._hold_or_release(command)
+                return await self.obey(Inspect())
+            case JoinGroup():
+                return await self._join(command)
             case StartUpdate():
-                return await self._start()
+                return await self._start(command)
             case Bucket():
                 return await self._write(command)
             case FinishUpdate():
                 return await self._finish(command)
-            case AbandonUpdate():
+            case AbandonUpdate() if command.covers(self._trainer_id):
                 self._updating = []
         await _tell(self._members, command)
         return None
@@ -66,6 +76,9 @@ class Fleet:
     def _members(self) -> list["Member"]:
         return sorted(self.model.members.values(), key=lambda member: member.id)
 
+    def _is_anothers(self, command: Signed) -> bool:
+        return bool(self._updating) and command.trainer_id != self._trainer_id
+
     async def _awake(self) -> list["Member"]:
         await self.model.acquire()
         return self._members
@@ -77,16 +90,18 @@ class Fleet:
         finally:  # For those that start later.
             await _call(members, "record")
 
-    async def _join(self, place: Rendezvous) -> None:
+    async def _join(self, join: JoinGroup) -> None:
+        place = join.place
         members = await self._awake()
         sizes = [standing.ranks for standing in await _tell(members, Inspect())]
         place.check_room(sum(sizes))
         offsets = accumulate(sizes, initial=place.rank_offset)
-        joins = [JoinGroup(msgspec.structs.replace(place, rank_offset=each)) for each in offsets]
+        places = [msgspec.structs.replace(place, rank_offset=each) for each in offsets]
+        joins = [replace(join, place=each) for each in places]
         pairs = zip(members, joins, strict=False)
         _checked(await _gather(member.call("control", join) for member, join in pairs))
 
-    async def _start(self) -> None:
+    async def _start(self, start: StartUpdate) -> None:
         members = await self._awake()
         _checked(await _call(members, "catch_up"))
         if len({standing.is_in_group for standing in await _tell(members, Inspect())}) > 1:
@@ -96,7 +111,8 @@ class Fleet:
                 "call init_weight_transfer_engine again"
             )
         self._updating = members
-        await self._all_or_none(StartUpdate())
+        self._trainer_id = start.trainer_id
+        await self._all_or_none(start)
 
     async def _write(self, bucket: Bucket) -> int:
         try:
@@ -140,6 +156,7 @@ def _joined(standings: list[Standing]) -> Standing:
         ranks=sum(standing.ranks for standing in standings),
         replicas=len(standings),
         is_paused=all(standing.is_paused for standing in standings),
+        asleep=max((standing.asleep for standing in standings), key=len),
     )
 
 

@@ -76,6 +76,14 @@ class Version:
     origin: str = ""
     sent_number: int = 0  # The last since `path` that a trainer sent straight to the ranks.
     is_paused: bool = False
+    asleep: tuple[str, ...] = ()  # Tags.
+    sleep_level: int = 1
+
+    def held_as(self, other: "Version") -> "Version":
+        """These weights, with the pause and the sleep of `other`."""
+        return replace(
+            self, is_paused=other.is_paused, asleep=other.asleep, sleep_level=other.sleep_level
+        )
 
     def steps_from(self, number: int) -> Iterator[Command]:
         """What brings a replica from version `number` to this one, or as near as it can get."""
@@ -235,7 +243,7 @@ class Keeper:
                 path = pin_newest(weights)
             except StartupError as error:
                 raise RequestError(str(error), "weights") from None
-            return Version(number, path, number, origin=old.origin, is_paused=old.is_paused)
+            return Version(number, path, number, origin=old.origin).held_as(old)
         if old.tensors and old.tensors not in self._tensors:
             raise RequestError("earlier tensors are lost; give a whole checkpoint", "weights")
         key = uuid.uuid4().hex

@@ -91,8 +91,23 @@ class AsyncLLM:
     async def is_paused(self) -> bool:
         return await self._call(Controls.is_paused)
 
-    async def update_weights(self, weights: Any) -> int:
-        return await self._call(Controls.update_weights, weights)
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        await self._call(Controls.sleep, level, mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await self._call(Controls.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return await self._call(Controls.is_sleeping)
+
+    async def reload_weights(self) -> None:
+        await self._call(Controls.reload_weights)
+
+    async def collective_rpc(self, method: str) -> None:
+        await self._call(Controls.collective_rpc, method)
+
+    async def update_weights(self, weights: Any, *, trainer_id: str | None = None) -> int:
+        return await self._call(Controls.update_weights, weights, trainer_id=trainer_id)
 
     async def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
         await self._call(Controls.reset_prefix_cache, reset_running_requests)
@@ -103,20 +118,26 @@ class AsyncLLM:
     async def get_weight_version(self) -> str:
         return await self._call(Controls.get_weight_version)
 
-    async def init_weight_transfer_engine(self, request: Any) -> None:
-        await self._call(Controls.init_weight_transfer_engine, request)
+    async def init_weight_transfer_engine(
+        self, request: Any, *, trainer_id: str | None = None
+    ) -> None:
+        await self._call(Controls.init_weight_transfer_engine, request, trainer_id=trainer_id)
 
     async def shutdown_weight_transfer_engine(self) -> None:
         await self._call(Controls.shutdown_weight_transfer_engine)
 
-    async def start_weight_update(self) -> None:
-        await self._call(Controls.start_weight_update)
+    async def start_weight_update(self, *, trainer_id: str | None = None) -> None:
+        await self._call(Controls.start_weight_update, trainer_id=trainer_id)
 
-    async def finish_weight_update(self, weight_version: str | None = None) -> int:
-        return await self._call(Controls.finish_weight_update, weight_version)
+    async def finish_weight_update(
+        self, weight_version: str | None = None, *, trainer_id: str | None = None
+    ) -> int:
+        return await self._call(
+            Controls.finish_weight_update, weight_version, trainer_id=trainer_id
+        )
 
-    async def abort_weight_update(self) -> None:
-        await self._call(Controls.abort_weight_update)
+    async def abort_weight_update(self, *, trainer_id: str | None = None) -> None:
+        await self._call(Controls.abort_weight_update, trainer_id=trainer_id)
 
     async def get_tokenizer(self) -> Any:
         return (await self._engine()).intake.need_tokenizer("get_tokenizer").users_copy
@@ -158,10 +179,10 @@ class AsyncLLM:
             async for deltas in bunches:
                 yield deltas
 
-    async def _call(self, control: Callable[..., T], *arguments: Any) -> T:
+    async def _call(self, control: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """On a thread, since it may read tensors or ask the Hub."""
         await self._engine()
-        return await asyncio.to_thread(control, self.blocking, *arguments)
+        return await asyncio.to_thread(control, self.blocking, *arguments, **options)
 
     async def _control(self, command: Command) -> Any:
         engine = await self._engine()

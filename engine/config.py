@@ -125,6 +125,9 @@ class EngineConfig:
     weight_update_timeout_s: float = option(
         300.0, "Seconds of a trainer's silence after which its update is abandoned.", at_least=1
     )
+    enable_sleep_mode: bool = option(
+        False, "Let `sleep` give the device's memory back to a trainer, until `wake_up`."
+    )
     max_logprobs: int = option(20, "Most candidates that a request may score.", at_least=0)
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
         "raw_logprobs", "The scores of requests that name no mode: the model's, or as sampled."

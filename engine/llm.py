@@ -201,6 +201,8 @@ class LLM(WeightControls):
             _deferred_interrupt() as interrupted,
             self._driving() as driver,
         ):
+            if driver.is_asleep:
+                raise EngineError("the engine is asleep; call wake_up first")
             if driver.is_held:
                 raise EngineError("an update is open; finish or abort it first")
             for request in requests:

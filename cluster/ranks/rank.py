@@ -147,6 +147,8 @@ class Rank:
 
         for name, value in interface_settings(self._ip).items():
             os.environ.setdefault(name, value)
+        if self._setup.config.enable_sleep_mode:  # NCCL would hold on to memory that is unmapped.
+            os.environ["NCCL_GRAPH_REGISTER"] = "0"
         if self._rank > 0:
             self._store = dist.TCPStore(
                 *address, self._size, is_master=False, timeout=COLLECTIVE_TIMEOUT

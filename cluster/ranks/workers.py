@@ -121,7 +121,9 @@ class RayWorkers:
         refusals = [receipt.refusal for receipt in receipts if receipt.refusal]
         if 0 < len(refusals) < len(receipts):
             raise WorkersLost(f"only some ranks obeyed: {refusals[0]}")
-        return min(receipts, key=lambda receipt: receipt.refusal == REFUSED_ELSEWHERE)
+        refusal = min(refusals, key=REFUSED_ELSEWHERE.__eq__, default=None)
+        written = dict.fromkeys(name for receipt in receipts for name in receipt.written)
+        return Receipt(list(written), refusal)
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -18,6 +18,7 @@ from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_no
 from cluster.replica.answers import Answers
 from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
+from cluster.replica.sleep_follower import SleepFollower
 from cluster.routing.picker import Report
 from cluster.settings import ModelConfig
 from cluster.weights import (
@@ -33,11 +34,21 @@ from engine.api.drain import Drain
 from engine.api.responses.store import Retention
 from engine.api.service import Service
 from engine.api.tenants import Keys
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.model_info import ModelInfo
 from engine.models.checkpoint.source import pinned_name
-from engine.protocol.commands import Command, FinishUpdate, Inspect, Pause, Resume
+from engine.protocol.commands import (
+    WEIGHTS,
+    WEIGHTS_ASLEEP,
+    Command,
+    FinishUpdate,
+    Inspect,
+    Pause,
+    Resume,
+    Sleep,
+    WakeUp,
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,7 @@ class Replica(OwnApp):
         self._version = Version()
         self._is_paused = False
         self._is_steered = False  # Until pauses reach it directly, it follows their record.
+        self._sleep = SleepFollower(self._engine)
         self._updating = asyncio.Lock()
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
@@ -97,6 +109,8 @@ class Replica(OwnApp):
         if hasattr(self, "_link"):
             if self._is_paused and self._engine.healthy:  # No `Resume` will reach it any more.
                 await self._engine.control(Resume())
+            if self._engine.healthy and (await self._engine.control(Inspect())).asleep:
+                self._link.hang_up()  # Nor will a `WakeUp`, so its calls move at once.
             await self._drain.idle()
             await self._link.close()
             await self._service.close()
@@ -116,6 +130,7 @@ class Replica(OwnApp):
         # It may have missed an update while it was starting.
         newest = await asyncio.to_thread(read_version, self._origin)
         is_behind = newest.number > self._version.number or self._has_missed_pause(newest)
+        is_behind = is_behind or self._sleep.is_behind(newest)
         if is_behind and not self._updating.locked():
             self._catching_up = asyncio.create_task(self.catch_up())
 
@@ -165,10 +180,14 @@ class Replica(OwnApp):
         if isinstance(command, Pause | Resume):
             self._is_steered = True
             self._is_paused = isinstance(command, Pause)
+        if isinstance(command, Sleep | WakeUp):
+            self._sleep.is_steered = True
         return await self._engine.control(command)
 
     async def adopt(self, version: Version) -> None:
         """Be the first to take these weights; if they fit, they become every replica's."""
+        if WEIGHTS in version.asleep:
+            raise RequestError(WEIGHTS_ASLEEP)
         async with self._updating:
             await self._load(version)
         await self.record()
@@ -180,15 +199,18 @@ class Replica(OwnApp):
             self._version = replace(self._version, number=number, sent_number=number)
 
     async def record(self) -> None:
-        """Tell replicas that start later of its weights, if they are newer, and of its pause."""
+        """Tell replicas that start later of its weights, if newer, and of its pause and sleep."""
         async with self._updating:
             version = recorded = await asyncio.to_thread(read_version, self._origin)
             if self._version.number > version.number:
                 standing = await self._engine.control(Inspect(with_names=True))
                 await asyncio.to_thread(write_unkept, self._origin, standing.unkept)
-                version = replace(self._version, is_paused=version.is_paused)
+                version = self._version.held_as(version)
             if self._is_steered:
                 version = replace(version, is_paused=self._is_paused)
+            if self._sleep.is_steered:
+                standing = await self._engine.control(Inspect())
+                version = replace(version, asleep=standing.asleep, sleep_level=standing.sleep_level)
             if version != recorded:  # Another replica may be writing a newer one.
                 await asyncio.to_thread(write_version, self._origin, version)
 
@@ -214,8 +236,10 @@ class Replica(OwnApp):
             await self._engine.control(Pause("keep") if version.is_paused else Resume())
         if version.number >= self._version.number:
             for command in await asyncio.to_thread(list, version.steps_from(self._version.number)):
+                await self._sleep.wake_weights()
                 await self._engine.control(command)
             self._version = version
+        await self._sleep.follow(version)
 
     def _has_missed_pause(self, version: Version) -> bool:
         return not self._is_steered and version.is_paused != self._is_paused

@@ -80,10 +80,15 @@ class Ledger:
             self.owed.update(names)
             self._mishap = "this replica missed an update"
 
-    def reload(self) -> None:
-        """New ranks load all that is kept, which also undoes what no update has committed."""
+    def drop(self, names: Collection[str]) -> None:
+        if names:
+            self.owed.update(names)
+            self._mishap = "sleep dropped them, and reload_weights was not called"
+
+    def reload(self, reason: str) -> None:
+        """The ranks load all that is kept, which also undoes what no update has committed."""
         self.owed = set(self.unkept)
-        self._close("a rank was replaced")
+        self._close(reason)
 
     @property
     def _advice(self) -> str:

@@ -11,16 +11,19 @@ from engine.driver.guidance import Guide
 from engine.driver.ledger import Ledger
 from engine.driver.recovery import Recovery
 from engine.driver.reporter import Reporter
+from engine.driver.slumber import NoWorkers, Slumber
 from engine.driver.suspects import Suspects
 from engine.driver.updates import Updates
 from engine.errors import (
     CrashError,
     EngineError,
     GrammarError,
+    StartupError,
     WeightsChangedError,
 )
 from engine.grammar.cursor import Cursor
 from engine.protocol.commands import (
+    TAGS,
     AbortRequests,
     Command,
     FinishUpdate,
@@ -28,8 +31,10 @@ from engine.protocol.commands import (
     Pause,
     ResetPrefixCache,
     Resume,
+    Sleep,
     Standing,
     UpdateWeights,
+    WakeUp,
 )
 from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
@@ -68,7 +73,8 @@ class Driver:
         self._setup = settled
         self._recovery = Recovery(launch, settled)
         self._ledger = Ledger(config.weight_update_timeout_s)
-        self._updates = Updates(self._ledger, self._recovery)
+        self._slumber = Slumber(self._ledger, is_enabled=config.enable_sleep_mode)
+        self._updates = Updates(self._ledger, self._recovery, self._slumber)
         self._is_paused = False
 
         # Each running sequence needs a token of every step.
@@ -96,8 +102,12 @@ class Driver:
 
     @property
     def is_held(self) -> bool:
-        """Whether requests must wait, for a `Resume` or for the end of an update."""
-        return self._is_paused or self._ledger.is_open
+        """Whether requests must wait, for a `Resume`, a `WakeUp` or the end of an update."""
+        return self._is_paused or self.is_asleep or self._ledger.is_open
+
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._slumber.tags)
 
     def turn(self) -> list[Delta]:
         """Launch one step and commit the one before it, so the host works while the device does."""
@@ -144,6 +154,11 @@ class Driver:
                 self._pause(command)
             case Resume():
                 self._is_paused = False
+            case Sleep():
+                self._sleep(command)
+            case WakeUp():
+                self._wake_up(command)
+                return self._standing(with_names=False)
             case AbortRequests():
                 return self._abort_with_output(command)
             case Inspect(with_names):
@@ -266,6 +281,31 @@ class Driver:
         if pause.clear_cache:
             self.scheduler.restart()
 
+    def _sleep(self, sleep: Sleep) -> None:
+        self._slumber.check(sleep)
+        self._land()
+        if sleep.mode == "abort":
+            self._abort_with_output(AbortRequests())
+        self.scheduler.restart()
+        try:
+            self._slumber.sleep(sleep, self._workers)
+        except WorkersLost as loss:
+            self._recover(loss)
+
+    def _wake_up(self, wake: WakeUp) -> None:
+        try:
+            if not isinstance(self._workers, NoWorkers):
+                return self._slumber.wake_up(wake, self._workers)
+        except WorkersLost as loss:
+            self._recover(loss)
+        try:
+            self._workers = self._recovery.replace_workers()
+        except StartupError as error:
+            raise EngineError(f"the ranks were lost in their sleep, and {error}") from None
+        self._slumber.tags = ()
+        if rest := tuple(tag for tag in TAGS if tag not in wake.tags):
+            self._sleep(Sleep(mode="keep", tags=rest))
+
     def _abort_with_output(self, command: AbortRequests) -> int:
         requests = [request for request in self._requests() if command.covers(request.label)]
         for request in requests:
@@ -294,13 +334,16 @@ class Driver:
             version=ledger.version,
             label=str(ledger.version) if ledger.label is None else ledger.label,
             is_paused=self._is_paused,
+            asleep=self._slumber.tags,
+            sleep_level=self._slumber.level,
             is_in_group=self._updates.is_in_group,
             unkept=sorted(ledger.unkept) if with_names else [],
         )
 
     def _recover(self, loss: WorkersLost) -> None:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""
-        log.warning("Lost a worker (%s); starting new ones", loss)
+        when = " at wake_up" if self.is_asleep else ""
+        log.warning("Lost a worker (%s); starting new ones%s", loss, when)
         self._flying = None
         self._updates.note_loss()
         if (culprit := self._suspects.note_loss()) is not None:
@@ -309,7 +352,11 @@ class Driver:
             self._reporter.fail(culprit, CrashError(reason))
         self.scheduler.restart()
         self._workers.close()
-        self._workers = self._recovery.replace_workers()
+        if self.is_asleep:
+            self._slumber.tags = TAGS
+            self._workers = NoWorkers()
+        else:
+            self._workers = self._recovery.replace_workers()
 
 
 def _choose_guesser(scheduler: Scheduler, setup: WorkerSetup) -> Speculator | PromptLookup | None:

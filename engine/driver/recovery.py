@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import StartupError
-from engine.protocol.commands import UpdateWeights
+from engine.protocol.commands import ReloadWeights, UpdateWeights
 from engine.protocol.steps import Launcher, Workers, WorkerSetup, WorkersLost
 
 log = logging.getLogger("quire")
@@ -22,7 +22,7 @@ class Recovery:
 
     def remember(self, update: UpdateWeights) -> None:
         """A whole checkpoint replaces all earlier updates, and tensors join those before them."""
-        if not update.keep:
+        if not update.is_kept:
             return
         if not isinstance(update.weights, Mapping):
             self._checkpoint = update.weights
@@ -31,6 +31,10 @@ class Recovery:
             self._tensors = update.kept_as
         else:
             self._tensors = {**(self._tensors or {}), **update.weights}
+
+    def reloads(self) -> list[UpdateWeights | ReloadWeights]:
+        """What gives running workers the weights that new ones would have."""
+        return [*([] if self._checkpoint else [ReloadWeights()]), *self._updates()]
 
     def replace_workers(self) -> Workers:
         """New workers with the served weights. These can be lost too, before they are ready."""
@@ -43,13 +47,15 @@ class Recovery:
                 reason = str(error)
         raise StartupError(f"no new workers started in {ATTEMPTS} attempts: {reason}")
 
+    def _updates(self) -> list[UpdateWeights]:
+        kept = self._checkpoint, self._tensors
+        return [UpdateWeights(weights) for weights in kept if weights is not None]
+
     def _start(self) -> Workers:
         workers = self._launch(self._setup)
         try:
-            for weights in (self._checkpoint, self._tensors):
-                if weights is None:
-                    continue
-                if refusal := workers.control(UpdateWeights(weights)).refusal:
+            for update in self._updates():
+                if refusal := workers.control(update).refusal:
                     # Serving other weights under the same version would be worse.
                     raise StartupError(f"new workers can't load the updated weights: {refusal}")
         except (WorkersLost, StartupError):

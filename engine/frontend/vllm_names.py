@@ -50,7 +50,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "disable_sliding_window": (False,),
     "enable_log_requests": (False,),
     "enable_prompt_embeds": (False,),
-    "enable_sleep_mode": (False,),
     "fully_sharded_loras": (False,),
     "lora_dtype": ("auto",),
     "model_impl": ("auto", "vllm"),

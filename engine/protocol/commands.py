@@ -4,8 +4,8 @@ A `Command` takes one road, `control`, from a client to the driver and on to the
 a class here and a case wherever it has work to do.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import msgspec
@@ -17,6 +17,10 @@ from engine.protocol.transfers import Rendezvous, Transfer
 
 PauseMode = Literal["abort", "wait", "keep"]
 REFUSED_ELSEWHERE = "another rank refused the weights"
+WEIGHTS = "weights"
+KV_CACHE = "kv_cache"
+TAGS = WEIGHTS, KV_CACHE  # The parts of the ranks' memory that can sleep.
+WEIGHTS_ASLEEP = "the weights are asleep; call wake_up(['weights']) first"
 
 
 @dataclass(frozen=True)
@@ -41,27 +45,52 @@ class UpdateWeights(Command):
     kept_as: Any = None  # What those get instead: all tensors since the last checkpoint.
     missed: Sequence[str] = ()  # As in `MissUpdate`, with no request in between.
 
+    @property
+    def is_kept(self) -> bool:
+        """A checkpoint's name costs nothing to keep."""
+        return self.keep or not isinstance(self.weights, Mapping)
+
 
 @dataclass(frozen=True)
-class StartUpdate(Command):
+class ReloadWeights(Command):
+    """Load what a replacement rank would get. The version stays, so what nobody kept is owed."""
+
+    needs_idle = True
+
+
+@dataclass(frozen=True)
+class Signed(Command):
+    """Part of one trainer's update. Trainers that give no id can't be told apart."""
+
+    trainer_id: str | None = field(default=None, kw_only=True)
+
+    def check_is_from(self, trainer_id: str | None, what: str = "open update") -> None:
+        if self.trainer_id != trainer_id:
+            raise RequestError(
+                f"the {what} is another trainer's; only one may send at a time", "trainer_id"
+            )
+
+
+@dataclass(frozen=True)
+class StartUpdate(Signed):
     """Open an update of several buckets. No step runs until it is finished or abandoned."""
 
     needs_idle = True
 
 
 @dataclass(frozen=True)
-class Bucket(Command):
+class Bucket(Signed):
     """Copy some tensors of the open update in place. A refusal abandons the update."""
 
     tensors: Transfer | dict[str, Any] | RequestError
 
     @classmethod
-    def read(cls, request: Any) -> Self:
+    def read(cls, request: Any, trainer_id: str | None = None) -> Self:
         """One that can't be read is sent all the same, or the update could commit without it."""
         try:
-            return cls(Transfer.read(request))
+            return cls(Transfer.read(request), trainer_id=trainer_id)
         except RequestError as error:
-            return cls(error)
+            return cls(error, trainer_id=trainer_id)
 
     @property
     def may_be_broadcast(self) -> bool:
@@ -71,7 +100,7 @@ class Bucket(Command):
 
 
 @dataclass(frozen=True)
-class FinishUpdate(Command):
+class FinishUpdate(Signed):
     """Commit the open update. The answer is its version."""
 
     label: str | None = None
@@ -83,8 +112,13 @@ class FinishUpdate(Command):
 
 
 @dataclass(frozen=True)
-class AbandonUpdate(Command):
+class AbandonUpdate(Signed):
+    """Without a trainer's id, it abandons anybody's."""
+
     reason: str = "its trainer gave it up"
+
+    def covers(self, trainer_id: str | None) -> bool:
+        return self.trainer_id in (None, trainer_id)
 
 
 @dataclass(frozen=True)
@@ -97,7 +131,7 @@ class MissUpdate(Command):
 
 
 @dataclass(frozen=True)
-class JoinGroup(Command):
+class JoinGroup(Signed):
     """Leave any earlier group for this trainer's."""
 
     place: Rendezvous
@@ -116,9 +150,7 @@ class Pause(Command):
     clear_cache: bool = True  # Then kept requests are computed again, too.
 
     def __post_init__(self) -> None:
-        if self.mode not in (modes := get_args(PauseMode)):
-            wanted = ", ".join(modes)
-            raise RequestError(f"mode must be one of {wanted}; got {self.mode!r:.40}", "mode")
+        _check_one_of(get_args(PauseMode), self.mode, "mode")
 
     @property
     def needs_idle(self) -> bool:
@@ -128,6 +160,43 @@ class Pause(Command):
 @dataclass(frozen=True)
 class Resume(Command):
     pass
+
+
+@dataclass(frozen=True)
+class Sleep(Command):
+    """Give the ranks' memory back. Level 1 keeps the weights on the host, and level 2 doesn't."""
+
+    level: int = 1
+    mode: PauseMode = "abort"
+    tags: tuple[str, ...] = TAGS
+
+    def __post_init__(self) -> None:
+        _check_one_of((1, 2), self.level, "level")
+        _check_one_of(get_args(PauseMode), self.mode, "mode")
+
+    @property
+    def needs_idle(self) -> bool:
+        return self.mode == "wait"
+
+    @property
+    def drops_weights(self) -> bool:
+        return self.level == 2 and WEIGHTS in self.tags
+
+
+@dataclass(frozen=True)
+class WakeUp(Command):
+    """No step runs until all tags are awake."""
+
+    tags: tuple[str, ...] = TAGS
+
+    @classmethod
+    def of(cls, given: str | Iterable[str] | None) -> Self:
+        tags = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if given is None or not tags:
+            return cls()
+        for tag in tags:
+            _check_one_of(TAGS, tag, "tags")
+        return cls(tuple(tag for tag in TAGS if tag in tags))
 
 
 @dataclass(frozen=True)
@@ -200,6 +269,12 @@ class DropAdapter(Command):
     number: int
 
 
+def _check_one_of(choices: Sequence[Any], given: Any, name: str) -> None:
+    if given not in choices:
+        wanted = ", ".join(map(str, choices))
+        raise RequestError(f"{name} must be one of {wanted}; got {given!r:.40}", name)
+
+
 class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """What a trainer may ask about an engine."""
 
@@ -212,6 +287,8 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     version: int  # Of the weights.
     label: str  # The trainer's name for it.
     is_paused: bool
+    asleep: tuple[str, ...]  # Tags.
+    sleep_level: int
     is_in_group: bool
     unkept: list[str]  # If names were asked for: the weights whose values only the ranks have.
 

@@ -13,6 +13,8 @@ class Graphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._recorder: tuple[torch.cuda.Stream, Any] | None = None
+        # A stream and a pool to record in, instead of new ones. The pool must outlive the graphs.
+        self.home: tuple[torch.cuda.Stream, torch.cuda.MemPool] | None = None
 
     def run(self, key: Hashable, work: Callable[[], None]) -> None:
         if graph := self._graphs.get(key):
@@ -32,7 +34,10 @@ class Graphs:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Graphs run one after another, so they can all share one pool of memory."""
-        self._recorder = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        if self.home:
+            self._recorder = self.home[0], self.home[1].id
+        else:
+            self._recorder = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         try:
             yield
         finally:

@@ -123,6 +123,11 @@ class Runner:
             self.proposer.propose(proposal, step.drafting.length if step.drafting else 0)
 
     @property
+    def scratch(self) -> list[Tensor]:
+        """Large tensors that may as well be zeros while no sequence runs."""
+        return [self.table.rows, self._hidden, self.sampler.scratch]
+
+    @property
     def has_result(self) -> bool:
         return bool(self._pending) and self._pending[0].is_ready
 

@@ -115,6 +115,10 @@ class Sampler:
         self._mask_rows, self._masks = self._stage_masks(np.full(rows, -1), np.empty(0), rows)
         self._no_masks = torch.full_like(self._mask_rows, -1)
 
+    @property
+    def scratch(self) -> Tensor:
+        return self._logits
+
     def stage_samples(
         self, step: Step, first_tokens: np.ndarray, ks: np.ndarray, size: int, staging: Staging
     ) -> Targets:

@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 from engine.config import EngineConfig
 from engine.errors import RequestError
-from engine.models.checkpoint.weights import all_or_none, update_weights
+from engine.models.checkpoint.weights import all_or_none, reload_weights, update_weights
 from engine.models.decoder import Decoder
 from engine.protocol.commands import (
     Bucket,
@@ -15,6 +15,7 @@ from engine.protocol.commands import (
     JoinGroup,
     LeaveGroup,
     Receipt,
+    ReloadWeights,
     StartUpdate,
     UpdateWeights,
 )
@@ -38,6 +39,8 @@ class Updater:
             match command:
                 case UpdateWeights(weights):
                     written += update_weights(self._decoder, weights, self._config.hf_overrides)
+                case ReloadWeights():
+                    written += reload_weights(self._decoder, self._config)
                 case Bucket(Transfer() | dict() as tensors):
                     for names in self._write(tensors):
                         written += names

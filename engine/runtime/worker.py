@@ -14,12 +14,13 @@ from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.drafters import make_drafter
 from engine.models.parallel import Group
-from engine.protocol.commands import Command, Receipt
+from engine.protocol.commands import Command, Receipt, Sleep, WakeUp
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import block_bytes
 from engine.runtime.host_pages import HostPages
 from engine.runtime.memory import GIB, Memory, count_blocks, count_slots
 from engine.runtime.runner import Runner
+from engine.runtime.sleeper import Sleeper
 from engine.runtime.updater import Updater
 from engine.runtime.warmup import record_graphs, run_largest_steps
 
@@ -78,6 +79,8 @@ class Worker:
         """A worker in the driver's process can't die alone."""
 
     def control(self, command: Command) -> Receipt:
+        if isinstance(command, Sleep | WakeUp):
+            return self._sleeper.obey(command, self._decoder.shard, self.runner)
         return self._updater.obey(command)
 
     def close(self) -> None:
@@ -87,6 +90,7 @@ class Worker:
         del self._host, self.runner, self._decoder, self._updater
         if self._device.type == "cuda":
             gc.collect()
+            del self._sleeper  # After the graphs that lie in its pools.
             torch.cuda.empty_cache()
 
     @torch.inference_mode()
@@ -96,15 +100,19 @@ class Worker:
         memory = Memory(setup, uses_nccl=group.backend == "nccl")
         self._host = HostPages(setup, group) if config.kv_offloading_size else None
         dtype = getattr(torch, setup.dtype)
-        self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, setup.max_model_len)
         draft = setup.draft
-        drafter = make_drafter(draft, self._decoder, setup.max_model_len) if draft else None
+        length = setup.max_model_len
+        self._sleeper = sleeper = Sleeper(setup)
+        with sleeper.weights.holding():
+            self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, length)
+            drafter = make_drafter(draft, self._decoder, length) if draft else None
         self._device = self._decoder.embedding.device
         self._updater = Updater(self._decoder, config)
 
         self.slots = group.minimum(config.max_num_seqs or count_slots(setup, memory.unused_bytes()))
         setup = setup.with_settings(max_num_seqs=self.slots)
-        self.runner = runner = Runner(setup, self._decoder, self._device, drafter)
+        with sleeper.weights.holding():
+            self.runner = runner = Runner(setup, self._decoder, self._device, drafter)
         log.info("Loading the weights of %s", config.model)
         load_weights(self._decoder, config)
         if draft and drafter:
@@ -119,7 +127,9 @@ class Worker:
             config.num_gpu_blocks_override
             or count_blocks(setup, memory.pool_bytes(graphs=bool(runner.shapes.samples)))
         )
-        runner.cache.allocate(self.blocks)
+        with sleeper.kv_cache.holding():
+            runner.cache.allocate(self.blocks)
+        sleeper.kv_cache.hold_graphs(runner.graphs)
         if self._host:
             self._host.warm_up(runner.cache.pool)
         record_graphs(runner)

@@ -1,6 +1,7 @@
 """A trainer's end of an update: it begins one, sends the buckets, and commits or abandons it."""
 
 import socket
+import uuid
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,32 +23,33 @@ class Receiver(Protocol):
 
     def get_world_size(self) -> int: ...
 
-    def init_weight_transfer_engine(self, request: Any) -> None: ...
+    def init_weight_transfer_engine(self, request: Any, *, trainer_id: str) -> None: ...
 
-    def start_weight_update(self) -> None: ...
+    def start_weight_update(self, *, trainer_id: str) -> None: ...
 
-    def update_weights(self, weights: Any) -> int: ...
+    def update_weights(self, weights: Any, *, trainer_id: str) -> int: ...
 
-    def finish_weight_update(self, weight_version: str | None = None) -> int: ...
+    def finish_weight_update(self, weight_version: str | None, *, trainer_id: str) -> int: ...
 
-    def abort_weight_update(self) -> None: ...
+    def abort_weight_update(self, *, trainer_id: str) -> None: ...
 
 
 class Sender(ABC):
     def __init__(self, engine: Receiver) -> None:
         self._engine = engine
+        self._id = uuid.uuid4().hex
 
     def send(self, weights: Any, weight_version: str | None = None) -> int:
         """One update, from a mapping or from pairs. Returns the new version."""
         self._prepare()
         try:
-            self._engine.start_weight_update()
+            self._engine.start_weight_update(trainer_id=self._id)
             for bucket in in_buckets(named_tensors(weights)):
                 self._send(bucket)
-            return self._engine.finish_weight_update(weight_version)
+            return self._engine.finish_weight_update(weight_version, trainer_id=self._id)
         except BaseException:
             with suppress(EngineError, RequestError):
-                self._engine.abort_weight_update()
+                self._engine.abort_weight_update(trainer_id=self._id)
             self.close()
             raise
 
@@ -69,7 +71,9 @@ class Sender(ABC):
 
     def _announce(self, transfer: Transfer) -> None:
         """Returns once the engine has copied it."""
-        self._engine.update_weights({"update_info": msgspec.to_builtins(transfer)})
+        self._engine.update_weights(
+            {"update_info": msgspec.to_builtins(transfer)}, trainer_id=self._id
+        )
 
 
 class IpcSender(Sender):
@@ -132,7 +136,9 @@ class GroupSender(Sender):
         place = Rendezvous(self._address, port, TRAINER + 1, size, self._backend)
         request = {"init_info": msgspec.to_builtins(place)}
         with ThreadPoolExecutor(max_workers=1) as thread:
-            joined = thread.submit(self._engine.init_weight_transfer_engine, request)
+            joined = thread.submit(
+                self._engine.init_weight_transfer_engine, request, trainer_id=self._id
+            )
             while not store.check([presence(TRAINER + 1)]):
                 with suppress(TimeoutError):  # A refusal must not wait for the meeting's end.
                     joined.result(timeout=0.01)

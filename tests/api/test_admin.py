@@ -38,7 +38,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def thread(root):
-    with EngineThread(root / "old") as thread:
+    with EngineThread(root / "old", enable_sleep_mode=True) as thread:
         yield thread
 
 
@@ -281,6 +281,60 @@ def test_a_draining_server_can_still_be_resumed(server, thread):
     assert not server.admin.is_paused()
 
 
+def test_a_request_waits_through_vllms_round_of_sleep(server, root):
+    with ThreadPoolExecutor() as pool, GroupSender(server.admin, backend="gloo") as sender:
+        running = pool.submit(server.ask, **ENDLESS)
+        wait_for_steps(server)
+        assert order(server, "/sleep?level=2").status_code == 200
+        assert running.result()["choices"][0]["finish_reason"] == "abort"
+        waiting = pool.submit(served, server)
+        wait_for(server, waiting=1)
+        assert (server.http.get("/health").status_code, server.admin.is_sleeping()) == (200, True)
+        assert order(server, "/wake_up?tags=weights").json() == {"status": "sleeping"}
+        version = sender.send(load_file(root / "new" / "model.safetensors"))
+        assert order(server, "/wake_up?tags=weights&tags=kv_cache").json() == {"status": "awake"}
+        assert waiting.result() == ([version] * 6, greedy_tokens(root / "new", PROMPT, 6))
+
+
+def test_a_reload_mends_what_level_2_dropped(server):
+    expected = served(server)
+    server.admin.sleep(2)
+    server.admin.wake_up()
+    assert server.post(**GREEDY).json()["error"]["code"] == "weights_incomplete"
+    server.admin.reload_weights()
+    assert served(server) == expected
+
+
+def test_a_trainer_that_was_overtaken_has_no_part_in_the_others_update(server, root, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 50_000)
+    other = AdminClient(server.url, "boss")
+
+    def overtaken():
+        for index, pair in enumerate(load_file(root / "new" / "model.safetensors").items()):
+            if index == 1:  # No bucket is full yet.
+                other.start_weight_update(trainer_id="second")
+            yield pair
+
+    with GroupSender(server.admin, backend="gloo") as sender:
+        with pytest.raises(RequestError, match="the open update is another trainer's"):
+            sender.send(overtaken())
+        with pytest.raises(RequestError, match="the open update is another trainer's"):
+            other.finish_weight_update()
+        version = other.finish_weight_update(trainer_id="second")
+        assert served(server) == ([version] * 6, greedy_tokens(root / "old", PROMPT, 6))
+
+
+def test_a_bucket_is_never_taken_from_another_trainers_group(server, root):
+    tensors = load_file(root / "new" / "model.safetensors")
+    first, second = (GroupSender(server.admin, backend="gloo") for _ in range(2))
+    with first, second:
+        first.send(tensors)
+        second.send(tensors)
+        with pytest.raises(RequestError, match="the joined group is another trainer's"):
+            first.send(tensors)
+        second.send(tensors)
+
+
 def test_trls_clients_drive_it_as_far_as_they_need_no_vllm(server, root, monkeypatch):
     trl = pytest.importorskip("trl.generation.vllm_client")
     from accelerate import PartialState
@@ -313,16 +367,16 @@ def test_trls_clients_drive_it_as_far_as_they_need_no_vllm(server, root, monkeyp
     class ThroughTrl(AdminClient):
         """TRL's calls, with our sender in the place of vLLM's."""
 
-        def init_weight_transfer_engine(self, request):
+        def init_weight_transfer_engine(self, request, trainer_id):
             steering.init_weight_transfer_engine(request["init_info"])
 
-        def start_weight_update(self):
+        def start_weight_update(self, trainer_id):
             steering.start_weight_update()
 
-        def update_weights(self, weights):
+        def update_weights(self, weights, trainer_id):
             steering.update_weights(weights["update_info"])
 
-        def finish_weight_update(self, weight_version):
+        def finish_weight_update(self, weight_version, trainer_id):
             steering.finish_weight_update()
 
     with GroupSender(ThroughTrl(server.url, "boss"), backend="gloo") as sender:

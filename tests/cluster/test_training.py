@@ -23,6 +23,7 @@ HEAD = "lm_head.weight"
 def server(checkpoints):
     flags = ["--device", "cpu", "--num-gpu-blocks-override", 2048, "--min-replicas", 2, "-tp", 2]
     flags += ["--admin-key", "boss", "--weights-root", Path(checkpoints[0]).parent]
+    flags += ["--enable-sleep-mode"]
     with quire_serve(checkpoints[0], *flags) as server, connect(server.address) as server.client:
         server.admin = AdminClient(server.url, "boss")
         eventually(lambda: server.admin.get_world_size() == 4)
@@ -137,3 +138,28 @@ def test_a_replica_that_starts_later_knows_what_kept_tensors_lack(server, checkp
 def test_a_folder_under_the_root_reaches_all(server, checkpoints):
     assert server.admin.update_weights(Path(checkpoints[0]).name) == 11
     assert_serves(server, checkpoints[0], 11)
+
+
+def test_a_sleep_outlasts_the_loss_of_a_rank_and_of_a_replica(server, checkpoints, tensors):
+    def are_both_asleep():
+        reports = [report for report in replicas(server).values() if report["ready"]]
+        return len(reports) == 2 and all(report["weights_owed"] for report in reports)
+
+    server.admin.sleep(2)
+    eventually(are_both_asleep)
+    before = replicas(server).keys()
+    server.running.processes("ray::DriverActor")[0].kill()
+    eventually(lambda: replicas(server).keys() != before and are_both_asleep())
+    eventually(lambda: server.admin.get_world_size() == 4)
+    server.running.processes("ray::Rank")[0].kill()
+    eventually(lambda: len(server.running.processes("ray::Rank")) == 2)
+    with pytest.raises(RequestError, match="the weights are asleep"):
+        server.admin.update_weights(Path(checkpoints[1]).name)
+    with ThreadPoolExecutor() as pool, GroupSender(server.admin, backend="gloo") as sender:
+        waiting = pool.submit(server.ask, prompt=PROMPT, max_tokens=4, **GREEDY)
+        server.client.wake_up(["weights"])
+        version = sender.send(tensors[1])
+        assert server.client.is_sleeping()
+        server.client.wake_up(["kv_cache"])
+        assert waiting.result()["choices"][0]["token_versions"] == [version] * 4
+    assert_serves(server, checkpoints[1], version)

@@ -10,7 +10,7 @@ from urllib.request import Request, urlopen
 
 from engine.errors import EngineError, RequestError
 from engine.frontend.new_weights import is_checkpoint, is_transfer
-from engine.protocol.commands import AbortRequests, PauseMode
+from engine.protocol.commands import AbortRequests, PauseMode, WakeUp
 
 
 class AdminClient:
@@ -31,6 +31,21 @@ class AdminClient:
     def is_paused(self) -> bool:
         return self._ask("is_paused")["is_paused"]
 
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        self._ask("sleep", {"level": level, "mode": mode})
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        self._ask("wake_up", {"tags": WakeUp.of(tags).tags})
+
+    def is_sleeping(self) -> bool:
+        return self._ask("is_sleeping")["is_sleeping"]
+
+    def reload_weights(self) -> None:
+        self.collective_rpc("reload_weights")
+
+    def collective_rpc(self, method: str) -> None:
+        self._ask("collective_rpc", {"method": method})
+
     def abort(self, request_id: str | Iterable[str]) -> int:
         ids = list(AbortRequests.of(request_id).labels or ())
         return self._ask("abort_requests", {"request_ids": ids})["aborted"] if ids else 0
@@ -44,29 +59,31 @@ class AdminClient:
     def get_weight_version(self) -> str:
         return self._ask("weight_info")["weight_version"]
 
-    def init_weight_transfer_engine(self, request: Any) -> None:
-        self._ask("init_weight_transfer_engine", request)
+    def init_weight_transfer_engine(self, request: Any, *, trainer_id: str | None = None) -> None:
+        self._ask("init_weight_transfer_engine", {**request, "trainer_id": trainer_id})
 
     def shutdown_weight_transfer_engine(self) -> None:
         self._ask("shutdown_weight_transfer_engine", {})
 
-    def start_weight_update(self) -> None:
-        self._ask("start_weight_update", {})
+    def start_weight_update(self, *, trainer_id: str | None = None) -> None:
+        self._ask("start_weight_update", {"trainer_id": trainer_id})
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, trainer_id: str | None = None) -> int:
         """A folder under the server's `weights_root`, or `{"update_info": ...}`."""
         if is_checkpoint(weights):
             weights = {"weight_dir": os.fsdecode(weights)}
         elif not is_transfer(weights):
             raise RequestError("tensors don't go over HTTP; use a GroupSender or an IpcSender")
-        return self._ask("update_weights", weights)["weights_version"]
+        return self._ask("update_weights", {**weights, "trainer_id": trainer_id})["weights_version"]
 
-    def finish_weight_update(self, weight_version: str | None = None) -> int:
-        body = {"weight_version": weight_version}
+    def finish_weight_update(
+        self, weight_version: str | None = None, *, trainer_id: str | None = None
+    ) -> int:
+        body = {"weight_version": weight_version, "trainer_id": trainer_id}
         return self._ask("finish_weight_update", body)["weights_version"]
 
-    def abort_weight_update(self) -> None:
-        self._ask("abort_weight_update", {})
+    def abort_weight_update(self, *, trainer_id: str | None = None) -> None:
+        self._ask("abort_weight_update", {"trainer_id": trainer_id})
 
     def _ask(self, route: str, body: Any = None) -> dict[str, Any]:
         """It is never sent twice, and waits for as long as running requests take."""

@@ -17,6 +17,7 @@ from engine.api.openai.replies import ChatReply, CompletionReply
 from engine.api.tenants import Admin
 from engine.api.unreadable import cause_of, not_json
 from engine.errors import EngineError, RequestError
+from engine.frontend.controls import rpc_command
 from engine.protocol.commands import (
     AbandonUpdate,
     AbortRequests,
@@ -29,9 +30,11 @@ from engine.protocol.commands import (
     Pause,
     ResetPrefixCache,
     Resume,
+    Sleep,
     Standing,
     StartUpdate,
     UpdateWeights,
+    WakeUp,
 )
 from engine.protocol.transfers import Rendezvous
 
@@ -53,6 +56,9 @@ class Ask:
         except msgspec.ValidationError as error:
             raise RequestError(f"{name}: {error!s:.200}", name) from None
 
+    def take_trainer(self) -> str | None:
+        return self.take("trainer_id", str | None)
+
     async def send(self, command: Command) -> Any:
         model = self.take("model", str | None)
         for name in self.fields:
@@ -73,6 +79,28 @@ async def resume(ask: Ask) -> Json:
     return {"status": "resumed"}
 
 
+async def sleep(ask: Ask) -> Json:
+    level = ask.take("level", int, 1)
+    await ask.send(Sleep(level, ask.take("mode", str, "abort")))
+    return {"status": "sleeping", "level": level}
+
+
+async def wake_up(ask: Ask) -> Json:
+    """A query repeats `tags` for each."""
+    standing: Standing = await ask.send(WakeUp.of(ask.take("tags", list[str] | str | None)))
+    return {"status": "sleeping" if standing.asleep else "awake"}
+
+
+async def is_sleeping(ask: Ask) -> Json:
+    return {"is_sleeping": bool((await ask.send(Inspect())).asleep)}
+
+
+async def collective_rpc(ask: Ask) -> Json:
+    """Only for the method `reload_weights`."""
+    await ask.send(rpc_command(ask.take("method", str)))
+    return {"results": []}
+
+
 async def abort_requests(ask: Ask) -> Json:
     """With no ids, all. An id is a request's X-Request-Id, or that of its reply."""
     ids = ask.take("request_ids", list[str] | None) or ()
@@ -87,7 +115,8 @@ async def reset_prefix_cache(ask: Ask) -> Json:
 
 
 async def init_weight_transfer_engine(ask: Ask) -> Json:
-    await ask.send(JoinGroup(Rendezvous.read({"init_info": ask.take("init_info", dict)})))
+    place = Rendezvous.read({"init_info": ask.take("init_info", dict)})
+    await ask.send(JoinGroup(place, trainer_id=ask.take_trainer()))
     return {"message": "the group is joined"}
 
 
@@ -99,29 +128,31 @@ async def shutdown_weight_transfer_engine(ask: Ask) -> Json:
 async def start_weight_update(ask: Ask) -> Json:
     if not ask.take("is_checkpoint_format", bool, True):
         raise RequestError("weights come as a checkpoint has them", "is_checkpoint_format")
-    await ask.send(StartUpdate())
+    await ask.send(StartUpdate(trainer_id=ask.take_trainer()))
     return {"message": "the update is open"}
 
 
 async def update_weights(ask: Ask) -> Json:
     """`update_info` is a bucket of the open update, and `weight_dir` a whole update."""
     command: Command
+    trainer_id = ask.take_trainer()
     if (given := ask.take("weight_dir", str | None)) is not None:
         command = UpdateWeights(await asyncio.to_thread(folder_under, ask.weights_root, given))
     else:
         command = Bucket.read(
-            {name: ask.fields.pop(name) for name in ask.fields.keys() - {"model"}}
+            {name: ask.fields.pop(name) for name in ask.fields.keys() - {"model"}}, trainer_id
         )
     return {"message": "the weights are copied", "weights_version": await ask.send(command)}
 
 
 async def finish_weight_update(ask: Ask) -> Json:
-    version = await ask.send(FinishUpdate(ask.take("weight_version", str | None)))
+    label = ask.take("weight_version", str | None)
+    version = await ask.send(FinishUpdate(label, trainer_id=ask.take_trainer()))
     return {"message": "the update is committed", "weights_version": version}
 
 
 async def abort_weight_update(ask: Ask) -> Json:
-    await ask.send(AbandonUpdate())
+    await ask.send(AbandonUpdate(trainer_id=ask.take_trainer()))
     return {"message": "no update is open"}
 
 
@@ -161,8 +192,9 @@ async def server_info(ask: Ask) -> Json:
 
 
 ROUTES = {
-    **dict.fromkeys([is_paused, weight_info, get_world_size, server_info], "GET"),
+    **dict.fromkeys([is_paused, is_sleeping, weight_info, get_world_size, server_info], "GET"),
     **dict.fromkeys([pause, resume, abort_requests, reset_prefix_cache], "POST"),
+    **dict.fromkeys([sleep, wake_up, collective_rpc], "POST"),
     **dict.fromkeys([init_weight_transfer_engine, shutdown_weight_transfer_engine], "POST"),
     **dict.fromkeys([start_weight_update, update_weights], "POST"),
     **dict.fromkeys([finish_weight_update, abort_weight_update], "POST"),
@@ -176,7 +208,7 @@ def admin_router(admin: Admin, control: Control) -> APIRouter:
     def add(route: Callable[[Ask], Awaitable[Json]], method: str) -> None:
         async def answer(request: Request) -> Json:
             admin.admit(credentials(request.scope))
-            fields = {**request.query_params, **_fields(await read_body(request))}
+            fields = {**_query(request), **_fields(await read_body(request))}
             return await route(Ask(fields, control, admin.weights_root))
 
         name = route.__name__
@@ -187,6 +219,12 @@ def admin_router(admin: Admin, control: Control) -> APIRouter:
     for route, method in ROUTES.items():
         add(route, method)
     return router
+
+
+def _query(request: Request) -> Json:
+    """A name that is repeated has a list."""
+    lists = {name: request.query_params.getlist(name) for name in request.query_params}
+    return {name: values if len(values) > 1 else values[0] for name, values in lists.items()}
 
 
 def _fields(body: bytes) -> Json:

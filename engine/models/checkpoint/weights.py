@@ -46,7 +46,7 @@ def load_weights(decoder: Decoder, config: EngineConfig) -> None:
     if config.load_format == "dummy":
         _draw(shard)
     else:
-        _read(shard, config)
+        _copy(shard, _read(shard, config))
     if shard.device.type == "cuda":
         for table in shard.host_tables:
             table.pin()
@@ -60,13 +60,25 @@ def fill_shard(shard: Shard, tensors: Mapping[str, Tensor] | None) -> None:
         _copy(shard, match(shard, tensors, shard.spec.quantization, complete=True))
 
 
-def _read(shard: Shard, config: EngineConfig) -> None:
+def reload_weights(decoder: Decoder, config: EngineConfig) -> list[str]:
+    """Fill every weight as at the start. After `RequestError` nothing changed."""
+    shard = decoder.shard
+    if config.load_format == "dummy":
+        _draw(shard)
+    else:
+        with all_or_none(decoder.group), _naming_damage(config.model):
+            matched = _read(shard, config)
+        _copy(shard, matched)
+    return list(shard.destinations)
+
+
+def _read(shard: Shard, config: EngineConfig) -> Matched:
     tensors = open_tensors(find_weights(config.model, config.revision, config.load_format))
     matched = match(shard, tensors, shard.spec.quantization, complete=True)
     if config.quantization == "auto":
         _check_none_needs_rounding(shard, matched)
     _tell_of_widened(shard, matched)
-    _copy(shard, matched)
+    return matched
 
 
 def update_weights(
@@ -109,12 +121,18 @@ def all_or_none(group: Group) -> Iterator[None]:
 
 
 def _match_checkpoint(shard: Shard, model: str, hf_overrides: Mapping[str, Any] | None) -> Matched:
-    try:
+    with _naming_damage(model):
         theirs = read_spec(find_model(model), overrides=hf_overrides)
         _check_same_model(shard.spec, theirs)
         tensors = open_tensors(find_weights(model))
         described = (theirs if theirs.quantization.origin else shard.spec).quantization
         return match(shard, tensors, described, complete=True)
+
+
+@contextmanager
+def _naming_damage(model: str) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except Exception as error:  # Nothing is copied yet, so no damaged file need end the engine.

@@ -76,6 +76,7 @@ def tables(figures: Figures) -> dict[str, str]:
         "quantized": _by_engine(figures, QUANTIZED, QUANTIZED_WORKLOADS),
         "hybrid": _by_engine(figures, HYBRID, HYBRID_WORKLOADS),
         "beside the floor": _beside_the_floor(figures),
+        "host tier": _host_tier(figures),
         "defaults": _defaults(figures),
         "other shapes": _other_shapes(figures),
     }
@@ -169,6 +170,17 @@ def _seconds_table(workloads: Sequence[str], rows: Iterable[Sequence[str]]) -> s
     return _table(["seconds", "engine", *(f"`{name}`" for name in workloads)], rows)
 
 
+def _host_tier(figures: Figures) -> str:
+    rows = []
+    for subject in figures.subjects:
+        for name in ("Quire", "vLLM"):
+            if result := figures.get(subject, name.lower(), "agents"):
+                seconds = [_rounded(result["seconds"]), _rounded(result["turns"][-1])]
+                cached = result["cached_tokens"] / result["prompt_tokens"]
+                rows.append([f"`{subject}`", name, *seconds, f"{cached:.0%}"])
+    return _table(["`agents`", "engine", "seconds", "the last turn", "prompts cached"], rows)
+
+
 def _defaults(figures: Figures) -> str:
     rows = [
         [f"`{subject}`", name, f"{result['max_num_seqs']:,}", f"{result['pool_tokens']:,}"]
@@ -182,6 +194,7 @@ def _defaults(figures: Figures) -> str:
 def _other_shapes(figures: Figures) -> str:
     shown = (*COMPARED, *QUANTIZED, *HYBRID, *RECENT)
     subjects = [subject for subject in figures.subjects if subject not in shown]
+    subjects = [s for s in subjects if any(figures.get(s, "quire", name) for name in NAMES)]
     names = [name for name in NAMES if any(figures.get(each, "quire", name) for each in subjects)]
     rows = [
         [f"`{subject}`", *(figures.seconds(subject, "quire", name) for name in names)]

@@ -3,6 +3,7 @@
 import pytest
 
 from engine.protocol.commands import Pause, ResetPrefixCache, Resume, UpdateWeights
+from engine.scheduling.copies import CopyQueue
 from tests.driver.toy import check_choice, drain, request, start
 
 CONTEXT = [1, 2, 3, 4, 5] * 6
@@ -118,6 +119,13 @@ def test_a_context_is_copied_out_only_once():
     assert saved == []
 
 
+def test_saves_share_a_copy_unless_it_would_write_a_page_twice():
+    queue = CopyQueue(pages=4, host_pages=2, longest_save=4)
+    for page in range(4):
+        queue.save([page], [page % 2])
+    assert [copy.pages for copy in queue.take().new] == [[0, 1], [2, 3]]
+
+
 def test_an_answers_snapshots_are_not_saved_while_it_goes_on(monkeypatch):
     monkeypatch.setattr("engine.scheduling.states.STRIDE", 4)
     driver = start(num_gpu_blocks_override=24, host_blocks=200, state_pages=2)
@@ -186,6 +194,9 @@ def test_the_tier_goes_with_a_lost_rank_and_is_filled_anew(model):
     asked = request("again", CONTEXT, 3)
     driver = mid_load(asked, crash_at=lambda: crashes and crashes.pop(), **model)
     crashes.append(True)
+    for _ in range(4):
+        driver.turn()
+        assert not driver.scheduler.fetches.parked  # No rank would report the copies that are lost.
     finish(driver, asked)
     loaded = driver.stats().host_cached_tokens
     for name in range(6, 11):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PROGRAMS = 4
+PROGRAMS = 2  # On an H100, more gain little on the bus and take more from the step.
 WARPS = 32
 BLOCK = 16384
 

@@ -104,7 +104,8 @@ class Sampler:
         self.planes = self._logits[: 2 * rows].view(2, rows, width)
 
         words = SCORE.itemsize // torch.int32.itemsize
-        shape = rows + setup.token_budget, 1 + setup.config.max_logprobs, words
+        most_scored = round_up(setup.token_budget, self._scoring_step)
+        shape = rows + most_scored, 1 + setup.config.max_logprobs, words
         self._results = torch.zeros(shape, dtype=torch.int32, device=device)
         self._hosts = [
             torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")

@@ -31,6 +31,10 @@ class Subject:
         """What its defaults came to."""
         raise NotImplementedError
 
+    def call_options(self, batch: Batch) -> dict[str, Any]:
+        """Further arguments of `generate`."""
+        return {}
+
     def run(self, batch: Batch) -> tuple[float, int]:
         """Seconds, and tokens generated."""
         seconds, results = self.generate(batch)
@@ -40,8 +44,9 @@ class Subject:
         """Seconds, and the engine's results."""
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch]
         params = [self.module.SamplingParams(ignore_eos=True, **each) for _, each in batch]
+        options = self.call_options(batch)
         start = time.perf_counter()
-        results = self.llm.generate(prompts, params, use_tqdm=False)
+        results = self.llm.generate(prompts, params, use_tqdm=False, **options)
         seconds = time.perf_counter() - start
         assert _count_tokens(results) == sum(each.n * each.max_tokens for each in params)
         return seconds, results

@@ -6,14 +6,17 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from engine.config import EngineConfig
 from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.adapters import AdapterControls, checked, is_loaded
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.collect import Collector
 from engine.frontend.controls import Controls
 from engine.frontend.new_weights import read_new_weights
 from engine.frontend.vllm_names import config_of
+from engine.lora import LoRARequest
 from engine.outputs import RequestOutput
 from engine.params import SamplingParams
 from engine.protocol.commands import AbortRequests, Command, Pause, PauseMode, UpdateWeights
@@ -33,6 +36,7 @@ class AsyncLLM:
         self._is_closed = False
         self._ids: set[str] = set()  # Of the requests that run.
         self._unread: dict[str, bool] = {}  # Those not yet submitted, and whether they may be.
+        self._adapter_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineConfig) -> Self:
@@ -52,6 +56,7 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far, as it grows. Closing it early drops the request."""
         label = uuid.uuid4().hex if request_id is None else request_id
@@ -64,6 +69,9 @@ class AsyncLLM:
             read = engine.intake.requests
             options = {"stream": True, "priority": priority}
             ((text, request),) = await asyncio.to_thread(read, [prompt], sampling_params, **options)
+            if lora_request is not None:  # Nothing is awaited between this and the submission.
+                await self.add_lora(lora_request)
+                request = replace(request, adapter=lora_request.name)
             collector = Collector(request, text, engine.intake.tokenizer)
             collector.output.request_id = label
             async with aclosing(self._deltas(engine, request, label)) as bunches:
@@ -139,6 +147,20 @@ class AsyncLLM:
     async def abort_weight_update(self, *, trainer_id: str | None = None) -> None:
         await self._call(Controls.abort_weight_update, trainer_id=trainer_id)
 
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Requests that come together read their adapter once."""
+        engine = await self._engine()
+        async with self._adapter_locks.setdefault(checked(lora_request).name, asyncio.Lock()):
+            if is_loaded(lora_request, engine.adapters.values()):
+                return False
+            return await self._call(AdapterControls.add_lora, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await self._call(AdapterControls.remove_lora, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return await self._call(AdapterControls.list_loras)
+
     async def get_tokenizer(self) -> Any:
         return (await self._engine()).intake.need_tokenizer("get_tokenizer").users_copy
 
@@ -193,7 +215,7 @@ class AsyncLLM:
         return len(early) + await engine.control(command)
 
 
-class _Blocking(Controls):
+class _Blocking(AdapterControls, Controls):
     def __init__(self, llm: AsyncLLM, loop: asyncio.AbstractEventLoop) -> None:
         self._llm = llm
         self._loop = loop

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from engine.driver.loop import Driver
 from engine.errors import EngineError, RequestError
+from engine.frontend.adapters import AdapterControls, LoRARequests
 from engine.frontend.chat_reader import ChatReader
 from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
@@ -37,7 +38,7 @@ from engine.protocol.messages import Delta, Request, Stats
 from engine.transfer.buckets import in_buckets, is_lazy, named_tensors
 
 
-class LLM(WeightControls):
+class LLM(AdapterControls, WeightControls):
     """`LLM(model, **settings)`, where the settings are the fields of `EngineConfig`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
@@ -53,12 +54,18 @@ class LLM(WeightControls):
         self._intake = Intake(info, limits.longest_sequence, in_process=self._in_process)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several: strings, token ids or `{"prompt_token_ids": ids}`."""
         tokenizer = self._intake.tokenizer
         requests = self._intake.requests(prompts, sampling_params)
-        return self._run([(r, Collector(r, text, tokenizer)) for text, r in requests], use_tqdm)
+        collected = [(r, Collector(r, text, tokenizer)) for text, r in requests]
+        return self._run(collected, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -66,6 +73,7 @@ class LLM(WeightControls):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -92,7 +100,7 @@ class LLM(WeightControls):
             (r, Collector(r, text, tokenizer, ChatReader(plan, r, tokenizer)))
             for text, r, plan in requests
         ]
-        return self._run(collected, use_tqdm)
+        return self._run(collected, lora_request, use_tqdm)
 
     def embed(
         self,
@@ -102,14 +110,17 @@ class LLM(WeightControls):
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Embed one prompt or several, as the model's sentence-transformers files say."""
         embedder = Embedder(self._intake, Cut(truncate_prompt_tokens), call=uuid.uuid4().hex)
         embedder.check_embeds(dimensions)
         requests = [embedder.text_request(text, prompt_name) for text in list_prompts(prompts)]
+        with self._lock:
+            pooled = self._pool(self._adapted(requests, lora_request), use_tqdm)
         return [
             _pooled(EmbeddingOutput(embedder.vector(*done, dimensions).tolist()), *done)
-            for done in self._pool(requests, use_tqdm)
+            for done in pooled
         ]
 
     def score(
@@ -120,14 +131,23 @@ class LLM(WeightControls):
         instruction: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document answers one query, or its own."""
         embedder = Embedder(self._intake, Cut(truncate_prompt_tokens), call=uuid.uuid4().hex)
         pairs = pair_up(queries, documents)
-        done = self._pool(list(embedder.pair_requests(pairs, instruction)), use_tqdm)
-        scores = embedder.scores(pairs, [embedder.vector(*each) for each in done])
-        with_documents = zip(scores, done[-len(pairs) :], strict=True)
-        return [_pooled(ScoringOutput(score), *each) for score, each in with_documents]
+        outputs = {}
+        with self._lock:
+            names = self._adapter_names(lora_request, len(pairs))
+            for name in dict.fromkeys(names):  # Pairs of one adapter may share their query.
+                places = [place for place, each in enumerate(names) if each == name]
+                some = [pairs[place] for place in places]
+                requests = embedder.pair_requests(some, instruction)
+                done = self._pool([replace(each, adapter=name) for each in requests], use_tqdm)
+                scores = embedder.scores(some, [embedder.vector(*each) for each in done])
+                for place, score, each in zip(places, scores, done[-len(some) :], strict=True):
+                    outputs[place] = _pooled(ScoringOutput(score), *each)
+        return [outputs[place] for place in range(len(pairs))]
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers gives it. Changing it changes nothing here."""
@@ -170,14 +190,18 @@ class LLM(WeightControls):
                 raise
             return self.finish_weight_update()
 
-    def _run(self, requests: list[tuple[Request, Collector]], show: bool) -> list[RequestOutput]:
+    def _run(
+        self, requests: list[tuple[Request, Collector]], adapters: LoRARequests, show: bool
+    ) -> list[RequestOutput]:
         collectors = {request.id: collector for request, collector in requests}
 
         def take(delta: Delta) -> bool:
             collectors[delta.request_id].add(delta)
             return collectors[delta.request_id].output.finished
 
-        self._drive([request for request, _ in requests], take, "Generating", show)
+        with self._lock:  # No other thread may replace an adapter in between.
+            adapted = self._adapted([request for request, _ in requests], adapters)
+            self._drive(adapted, take, "Generating", show)
         return [collector.output for collector in collectors.values()]
 
     def _pool(self, requests: list[Request], show: bool) -> list[tuple[Request, Delta]]:

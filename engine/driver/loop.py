@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import tokenizers
 
 from engine.arithmetic import ceil_div
+from engine.driver.adapters import Adapters
 from engine.driver.cursors import CursorMaker
 from engine.driver.guidance import Guide
 from engine.driver.ledger import Ledger
@@ -22,17 +23,21 @@ from engine.errors import (
     WeightsChangedError,
 )
 from engine.grammar.cursor import Cursor
+from engine.protocol.adapters import Roster
 from engine.protocol.commands import (
     TAGS,
     AbortRequests,
     Command,
     FinishUpdate,
     Inspect,
+    ListAdapters,
+    LoadAdapter,
     Pause,
     ResetPrefixCache,
     Resume,
     Sleep,
     Standing,
+    UnloadAdapter,
     UpdateWeights,
     WakeUp,
 )
@@ -75,6 +80,7 @@ class Driver:
         self._ledger = Ledger(config.weight_update_timeout_s)
         self._slumber = Slumber(self._ledger, is_enabled=config.enable_sleep_mode)
         self._updates = Updates(self._ledger, self._recovery, self._slumber)
+        self._adapters = Adapters(config)
         self._is_paused = False
 
         # Each running sequence needs a token of every step.
@@ -86,6 +92,7 @@ class Driver:
             token_budget=settled.token_budget,
             prefix_caching=config.enable_prefix_caching,
             long_rope_after=settled.spec.long_rope_after,
+            max_loras=config.max_loras,
         )
         self._guesser = _choose_guesser(self.scheduler, settled)
         text = setup.tokenizer_json
@@ -123,6 +130,7 @@ class Driver:
                 self._read_drafts(plan)
                 self._guide_samples(plan)
                 self._flying = plan
+            self._discard_retired_adapters()
             if not self.busy:
                 self._workers.check()
         except WorkersLost as loss:
@@ -131,9 +139,10 @@ class Driver:
         return self._reporter.take_deltas()
 
     def add(self, request: Request) -> None:
-        if refusal := self._refusal(request):
-            self._reporter.fail(request.id, refusal)
-        elif request.grammar is None:
+        if refusal := self._refusal(request) or self._adapters.refusal(request):
+            return self._reporter.fail(request.id, refusal)
+        request = self._adapters.bind(request)
+        if request.grammar is None:
             self._start(request, cursors={})
         else:
             self._cursors.submit(request)
@@ -142,7 +151,7 @@ class Driver:
         self._cursors.cancel(request_id)
         self._reporter.drop(request_id)
 
-    def control(self, command: Command) -> Standing | int | None:
+    def control(self, command: Command) -> Standing | Roster | int | None:
         """The caller waits until the driver is idle, if the command needs that."""
         match command:
             case ResetPrefixCache(running_too=True):
@@ -161,6 +170,10 @@ class Driver:
                 return self._standing(with_names=False)
             case AbortRequests():
                 return self._abort_with_output(command)
+            case LoadAdapter() | UnloadAdapter():
+                return self._change_adapters(command)
+            case ListAdapters():
+                return self._adapters.roster
             case Inspect(with_names):
                 return self._standing(with_names=with_names)
             case _:
@@ -232,6 +245,7 @@ class Driver:
 
     def _launch(self, plan: Plan | None) -> None:
         if plan:
+            self._adapters.supply(plan.step, self._workers)
             self._workers.send(plan.step)
             self._reporter.counts["steps"] += 1
             self._reporter.counts["computed_tokens"] += int(plan.step.counts.sum())
@@ -265,6 +279,23 @@ class Driver:
             self._reporter.change_version(self._ledger.version)
             self.scheduler.change_version(self._ledger.version)
         return self._ledger.version
+
+    def _change_adapters(self, command: LoadAdapter | UnloadAdapter) -> Roster:
+        try:
+            self._adapters.obey(command, self._workers)
+            self._discard_retired_adapters()
+        except WorkersLost as loss:
+            self._recover(loss)
+            raise EngineError(
+                f"a rank was lost as the adapters changed; try again: {loss}"
+            ) from None
+        return self._adapters.roster
+
+    def _discard_retired_adapters(self) -> None:
+        if self._adapters.retired:
+            compiling = {request.adapter_number for request in self._cursors.requests}
+            in_use = self.scheduler.seating.parties.keys() | compiling
+            self._adapters.discard_retired(in_use, self._workers)
 
     def _land(self) -> None:
         """Leave no step under way."""
@@ -346,6 +377,7 @@ class Driver:
         log.warning("Lost a worker (%s); starting new ones%s", loss, when)
         self._flying = None
         self._updates.note_loss()
+        self._adapters.note_loss()
         if (culprit := self._suspects.note_loss()) is not None:
             log.warning("Request %s crashed the workers twice while it ran alone", culprit)
             reason = "this request crashed the workers twice while it ran alone; don't repeat it"

@@ -83,8 +83,11 @@ def choose_attention(
 
 
 def expands_latent(config: EngineConfig, setup: AttentionSetup, device: torch.device) -> bool:
-    """Whether long runs of a prompt get keys and values. That changes their bits."""
-    if not setup.latent or config.deterministic or device.type != "cuda":
+    """Whether long runs of a prompt get keys and values. That changes their bits.
+
+    Adapters add only to the absorbed products.
+    """
+    if not setup.latent or config.deterministic or config.enable_lora or device.type != "cuda":
         return False
     return setup.dtype.itemsize == 2 and torch.cuda.get_device_capability() == (9, 0)
 

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from engine.kernels.heads import HeadNorms, LatentNorm, Rotation
+from engine.kernels.low_rank import Bank, Tiles
 from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import Activations, GroupNorm, Matrix, Packed, Rounding
 from engine.kernels.reference import (
@@ -14,6 +15,7 @@ from engine.kernels.reference import (
     gates,
     latent,
     layers,
+    low_rank,
     ngrams,
     packed,
     sampling,
@@ -213,6 +215,23 @@ class ExpertsOp(Protocol):
         """The weighted sum of each token's experts."""
 
 
+class ShrinkOp(Protocol):
+    def __call__(self, x: Tensor, bank: Bank, tiles: Tiles) -> Tensor:
+        """Each token by the first factor of its LoRA adapter."""
+
+
+class ExpandOp(Protocol):
+    def __call__(self, narrow: Tensor, bank: Bank, tiles: Tiles, out: Tensor) -> None:
+        """That by the second factor, added to `out`."""
+
+
+class ExpandGatedOp(Protocol):
+    def __call__(
+        self, narrow: Tensor, bank: Bank, tiles: Tiles, x: Tensor, kind: str, limit: float | None
+    ) -> Tensor:
+        """The same added to `x`, and then its gated activation."""
+
+
 class WriteOp(Protocol):
     def __call__(self, table: SlotTable, changes: Tensor) -> None:
         """Apply [3, count] changes: slots, columns and values."""
@@ -288,6 +307,9 @@ class Ops:
     soft_cap: SoftCapOp = cap.soft_cap
     route: RouteOp = experts.route
     experts: ExpertsOp = experts.experts
+    shrink: ShrinkOp = low_rank.shrink
+    expand: ExpandOp = low_rank.expand
+    expand_gated: ExpandGatedOp = low_rank.expand_gated
     write: WriteOp = slots.write
     gather: GatherOp = slots.gather
     adjust: AdjustOp = sampling.adjust

@@ -13,6 +13,7 @@ from engine.kernels.packed import wide
 from engine.kernels.recurrence import LayerState
 from engine.kernels.slot_table import History
 from engine.kernels.sparse_attention import IndexedCache
+from engine.models.adapted import Seats
 from engine.models.attention import Attention
 from engine.models.embedding import Embedding
 from engine.models.latent import LatentAttention
@@ -139,6 +140,7 @@ class Decoder:
         device: torch.device | str,
         dtype: torch.dtype,
         max_model_len: int,
+        seats: Seats | None = None,  # For LoRA adapters.
     ) -> None:
         spec.check_split(group.size)
         names = spec.names
@@ -146,7 +148,8 @@ class Decoder:
         self.spec = spec
         self.ops = ops
         self.group = group
-        self.shard = shard = Shard(spec, ops, group, torch.device(device), dtype, max_model_len)
+        shard = Shard(spec, ops, group, torch.device(device), dtype, max_model_len, seats)
+        self.shard = shard
         # Added to a position, this gives a long-regime sequence's row of the RoPE table.
         self.long_rope_offset = spec.long_rope_after or 0
 
@@ -175,6 +178,8 @@ class Decoder:
         columns = (token - shard.vocab_start for token in spec.masked_ids)
         masked = [column for column in columns if 0 <= column < shard.vocab_rows]
         self.masked_columns = torch.tensor(masked, dtype=torch.int64, device=device)
+        if seats:
+            seats.allocate(shard.device, dtype)
 
     def forward(
         self,

@@ -5,13 +5,16 @@ the second to what the head has read (weight absorption), so that neither is eve
 For a long run of a prompt it pays to compute them, since attention then has a third of the work.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from engine.kernels.attention import NOTHING_LEARNED, LayerCache, LongRun
 from engine.kernels.heads import LatentNorm
 from engine.kernels.packed import Activations
-from engine.models.parts import Part, Piece
+from engine.models.adapted import ByHead, Site
+from engine.models.parts import Part, Piece, side_by_side
 from engine.models.shard import Norm, Shard
 from engine.protocol.spec import LatentSpec
 
@@ -45,6 +48,10 @@ class LatentAttention:
         both = shard.some_rows(f"{name}.kv_b_proj.weight", [heads.times(sum(sizes))], spec.latent)
         self.expansion = both.unflatten(0, (-1, sum(sizes)))
         self.to_keys, self.to_values = self.expansion.split(sizes, dim=1)
+        keys, values = side_by_side([Part.whole(size) for size in sizes])
+        by_head = partial(ByHead, f"{name}.kv_b_proj", heads, inputs=spec.latent)
+        self.key_adapters = shard.site(by_head(keys, is_transposed=True))
+        self.value_adapters = shard.site(by_head(values))
         self.output = shard.by_inputs(f"{name}.o_proj", spec.heads * spec.value_dim, bias=False)
         # A checkpoint's are those of keys and values. The latent is normed, and needs none.
         shard.kv_scales(name, Part.whole(1))
@@ -52,9 +59,10 @@ class LatentAttention:
     def forward(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> Tensor:
         spec = self.spec
         queries, plain = self.store(x, rope_rows, cache)
-        self.ops.by_head(plain, self.to_keys, queries[..., : spec.latent])
+        self._by_head(plain, self.to_keys, self.key_adapters, out=queries[..., : spec.latent])
         mixed = plain.new_empty(*plain.shape[:2], spec.value_dim)
-        self.ops.by_head(cache.attend(queries, NOTHING_LEARNED), self.to_values.mT, mixed)
+        read = cache.attend(queries, NOTHING_LEARNED)
+        self._by_head(read, self.to_values.mT, self.value_adapters, out=mixed)
         for run in cache.long_runs:
             own = plain[run.tokens], queries[run.tokens, :, spec.latent :]
             self._attend_expanded(run, cache.pages, *own, out=mixed[run.tokens])
@@ -82,6 +90,11 @@ class LatentAttention:
             cache.locations,
         )
         return queries, plain
+
+    def _by_head(self, x: Tensor, weights: Tensor, adapters: Site | None, out: Tensor) -> None:
+        self.ops.by_head(x, weights, out)
+        if adapters and adapters.is_used:
+            adapters.expand(adapters.shrink(x), out)
 
     def _attend_expanded(
         self, run: LongRun, pages: Tensor, plain: Tensor, rotated: Tensor, out: Tensor

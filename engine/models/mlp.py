@@ -25,6 +25,11 @@ class Mlp:
 
     def forward(self, x: Activations) -> Tensor:
         spec = self.spec
+        adapters = self.up.adapters
+        if adapters and adapters.is_used and spec.gated and not spec.interleaved:
+            narrow = adapters.shrink(wide(x))
+            both = self.up.base(x)
+            return self.down(adapters.expand_gated(narrow, both, spec.activation, spec.limit))
         inner = self.ops.activate(
             self.up(x),
             spec.activation,

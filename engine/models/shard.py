@@ -12,7 +12,16 @@ from engine.arithmetic import ceil_div, round_up
 from engine.errors import StartupError
 from engine.kernels.heads import Rotation
 from engine.kernels.ops import Ops
-from engine.kernels.packed import NIBBLE_RUN, Activations, Rounding, rounding_for, suited, wide
+from engine.kernels.packed import (
+    NIBBLE_RUN,
+    Activations,
+    Rounding,
+    also_wide,
+    rounding_for,
+    suited,
+    wide,
+)
+from engine.models.adapted import Fused, Layout, Seats, Site
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.host_table import HostTable
@@ -35,13 +44,24 @@ class Linear:
     ops: Ops
     matrix: Format
     bias: Tensor | None
+    adapters: Site | None
     gathers_from: Group | None = None  # If its columns are reordered across the ranks' inputs.
 
     @property
     def rounding(self) -> Rounding | None:
-        return rounding_for(self.matrix.matrix)
+        rounding = rounding_for(self.matrix.matrix)
+        return also_wide(rounding) if self.adapters else rounding
 
     def __call__(self, x: Activations) -> Tensor:
+        if self.adapters is None or not self.adapters.is_used:
+            return self.base(x)
+        narrow = self.adapters.shrink(wide(x))  # First, while `x` is still in the L2 cache.
+        out = self.base(x)
+        self.adapters.expand(narrow, out)
+        return out
+
+    def base(self, x: Activations) -> Tensor:
+        """Without any adapter's term."""
         if self.gathers_from is not None:
             x = torch.cat(self.gathers_from.all_gather(wide(x)).unbind(), dim=1)
         return self.matrix.multiply(self.ops, suited(x, self.rounding), self.bias)
@@ -110,12 +130,14 @@ class Shard:
         device: torch.device,
         dtype: torch.dtype,
         max_length: int,
+        seats: Seats | None = None,
     ) -> None:
         self.spec = spec
         self.ops = ops
         self.group = group
         self.device = device
         self.dtype = dtype
+        self.seats = seats  # For LoRA adapters.
         self.weights: list[Format] = []
         self.destinations: dict[str, Destination] = {}  # By name in the checkpoint.
         self.kv_scale_names: list[str] = []  # Those of them that a checkpoint may lack.
@@ -150,6 +172,10 @@ class Shard:
         if rope not in self._rotations:
             self._rotations[rope] = rotation(rope, self._max_length, self.device)
         return self._rotations[rope]
+
+    def site(self, layout: Layout) -> Site | None:
+        """Room for adapters of a product, if the shard takes any."""
+        return self.seats.add(layout, self.ops) if self.seats else None
 
     def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that every rank holds in full."""
@@ -215,7 +241,8 @@ class Shard:
         """A product that every rank computes in full."""
         matrix = self._allocate(module, (outputs, inputs), self._scheme_of([module]))
         self._expect(self._matrix(module, outputs, inputs), matrix)
-        return Linear(self.ops, matrix, bias=None)
+        site = self.site(Fused([Piece(module, Part.whole(outputs))], Part.whole(inputs)))
+        return Linear(self.ops, matrix, bias=None, adapters=site)
 
     def stacked(self, outputs: Mapping[str, int], inputs: int) -> Linear:
         """Some modules as one plain product that every rank computes in full, and then padding."""
@@ -226,7 +253,9 @@ class Shard:
             self._expect(self._matrix(module, size, inputs), matrix, first_row=filled)
             filled += size
         matrix.weight[filled:] = 0
-        return Linear(self.ops, matrix, bias=None)
+        pieces = [Piece(module, Part.whole(size)) for module, size in outputs.items()]
+        site = self.site(Fused(pieces, Part.whole(inputs), padding=rows - filled))
+        return Linear(self.ops, matrix, bias=None, adapters=site)
 
     def host_table(self, module: str, part: Part, width: int, file_rows: int) -> HostTable:
         """This rank's rows of embeddings that the checkpoint cuts into tensors of `file_rows`."""
@@ -273,7 +302,8 @@ class Shard:
                 stored = Stored(f"{module}.bias", (part.size,))
                 self._expect(stored, biases, part.kept, first_row=filled)
             filled += part.kept_size
-        return Linear(self.ops, matrix, None if biases is None else biases.weight)
+        site = self.site(Fused(pieces, Part.whole(inputs)))
+        return Linear(self.ops, matrix, None if biases is None else biases.weight, site)
 
     def by_inputs(self, module: str, inputs: int, *, bias: bool) -> Linear:
         """A product back to the hidden state, whose results the ranks add up (row-parallel)."""
@@ -289,7 +319,8 @@ class Shard:
             biases = self.whole(f"{module}.bias", hidden)
         elif bias:
             self._know(Stored(f"{module}.bias", (hidden,)))
-        return Linear(self.ops, matrix, biases, group if scheme.reordered else None)
+        site = self.site(Fused([Piece(module, Part.whole(hidden))], Part(inputs, kept)))
+        return Linear(self.ops, matrix, biases, site, group if scheme.reordered else None)
 
     def experts(self, prefix: str, spec: MixtureSpec) -> Experts:
         """A rank has a slice of every expert, so the ranks have equal work whatever the routing.

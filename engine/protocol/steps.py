@@ -200,6 +200,7 @@ class Step:
     scorings: list[PromptScoring] = field(default_factory=list)
     poolings: list[PromptPooling] = field(default_factory=list)
     states: StateMoves | None = None  # None if no row has a state.
+    adapters: np.ndarray | None = None  # [rows] Their numbers. None if no row has one.
     drafting: Drafting | None = None
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.kernels.ops import Ops
+from engine.models.adapted import Seats
 from engine.models.decoder import Decoder
 from engine.models.drafters import make_drafter
 from engine.models.formats.host_table import HostTable
@@ -27,7 +28,7 @@ HIDDEN_COPIES = 4  # Tensors of the hidden size that are alive beside a step's w
 class Estimate:
     """Of the rank that holds the most."""
 
-    weight_bytes: int  # On its device.
+    weight_bytes: int  # On its device, with any adapters' seats.
     host_bytes: int  # Tables that a GPU reads from host memory.
     blocks: int  # 0 if the model doesn't load.
     longest_sequence: int
@@ -39,11 +40,14 @@ def estimate(setup: WorkerSetup, room: int) -> Estimate:
     ranks = config.tensor_parallel_size
     last = Group(ranks - 1, ranks)  # It has more whole experts, if they don't divide evenly.
     dtype = getattr(torch, setup.dtype)
-    decoder = Decoder(setup.spec, Ops(), last, "meta", dtype, setup.max_model_len)
+    seats = Seats.of(config)
+    decoder = Decoder(setup.spec, Ops(), last, "meta", dtype, setup.max_model_len, seats)
     shard = decoder.shard
     on_gpu = setup.device == "cuda"
     host_bytes = sum(table.rows.nbytes for table in shard.host_tables) if on_gpu else 0
     weight_bytes = sum(tensor.nbytes for tensor in shard.tensors) - host_bytes
+    if seats:
+        weight_bytes += seats.memory.nbytes
     if setup.draft:
         drafter = make_drafter(setup.draft, decoder, setup.max_model_len)
         weight_bytes += sum(tensor.nbytes for tensor in drafter.shard.tensors)

@@ -15,6 +15,7 @@ GIB = 1 << 30
 CPU_POOL = 2 * GIB
 CONTEXT = 640 << 20  # The most that a CUDA context takes before we can measure anything.
 GRAPH_BYTES_A_LAYER = 12 << 20  # The driver's own memory for all recorded graphs.
+ADAPTED_GRAPH_BYTES_A_LAYER = 20 << 20  # The same for those of steps with LoRA adapters.
 HEADROOM = 256 << 20  # For kernels loaded later, and for fragmentation.
 # NCCL's buffers lie outside torch. It makes some as the ranks join, before we can measure, and more
 # whenever a size or a graph first calls for another algorithm.
@@ -69,6 +70,8 @@ def reserve_bytes(setup: WorkerSetup, activations: int, *, graphs: bool, uses_nc
     if graphs:
         reserve += activations * min(GRAPH_TOKENS, setup.token_budget) // setup.token_budget
         reserve += GRAPH_BYTES_A_LAYER * len(setup.layers)
+        if setup.config.enable_lora:
+            reserve += ADAPTED_GRAPH_BYTES_A_LAYER * len(setup.spec.layers)
     return reserve
 
 

@@ -12,6 +12,7 @@ from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
 from engine.models.drafters import Drafter
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.runtime.adapters import Usher
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import lay_out
@@ -60,6 +61,7 @@ class Runner:
         self._staging = Staging(staged * self.cache.planners + STAGED_CHANGES, device)
         self._hidden = decoder.embedding.new_zeros(budget, setup.spec.hidden_size)
         self.sampler = Sampler(setup, decoder, self.table, self._hidden, self.graphs)
+        self.usher = Usher(decoder.shard.seats, setup) if decoder.shard.seats else None
         self._pooler = Pooler(decoder, self._hidden, setup.verdict_ids)
         self.proposer = None
         if drafter is not None:
@@ -102,7 +104,10 @@ class Runner:
             self._pending.append(proposer.report_drafts(step, first_tokens, slots, positions))
         reads_few = _reads_only_samples(step) and not (proposer and proposer.reads_all_hidden)
         wanted = self._wanted_rows(layout.shape, samples) if reads_few else None
-        self.graphs.run(layout.shape, partial(self._forward, slots, positions, wanted))
+        if self.usher:
+            self.usher.prepare(step, first_tokens, layout.shape.tokens, wanted)
+        graph = layout.shape, step.adapters is None  # A step without any pays nothing for them.
+        self.graphs.run(graph, partial(self._forward, slots, positions, wanted))
         if scorings is not None:
             sampler.score_prompts(scorings)
         pooled = None if firsts is None else self._pooler.pool(step, first_tokens, firsts)

@@ -6,6 +6,7 @@ import numpy as np
 
 from engine.kernels.attention import Layout, Shape
 from engine.progress import Progress
+from engine.protocol.adapters import NO_ADAPTER
 from engine.protocol.steps import Drafting, PromptScoring, Step, TokenChange, WorkerSetup
 from engine.runtime.runner import Runner
 
@@ -29,8 +30,9 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
         counts = 1 + np.clip(tokens - rows - np.arange(rows) * room, 0, room)
         scored = min(int(counts[0]), runner.sampler.chunk)
         scorings = [PromptScoring(row=0, start=0, count=scored, k=k)]
-        runner.forward(_drafting(_step(slot, counts, scorings), runner))
-        runner.collect()
+        for step in _with_and_without_adapters(_step(slot, counts, scorings), runner):
+            runner.forward(_drafting(step, runner))
+            runner.collect()
     runner.sampler.warm_head()
     if runner.cache.shares_prefixes:
         sharing = Shape(tokens=1, decodes=1, prefills=0, shares=True)
@@ -43,11 +45,12 @@ def record_graphs(runner: Runner) -> None:
     slot = runner.table.padding_slot
     if not shapes.samples:
         return
-    work: list[tuple[int, Layout | None]] = [(1, _layout(slot, shape)) for shape in shapes.all()]
-    work += [(samples, None) for samples in reversed(shapes.samples)]
+    steps = _with_and_without_adapters(_step(slot, np.ones(1, np.int64)), runner)
+    work: list[tuple[Step, Layout | None]] = []
+    work += [(step, _layout(slot, shape)) for shape in shapes.all() for step in steps]
+    work += [(_step(slot, np.ones(rows, np.int64)), None) for rows in reversed(shapes.samples)]
     with runner.graphs.recording():
-        for index, (rows, layout) in enumerate(Progress(work, desc="Recording CUDA graphs")):
-            step = _step(slot, np.ones(rows, np.int64))
+        for index, (step, layout) in enumerate(Progress(work, desc="Recording CUDA graphs")):
             runner.forward(step if layout else _drafting(step, runner), layout)
             if index > 0:  # As in the driver's loop, the host stays one step ahead.
                 runner.collect()
@@ -65,6 +68,12 @@ def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = 
         new_tokens=[TokenChange(slot, position=0, token=0)],
         scorings=scorings or [],
     )
+
+
+def _with_and_without_adapters(step: Step, runner: Runner) -> list[Step]:
+    """Rows that all name the base model launch the adapters' kernels all the same."""
+    adapted = replace(step, adapters=np.full_like(step.slots, NO_ADAPTER))
+    return [adapted, step] if runner.usher else [step]
 
 
 def _drafting(step: Step, runner: Runner) -> Step:

@@ -9,12 +9,13 @@ import torch
 from engine.errors import StartupError
 from engine.kernels.choose import choose_ops
 from engine.kernels.ops import Ops
+from engine.models.adapted import Seats
 from engine.models.checkpoint.drafts import load_drafter
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
 from engine.models.drafters import make_drafter
 from engine.models.parallel import Group
-from engine.protocol.commands import Command, Receipt, Sleep, WakeUp
+from engine.protocol.commands import Command, DropAdapter, HoldAdapter, Receipt, Sleep, WakeUp
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
 from engine.runtime.cache import block_bytes
 from engine.runtime.host_pages import HostPages
@@ -81,6 +82,8 @@ class Worker:
     def control(self, command: Command) -> Receipt:
         if isinstance(command, Sleep | WakeUp):
             return self._sleeper.obey(command, self._decoder.shard, self.runner)
+        if isinstance(command, HoldAdapter | DropAdapter) and self.runner.usher:
+            return self.runner.usher.obey(command)
         return self._updater.obey(command)
 
     def close(self) -> None:
@@ -103,8 +106,9 @@ class Worker:
         draft = setup.draft
         length = setup.max_model_len
         self._sleeper = sleeper = Sleeper(setup)
+        seats = Seats.of(config)
         with sleeper.weights.holding():
-            self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, length)
+            self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, length, seats)
             drafter = make_drafter(draft, self._decoder, length) if draft else None
         self._device = self._decoder.embedding.device
         self._updater = Updater(self._decoder, config)

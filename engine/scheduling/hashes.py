@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.protocol.adapters import NO_ADAPTER
+
 DIGEST_BYTES = 32
 
 
@@ -16,6 +18,7 @@ class Scope(NamedTuple):
     weights_version: int
     owner: int | None  # Without prefix caching, a request shares only with itself.
     long_rope: bool = False
+    adapter: int = NO_ADAPTER  # Each load of a LoRA adapter has a number of its own.
 
 
 def root_hash(*scope: object) -> bytes:

@@ -81,12 +81,21 @@ class Line:
             if not call.waiting:
                 self._step_out(call)
 
+    def set_aside(self, sequence: Sequence) -> None:
+        """It still waits, but without a turn."""
+        self.remove(sequence)
+        self._members[sequence] = False
+        self.tokens += len(sequence.tokens)
+
+    def bring_back(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+
     def confine(self, allowed: set[Sequence] | None) -> None:
         before, self.allowed = self.allowed, allowed
         changed = self._members if before is None or allowed is None else before ^ allowed
         for sequence in [each for each in changed if each in self._members]:
-            self.remove(sequence)
-            self.add(sequence)
+            self.bring_back(sequence)
 
     def charge(self, sequence: Sequence, tokens: int, *, is_done: bool) -> None:
         """A running sequence has had its turn at a step's budget."""

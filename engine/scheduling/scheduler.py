@@ -33,6 +33,7 @@ from engine.scheduling.plan import Committed, Outline, Plan
 from engine.scheduling.pooling import first_unpooled
 from engine.scheduling.prompt_scores import PromptScores
 from engine.scheduling.regimes import Regimes
+from engine.scheduling.seats import Seating
 from engine.scheduling.sequence import Sequence, Slots, Urgency
 from engine.scheduling.shares import Shares
 from engine.scheduling.tier import TieredPool
@@ -50,6 +51,7 @@ class Scheduler:
         token_budget: int,
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
+        max_loras: int = 1,
     ) -> None:
         self.cache = cache
         self.slots = slots
@@ -60,6 +62,7 @@ class Scheduler:
         self._shares = Shares(self._callers, slots=seats, pool_tokens=pool_tokens)
         self.waiting = Line(self._callers, self._shares, turn_tokens=token_budget)
         self._turns = Turns(self.waiting, self._callers, self._shares, slots)
+        self.seating = Seating(max_loras, self.waiting, slots)
         self._scores = PromptScores(cache)
         self._states = cache.states
         pool = cache.pool
@@ -86,7 +89,8 @@ class Scheduler:
         prompt = np.array(request.prompt, np.int32)
         prompt_hashes = PromptHashes(prompt, self.cache.page_size)
         owner = None if self._prefix_caching else self._arrivals
-        scope = Scope(request.tenant, request.cache_salt, weights_version, owner)
+        adapter = request.adapter_number
+        scope = Scope(request.tenant, request.cache_salt, weights_version, owner, adapter=adapter)
         sequences = []
         for choice, output in request.choices.items():
             sequence = Sequence(
@@ -104,6 +108,7 @@ class Scheduler:
         self._callers.join(request, sequences)
         for sequence in sequences:
             self.waiting.add(sequence)
+            self.seating.join(sequence)
         if self._states:
             self._states.partings.expect(sequences)
         return sequences
@@ -118,6 +123,7 @@ class Scheduler:
         else:
             self._release(sequence.slot)
         self._callers.leave(sequence)
+        self.seating.leave(sequence)
 
     def append(self, sequence: Sequence, tokens: list[int]) -> None:
         """Commit tokens that were not sampled. Any samples and guesses under way are dropped."""
@@ -159,6 +165,7 @@ class Scheduler:
         """From now on only these sequences run, and all others wait. None lets all run again."""
         if allowed == self.waiting.allowed:
             return
+        self.seating.start_over()
         self.waiting.confine(allowed)
         self._blocked.clear()
         for slot, sequence in list(self.slots.sequences.items()):
@@ -169,6 +176,10 @@ class Scheduler:
         """The next step. Within one priority, those that are up to date come before prompts."""
         for slot in self._regimes.outgrown(self.slots):
             self._requeue(slot)
+        for slot in map(_slot_of, self.seating.outranked()):
+            self.preemptions += 1
+            self._requeue(slot)
+        self.seating.review()
         self._trim()
         if self._states:
             for slot in self._states.writers:
@@ -185,7 +196,7 @@ class Scheduler:
                 break
             elif sequence.slot is not None:
                 self._catch_up(outline, sequence, sequence.slot)
-            elif not self._admit(outline, sequence):
+            elif self.seating.admits(sequence) and not self._admit(outline, sequence):
                 outline.refused.append(self._callers.call_of[sequence].tenant)
         for sequence in outline.deferred:
             self.waiting.add(sequence)
@@ -320,6 +331,7 @@ class Scheduler:
         regime_end = self._regimes.end_of(sequence)
         slot = self.slots.enter(sequence, computed=hit.length, regime_end=regime_end)
         self._callers.hold(sequence)
+        self.seating.enter(sequence, slot)
         end = min(len(sequence.tokens), hit.length + outline.budget)
         pages = (self.fetches or self.cache).enter(slot, sequence, hit, end)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
@@ -413,6 +425,7 @@ class Scheduler:
             new_tokens=[change for changes in self._new_tokens.values() for change in changes],
             scorings=score_moves.scorings,
             poolings=outline.poolings.asked,
+            adapters=self.seating.adapters_of(slots),
             states=self._states.move(slots, without_guesses) if self._states else None,
             copies=self.fetches.copies.take() if self.fetches else None,
         )
@@ -448,6 +461,7 @@ class Scheduler:
             self.fetches.parked.pop(self.slots.sequences[slot], None)
         self.waiting.end_prefill(self.slots.sequences[slot])
         self._callers.release(self.slots.sequences[slot])
+        self.seating.release(self.slots.sequences[slot])
         self._new_tokens.pop(slot, None)
         self.slots.leave(slot)
 

@@ -232,7 +232,8 @@ class ToyWorker:
                 samples.append(self.scored(row, at))
         if step.copies:
             self.copies.finish(self.copies.pace())
-        result = StepResult(self.table(samples), prompt_scores, self.pooled, self.copies.last_over)
+        copied = self.copies.last_over
+        result = StepResult(self.table(samples), prompt_scores, self.pooled, copied=copied)
         if step.drafting:
             self.draft(step, rows, ends)
         self.results.append(result)

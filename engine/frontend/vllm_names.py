@@ -32,7 +32,7 @@ NEEDLESS = {
     "distributed_executor_backend": (True, "ranks are always Ray actors"),
     "guided_decoding_backend": (True, "there is one grammar engine"),
     "reasoning_parser": (True, "thinking is recognised from the chat template"),
-    "swap_space": (True, "a preempted sequence is recomputed"),
+    "swap_space": (True, "a preempted sequence is recomputed; see kv_offloading_size"),
 }
 # Those that are taken only at the values that ask for what Quire does anyway.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -52,6 +52,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "enable_prompt_embeds": (False,),
     "fully_sharded_loras": (False,),
     "lora_dtype": ("auto",),
+    "kv_offloading_backend": ("native",),
     "model_impl": ("auto", "vllm"),
     "num_scheduler_steps": (1,),
     "pipeline_parallel_size": (1,),

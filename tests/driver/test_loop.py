@@ -9,7 +9,7 @@ import pytest
 from engine.driver import guidance
 from engine.protocol.commands import ResetPrefixCache, UpdateWeights
 from engine.protocol.messages import Pooling
-from engine.scheduling import partings, states
+from engine.scheduling import partings, states, tier
 from tests.driver import toy
 from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start
 
@@ -23,7 +23,7 @@ PATTERNS = [None, None, None, "ab[cd][a-k]efgh[ij]kkk", "[a-k][ab]ccccccccc[a-k]
     [(seed, 0, False, 0) for seed in range(400)]
     + [(seed, 1 + seed % 3, False, 0) for seed in range(400, 700)]
     + [(seed, seed % 2 * (1 + seed % 3), True, 0) for seed in range(700, 850)]
-    + [(seed, seed % 2 * (1 + seed % 3), seed % 5 == 0, 1 + seed % 7) for seed in range(850, 950)],
+    + [(seed, seed % 2 * (1 + seed % 3), seed % 5 == 0, 1 + seed % 7) for seed in range(850, 1000)],
 )
 def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
     seed, state_pages, has_tier, drafts, monkeypatch
@@ -32,6 +32,7 @@ def test_any_mix_gives_each_sequence_its_own_output_and_leaks_no_page(
     monkeypatch.setattr(partings, "UNSURE_TAIL", 2)
     monkeypatch.setattr(partings, "INTERVAL", 12)
     monkeypatch.setattr(partings, "LOOK_AHEAD", 3)
+    monkeypatch.setattr(tier, "SAVES_IN_MARGIN", 1)
     draw = random.Random(seed)
     after, size = draw.choice([None, 9, 16]), draw.choice([1, 4])
     crashes, windows = draw.choice([0, 0, 0.01]), draw.choice(WINDOWS)

@@ -9,6 +9,7 @@ from engine.kernels.attention import AttentionSetup, Layout, Learned, Shape, Sha
 from engine.kernels.choose import FP8_CAPABILITY
 from engine.kernels.gpu import slots
 from engine.kernels.gpu.ops import gpu_ops
+from engine.kernels.gpu.pages import copy_pages
 from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.gpu.triton_recurrence import TritonRecurrence
 from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
@@ -209,6 +210,8 @@ def sampling(chip):
     results = empty(16, 256, 2)
     ops.write(table, empty(3, 16))
     ops.gather(table, rows, rows)
+    for to_host in (True, False):
+        copy_pages(empty(64, 9, 8192), empty(9, 64, 8192), empty(4, 2), to_host=to_host)
     slots.pack_pages(table, 0, rows, empty(17), empty(1024))
     ops.soft_cap(logits[0], 30.0)
     ops.adjust(logits, table, rows, rows, rows, empty(16, VOCAB // 32), VOCAB)

@@ -4,7 +4,7 @@ import pytest
 
 from engine.protocol.commands import Pause, ResetPrefixCache, Resume, UpdateWeights
 from engine.scheduling.copies import CopyQueue
-from tests.driver.toy import check_choice, drain, request, start
+from tests.driver.toy import check_choice, drain, request, start, turns_until
 
 CONTEXT = [1, 2, 3, 4, 5] * 6
 each_model = pytest.mark.parametrize(
@@ -142,7 +142,9 @@ def test_others_decode_while_a_context_is_loaded(model):
     names = [delta.request_id for _ in range(4) for delta in driver.turn()]
     assert names == ["decoding"] * 4
     assert driver._workers.copies.stalls == stalls
-    assert finish(driver, asked)[0] > 0
+    driver._workers.copies.pace = lambda: 9
+    assert turns_until(driver, "again") < 9  # Long before the other ends.
+    assert driver._workers.copies.stalls == stalls
 
 
 def test_choices_share_the_load_and_the_rest_of_their_prompt():

@@ -24,15 +24,15 @@ def generate(llm, prompts, params):
     return [each.outputs for each in llm.generate(prompts, params, use_tqdm=False)]
 
 
-def check_guesses(folder, config, reference):
+def check_guesses(folder, config, reference, **settings):
     """Every guess's logits, through a prompt in chunks and after right and wrong guesses."""
-    settings = SMALL | {"max_num_batched_tokens": 12}
+    settings = SMALL | {"max_num_batched_tokens": 12} | settings
     with LLM(folder, speculative_config=speculating(**config), **settings) as llm:
         proposer = llm._driver._workers.runner.proposer
         draw, drafts = proposer._sampler.draw, []
 
         def spy(logits, slots, positions, results):
-            seen = logits[0, 0].clone()
+            seen = logits[0, 0].to("cpu", copy=True)
             draw(logits, slots, positions, results)
             drafts.append((int(positions[0]), seen, int(results[0, 0, 0])))
 
@@ -82,6 +82,15 @@ def test_a_draft_model_equals_transformers(tmp_path, llama, family, sizes):
     check_guesses(llama, {"model": str(tmp_path)}, model_reference(tmp_path))
 
 
+def save_with_head(tmp_path, family):
+    """A model, the `speculative_config` of a head for it, and that head's reference."""
+    folder = save_tiny(tmp_path / "model", family)
+    if family in MTP_LAYERS:
+        return folder, {"method": "mtp"}, add_mtp(folder, family)
+    reference = save_eagle(tmp_path / "head", folder, speculators=True, taps=(1, 0, 1))
+    return folder, {"model": str(tmp_path / "head")}, reference
+
+
 def mixed_requests():
     schema = StructuredOutputsParams(json=SCHEMA)
     changes = [
@@ -107,13 +116,7 @@ def assert_same(results, expected, tolerance=1e-4):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "gemma3_text"])
 def test_outputs_are_those_of_plain_sampling(tmp_path, family):
     """With grammars, scores, penalties, cache hits and a pool that forces preemption."""
-    folder = save_tiny(tmp_path / "model", family)
-    config = {"method": "mtp"}
-    if family in MTP_LAYERS:
-        add_mtp(folder, family)
-    else:
-        save_eagle(tmp_path / "head", folder, speculators=True)
-        config = {"model": str(tmp_path / "head")}
+    folder, config, _ = save_with_head(tmp_path, family)
     with LLM(folder, **SMALL) as llm:
         expected = generate(llm, *mixed_requests())
     blocks = 60 if family == "qwen3_5_text" else 26
@@ -180,3 +183,46 @@ def test_a_drafter_that_does_not_fit_is_refused(tmp_path, llama):
     refused(head, "d2t must lead")
     save_file(weights | {"mask_hidden": torch.ones(4)}, head / "model.safetensors")
     refused(head, "no use for mask_hidden")
+
+
+ON_GPU = SMALL | {"device": "cuda", "block_size": 16, "max_model_len": 128}
+ON_GPU |= {"attention_backend": "triton", "max_num_batched_tokens": 64}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3", "llama"])
+def test_on_a_gpu_graphs_draft_as_the_reference_does(tmp_path, family):
+    folder, config, reference = save_with_head(tmp_path, family)
+    settings = ON_GPU | {"dtype": "float32"}
+    check_guesses(folder, config, reference, enforce_eager=True, **settings)
+    runs = []
+    for eager in (True, False):
+        with LLM(
+            folder, speculative_config=speculating(**config), enforce_eager=eager, **settings
+        ) as llm:
+            params = [SamplingParams(seed=seed, **HOT) for seed in range(5)]
+            runs.append((generate(llm, [PROMPT] * 5, params), llm.get_stats().accepted_tokens))
+    assert_same(runs[0][0], runs[1][0])
+    assert runs[0][1] == runs[1][1] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "llama"])
+def test_deterministic_outputs_keep_their_bits(tmp_path, family):
+    folder, config, _ = save_with_head(tmp_path, family)
+    settings = ON_GPU | {"deterministic": True}
+    with LLM(folder, **settings) as llm:
+        expected = generate(llm, *mixed_requests())
+    with LLM(folder, speculative_config=speculating(**config), **settings) as llm:
+        assert_same(generate(llm, *mixed_requests()), expected, tolerance=0)
+        assert llm.get_stats().accepted_tokens > 0
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_model_that_drafts_for_itself_is_always_right(llama):
+    config = speculating(method="draft_model", model=str(llama))
+    params = [SamplingParams(seed=seed, max_tokens=9, ignore_eos=True) for seed in range(3)]
+    with LLM(llama, speculative_config=config, dtype="float32", **ON_GPU) as llm:
+        generate(llm, [PROMPT] * 3, params)
+        stats = llm.get_stats()
+    assert stats.accepted_tokens == stats.draft_tokens == 3 * 6

@@ -118,6 +118,7 @@ class Layout:
     prefill_counts: np.ndarray  # [prefills]
     shared: list[SharedPrefix]
     skipped: np.ndarray | None = None  # [prefills] bool: runs whose results nothing will read
+    has_graph: bool = True  # Without one, its launches need not follow from its shape.
 
 
 class AttentionBackend(Protocol):

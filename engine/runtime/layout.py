@@ -33,7 +33,7 @@ def lay_out(step: Step, shapes: Shapes, sharing: Sharing | None) -> tuple[Layout
     decodes = len(slots) - int(prefill_counts.sum())
     shared = sharing.find(slots[:decodes], positions[:decodes]) if sharing else []
     shape = shapes.fit(len(slots), decodes, len(prefill_counts), shares=bool(shared))
-    layout = Layout(
-        shape, slots, positions, decodes, prefill_counts, shared if shape.shares else []
-    )
+    shared = shared if shape.shares else []
+    has_graph = shapes.has_graph(shape)
+    layout = Layout(shape, slots, positions, decodes, prefill_counts, shared, has_graph=has_graph)
     return layout, first_tokens

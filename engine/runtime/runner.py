@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -100,20 +101,23 @@ class Runner:
             self._ops.write(self.table, staged_changes)
         if states:
             states.write_new_states()
-        if proposer and step.samples.max() > 1:
-            self._pending.append(proposer.report_drafts(step, first_tokens, slots, positions))
+        is_guided = step.guided.any()
+        if is_guided:  # Masks are filled while the model runs. Otherwise its launch comes first.
+            self._report_drafts(step, first_tokens, slots, positions)
         reads_few = _reads_only_samples(step) and not (proposer and proposer.reads_all_hidden)
         wanted = self._wanted_rows(layout.shape, samples) if reads_few else None
         if self.usher:
             self.usher.prepare(step, first_tokens, layout.shape.tokens, wanted)
         graph = layout.shape, step.adapters is None  # A step without any pays nothing for them.
         self.graphs.run(graph, partial(self._forward, slots, positions, wanted))
+        if not is_guided:
+            self._report_drafts(step, first_tokens, slots, positions)
         if scorings is not None:
             sampler.score_prompts(scorings)
         pooled = None if firsts is None else self._pooler.pool(step, first_tokens, firsts)
         proposal = Proposal(layout.shape, slots, positions, drafted) if drafted else None
         self._unsampled = step, samples, pooled, proposal
-        if not step.guided.any():
+        if not is_guided:
             self.sample(guidance=None)
 
     def sample(self, guidance: Guidance | None) -> None:
@@ -138,6 +142,12 @@ class Runner:
 
     def collect(self) -> StepResult:
         return self._pending.popleft().wait()
+
+    def _report_drafts(
+        self, step: Step, first_tokens: np.ndarray, slots: Tensor, positions: Tensor
+    ) -> None:
+        if self.proposer and step.samples.max() > 1:
+            self._pending.append(self.proposer.report_drafts(step, first_tokens, slots, positions))
 
     def _wanted_rows(self, shape: Shape, samples: Targets) -> Tensor | None:
         """The tokens whose hidden states are read, if they are few and no graph runs the step."""

@@ -33,6 +33,8 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
         for step in _with_and_without_adapters(_step(slot, counts, scorings), runner):
             runner.forward(_drafting(step, runner))
             runner.collect()
+    runner.forward(_step(slot, np.array([min(budget, setup.max_model_len - 1)])))  # A long prompt.
+    runner.collect()
     runner.sampler.warm_head()
     if runner.cache.shares_prefixes:
         sharing = Shape(tokens=1, decodes=1, prefills=0, shares=True)

@@ -100,6 +100,19 @@ def test_a_back_end_equals_the_reference(kernel_device, kind, rows, padded):
     attend(kind, rows, kernel_device, padded=padded)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_prefills_are_read_from_a_copy_in_a_row(kernel_device, size, monkeypatch):
+    flashinfer = pytest.importorskip("engine.kernels.gpu.flashinfer_attention")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs fa3")
+    copies, unpage = [], flashinfer.unpage
+    monkeypatch.setattr(flashinfer, "unpage", lambda *given: copies.append(unpage(*given)))
+    monkeypatch.setattr(flashinfer, "LEAST_READERS", 1)
+    attend("auto", MIXED, kernel_device, padded=False, heads=(6, 2, size), gap=PAGE * size)
+    assert len(copies) == 1
+
+
 @pytest.mark.parametrize("kind", ["triton", "deterministic", *FLASHINFER])
 def test_cap_and_window_are_applied(kernel_device, kind):
     attend(kind, MIXED, kernel_device, padded=True, heads=(2, 1, 128), cap=2.0, window=50)

@@ -16,3 +16,17 @@ def test_a_batchs_inputs_are_gathered_for_every_cache_group(kernel_device):
     ours = gather(table, slots, positions)
     torch.testing.assert_close(ours, twin.gather(table, slots, positions), atol=0, rtol=0)
     assert ours.locations.shape == (3, 301)
+
+
+def test_unpaged_keys_lie_in_a_row_with_zeros_after_them(kernel_device):
+    from engine.kernels.gpu.slots import unpage
+
+    table = SlotTable(2, 64, 4, torch.device(kernel_device))
+    table.pages[0][:2, :3] = torch.tensor([[5, 2, 7], [1, 6, 0]])
+    cache = torch.randn(2, 8, 4, 3, 8, device=kernel_device)
+    given = (table.rows.new_tensor(each) for each in ([1, 0], [5, 11], [0, 8, 20]))
+    out = torch.full((2, 20, 3, 8), torch.nan, device=kernel_device)
+    unpage(table, 0, cache, *given, out, longest=12)
+    expected = cache[:, [1, 6, 5, 2, 7]].flatten(1, 2)
+    expected[:, [5, 6, 7, 19]] = 0
+    assert torch.equal(out, expected)

@@ -213,6 +213,8 @@ def sampling(chip):
     for to_host in (True, False):
         copy_pages(empty(64, 9, 8192), empty(9, 64, 8192), empty(4, 2), to_host=to_host)
     slots.pack_pages(table, 0, rows, empty(17), empty(1024))
+    keys = empty(2, 64, PAGE, 8, 128, dtype=torch.bfloat16)
+    slots.unpage(table, 0, keys, rows, rows, empty(17), keys.flatten(1, 2), longest=512)
     ops.soft_cap(logits[0], 30.0)
     ops.adjust(logits, table, rows, rows, rows, empty(16, VOCAB // 32), VOCAB)
     ops.draw(logits, table, rows, rows, results, VOCAB)

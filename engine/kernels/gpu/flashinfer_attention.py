@@ -14,7 +14,7 @@ from torch import Tensor
 from engine.arithmetic import ceil_div
 from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import flashinfer_modules
-from engine.kernels.gpu.slots import pack_pages
+from engine.kernels.gpu.slots import pack_pages, unpage
 from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
@@ -25,6 +25,10 @@ PLAN_BYTES_A_TILE = 32  # For each head.
 PLAN_BYTES_FIXED = 1 << 18
 SCRATCH_SLACK = 1024  # For the alignment of its parts.
 TOKENS_FIRST = 0  # The layout that FlashInfer calls NHD.
+# `fa3` is a sixth quicker on keys that lie in a row, which pays for a copy if many queries read it.
+LEAST_READERS = 1536
+MOST_UNPAGED = 4  # Times the size of a full step's queries, which bounds that copy.
+OVERREAD = 256  # Tokens. A tile reaches past a sequence's end, and must find no NaN there.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,9 @@ class PagedBatch:
     page_ends: Tensor  # [sequences + 1] Into the kernel's list of pages.
     last_page_lengths: Tensor
     on_host: np.ndarray  # [3, sequences + 1]: query_ends, page_ends and each sequence's length.
+    is_unpaged: bool = (
+        False  # Its keys are copied out first. Then its ends and lengths are in tokens.
+    )
 
 
 class Kernel:
@@ -85,22 +92,36 @@ class Kernel:
         )  # fmt: skip
 
     def list_pages(self, group: int) -> None:
-        if self.batch is not None:
+        if self.batch is not None and not self.batch.is_unpaged:
             pack_pages(self._table, group, self.batch.slots, self.batch.page_ends, self._pages)
 
-    def run(self, cache: Tensor, queries: Tensor, out: Tensor, *, overlap: bool) -> None:
+    def run(
+        self, group: int, cache: Tensor, queries: Tensor, out: Tensor, *, overlap: bool
+    ) -> None:
         if (batch := self.batch) is None:
             return
         log_sum_exp = None
         # Masks, slopes and scales that we don't use.
         unused = (None,) * (4 if self.is_fa3 else 8)
         neutral = (1.0, 0) if self.is_fa3 else (1.0, 1e-4, 0)
-        self._module.paged_run(
-            self._scratch, self._on_device, self._plan, queries, cache[0], cache[1],
-            batch.query_ends, batch.page_ends, self._pages, batch.last_page_lengths,
+        common = (
             out, log_sum_exp, int(self._causal), TOKENS_FIRST, self._window_left, overlap,
             *unused, self._setup.cap or 0.0, self._setup.scale, *neutral,
         )  # fmt: skip
+        planned = self._scratch, self._on_device, self._plan, queries
+        ends = batch.query_ends, batch.page_ends
+        if batch.is_unpaged:
+            self._module.ragged_run(*planned, *self._unpaged(group, cache, batch), *ends, *common)
+        else:
+            paging = self._pages, batch.last_page_lengths
+            self._module.paged_run(*planned, cache[0], cache[1], *ends, *paging, *common)
+
+    def _unpaged(self, group: int, cache: Tensor, batch: PagedBatch) -> tuple[Tensor, ...]:
+        _, ends, lengths = batch.on_host
+        planes = cache.new_empty(2, int(ends[-1]), *cache.shape[3:])
+        places = batch.slots, batch.last_page_lengths, batch.page_ends
+        unpage(self._table, group, cache, *places, planes, int(lengths.max()) + OVERREAD)
+        return planes.unbind()
 
 
 class FlashInferAttention:
@@ -113,6 +134,7 @@ class FlashInferAttention:
         properties = torch.cuda.get_device_properties(table.rows.device)
         self.name = "FlashInfer" if decodes else "FlashInfer for prefills and Triton for decodes"
         self.shares_prefixes = triton.shares_prefixes
+        self._setup = setup
         self._table = table
         self._triton = triton
         self._runs_decodes = decodes
@@ -176,8 +198,8 @@ class FlashInferAttention:
         out = queries.new_empty(queries.shape)
         # A launch that may have no work must not overlap, or nothing would wait for its inputs.
         overlap = self._can_overlap and self._prefill.batch is None
-        self._prefill.run(cache, queries, out, overlap=overlap)
-        self._decode.run(cache, queries, out, overlap=overlap)
+        self._prefill.run(group, cache, queries, out, overlap=overlap)
+        self._decode.run(group, cache, queries, out, overlap=overlap)
         return self._triton.run(group, cache, queries, out=out) if self._delegated else out
 
     def _plan_decodes(self, layout: Layout, staging: Staging) -> None:
@@ -198,10 +220,20 @@ class FlashInferAttention:
         slots = np.concatenate([[table.padding_slot], layout.slots[last_tokens]])
         lengths = np.concatenate([[stand_in], layout.positions[last_tokens] + 1])
         size = layout.shape.prefills + 1
-        batch = self._stage(slots, counts, lengths, size, staging)
+        is_unpaged = not layout.has_graph and self._pays_to_unpage(counts[1:], lengths[1:])
+        if is_unpaged:
+            lengths[0] = 0
+        batch = self._stage(slots, counts, lengths, size, staging, is_unpaged=is_unpaged)
         if self._prefill.is_fa3:  # It can skip them.
             batch.on_host[0, 0] = layout.decodes
         self._prefill.plan(batch, layout.shape.tokens + size, staging.turn, split=False)
+
+    def _pays_to_unpage(self, counts: np.ndarray, lengths: np.ndarray) -> bool:
+        setup = self._setup
+        tokens = int((lengths + OVERREAD).sum())
+        fits = 2 * tokens * setup.kv_heads <= MOST_UNPAGED * setup.max_tokens * setup.heads
+        is_read_often = counts @ lengths >= LEAST_READERS * tokens
+        return self._prefill.is_fa3 and setup.window is None and fits and bool(is_read_often)
 
     def _stage(
         self,
@@ -210,18 +242,24 @@ class FlashInferAttention:
         lengths: np.ndarray,
         size: int,
         staging: Staging,
+        *,
+        is_unpaged: bool = False,
     ) -> PagedBatch:
         page_size = self._table.page_size
         used = len(slots)
         on_host = np.zeros((3, size + 1), np.int32)
         on_host[0, 1 : used + 1] = counts
-        on_host[1, 1 : used + 1] = ceil_div(lengths, page_size)
+        on_host[1, 1 : used + 1] = (
+            lengths + OVERREAD if is_unpaged else ceil_div(lengths, page_size)
+        )
         np.cumsum(on_host[:2], axis=1, out=on_host[:2])
         on_host[2, :used] = lengths
+        in_last = lengths if is_unpaged else (lengths - 1) % page_size + 1
         return PagedBatch(
             slots=staging.put(slots, size),
             query_ends=staging.put(on_host[0]),
             page_ends=staging.put(on_host[1]),
-            last_page_lengths=staging.put((lengths - 1) % page_size + 1, size),
+            last_page_lengths=staging.put(in_last, size),
             on_host=on_host,
+            is_unpaged=is_unpaged,
         )

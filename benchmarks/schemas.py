@@ -14,15 +14,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from tokenizers import Tokenizer
 
-from engine.arithmetic import ceil_div
 from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.cursor import Grammar, fill_masks
+from engine.grammar.cursor import Grammar
+from engine.grammar.masks import MaskTable
 from engine.params import SamplingParams, StructuredOutputsParams
-from engine.protocol.steps import MASK_BITS
 
 SHORT_SCHEMA = 800  # Characters, so that reading the prompts is not most of the time.
 
@@ -31,9 +29,11 @@ def follow(grammar: Grammar, tokens: list[int], vocab_size: int) -> tuple[bool, 
     """Whether the masks let `tokens` through as a whole output, and how many of them they force."""
     cursor = grammar.cursor()
     forced = 0
-    mask = np.empty((1, ceil_div(vocab_size, MASK_BITS)), np.int32)
+    table = MaskTable(1, vocab_size)
     for token in tokens:
-        fill_masks([cursor], [False], mask)
+        table.clear()
+        table.add([cursor], [False])
+        mask = table.masks
         if cursor.is_finished or cursor.error or not mask[0, token >> 5] >> (token & 31) & 1:
             return False, forced
         forced += cursor.forced_tokens()[:1] == [token]

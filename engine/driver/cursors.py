@@ -10,6 +10,7 @@ from engine.protocol.messages import Request
 
 THREADS = 2
 IDLE_WAIT_SECONDS = 0.02
+FIRST_STARTS = 32  # When the device is idle. The other requests start while it runs those.
 
 Job = tuple[Request, Future[dict[int, Cursor]]]  # The cursors are by choice.
 
@@ -44,7 +45,8 @@ class CursorMaker:
         if self._jobs and may_wait:
             wait([future for _, future in self._jobs.values()], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         finished = [request.id for request, future in self._jobs.values() if future.done()]
-        return [self._jobs.pop(request_id) for request_id in finished]
+        taken = finished[:FIRST_STARTS] if may_wait else finished
+        return [self._jobs.pop(request_id) for request_id in taken]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.driver.choice import Choice
-from engine.grammar.cursor import Cursor, advance_all, fill_masks
+from engine.grammar.cursor import Cursor, advance_all
+from engine.grammar.masks import MaskTable
 from engine.protocol.steps import MASK_BITS
 from engine.scheduling.drafts import UNSEEN
 
@@ -28,14 +29,15 @@ class Walk:
 
 
 def mask_guesses(
-    walks: list[Walk], masks: np.ndarray, mask_rows: np.ndarray, used: int, deadline: float
-) -> int:
-    """Fill `masks` from row `used` on, and point `mask_rows` at them. Returns the rows in use.
+    walks: list[Walk], table: MaskTable, mask_rows: np.ndarray, deadline: float
+) -> None:
+    """Add their masks to the table, and point `mask_rows` at them.
 
     Whatever would end a sequence or fail it is left to its own cursor, in a later step.
     """
     everyone = walks
     while time.monotonic() < deadline:
+        masks = table.masks
         walks = [walk for walk in walks if _may_go_on(walk, masks[mask_rows[walk.sample]])]
         for walk in walks:
             walk.cursor = walk.cursor if walk.depth else walk.cursor.fork()
@@ -43,16 +45,14 @@ def mask_guesses(
         if not (walks := [walk for walk in walks if _is_open(walk.cursor)]):
             break
         may_stop = [walk.choice.may_stop_after(walk.depth + 1) for walk in walks]
-        fill_masks([walk.cursor for walk in walks], may_stop, masks[used:][: len(walks)])
-        for row, walk in enumerate(walks, used):
+        rows = table.add([walk.cursor for walk in walks], may_stop)
+        for row, walk in zip(rows, walks, strict=True):
             if _is_open(walk.cursor):
                 walk.depth += 1
                 walk.sample += 1
                 mask_rows[walk.sample] = row
-        used += len(walks)
     for walk in everyone:
         walk.end()
-    return used
 
 
 def _is_open(cursor: Cursor) -> bool:

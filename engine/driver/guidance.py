@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from engine.arithmetic import ceil_div
 from engine.driver.choice import Choice
 from engine.driver.guess_masks import Walk, mask_guesses
 from engine.driver.reporter import Reporter
-from engine.grammar.cursor import Cursor, fill_masks
-from engine.protocol.steps import MASK_BITS, Guidance, WorkerSetup
+from engine.grammar.cursor import Cursor
+from engine.grammar.masks import MaskTable
+from engine.protocol.steps import Guidance, WorkerSetup
 from engine.scheduling.plan import Plan
 from engine.scheduling.scheduler import Scheduler
 
@@ -30,9 +30,7 @@ class Guide:
         self._reporter = reporter
         self._full_allowance = max(setup.token_budget // 2, LEAST_ALLOWANCE)
         self._allowance = self._full_allowance
-        words = ceil_div(setup.sampled_vocab, MASK_BITS)
-        # Kept from step to step, since fresh memory would cost a fault for each page.
-        self._masks = np.empty((setup.slots + setup.max_guesses, words), np.int32)
+        self._table = MaskTable(setup.slots + setup.max_guesses, setup.sampled_vocab)
 
     def begin_turn(self) -> None:
         self._allowance = self._full_allowance
@@ -43,10 +41,12 @@ class Guide:
             if choice.cursor is not None and choice.cursor.next_forced is not None:
                 self._jump(choice, choice.cursor)
 
-    def guidance(self, plan: Plan) -> tuple[Guidance, list[Choice]]:
-        """For a step whose predecessor is committed. Also returns the owners of the masks."""
+    def guidance(self, plan: Plan) -> tuple[Guidance, dict[Choice, int]]:
+        """For a step whose predecessor is committed. Also returns each choice's row of masks."""
         awaited = self._awaited(plan)
         masked: list[int] = []
+        table_rows: list[int] = []
+        self._table.clear()
         deadline = time.monotonic() + PATIENCE_SECONDS
         for rows in _in_rounds(awaited):
             if masked and time.monotonic() > deadline:
@@ -56,13 +56,12 @@ class Guide:
             choices = [awaited[row] for row in rows]
             cursors = [choice.cursor for choice in choices if choice.cursor]
             may_stop = [choice.may_stop for choice in choices]
-            fill_masks(cursors, may_stop, self._masks[len(masked) :][: len(rows)])
+            table_rows += self._table.add(cursors, may_stop)
             masked += rows
         samples = plan.step.samples[plan.step.guided]
         firsts = np.cumsum(samples) - samples
         mask_rows = np.full(samples.sum(), -1, np.int32)
-        mask_rows[firsts[masked]] = np.arange(len(masked))
-        used = len(masked)
+        mask_rows[firsts[masked]] = table_rows
         if plan.drafts:
             rows = np.flatnonzero(plan.step.guided).tolist()
             walks = [
@@ -70,7 +69,7 @@ class Guide:
                 for row in masked
                 if samples[row] > 1 and (cursor := awaited[row].cursor)
             ]
-            used = mask_guesses(walks, self._masks, mask_rows, used, deadline)
+            mask_guesses(walks, self._table, mask_rows, deadline)
         processors = {
             int(firsts[row]): choice.bind_processors(
                 self._scheduler.slots.tokens_of(choice.sequence)
@@ -78,19 +77,20 @@ class Guide:
             for row, choice in awaited.items()
             if choice.processors
         }
-        guidance = Guidance(self._masks[:used], mask_rows, processors)
-        return guidance, [awaited[row] for row in masked]
+        guidance = Guidance(self._table.masks, mask_rows, processors)
+        return guidance, {awaited[row]: at for row, at in zip(masked, table_rows, strict=True)}
 
-    def jump_forward(self, plan: Plan, masked: list[Choice], masks: np.ndarray) -> None:
+    def jump_forward(self, plan: Plan, masked: dict[Choice, int], masks: np.ndarray) -> None:
         """Append forced tokens, which only a mask with a single token can begin."""
-        masks = masks[: len(masked)]
-        drafts = {int(plan.step.slots[row]): draft for row, draft in plan.drafts.items()}
         sparse = np.flatnonzero(np.count_nonzero(masks[:, :SIEVE_WORDS], axis=1) <= 1)
+        if not (singles := {row for row in sparse.tolist() if np.count_nonzero(masks[row]) == 1}):
+            return
+        drafts = {int(plan.step.slots[row]): draft for row, draft in plan.drafts.items()}
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for index in sparse[np.count_nonzero(masks[sparse], axis=1) == 1].tolist():
-            cursor = masked[index].cursor
+        for choice in [choice for choice, row in masked.items() if row in singles]:
+            cursor = choice.cursor
             if cursor and (cursor.next_forced is not None or time.monotonic() <= deadline):
-                self._jump(masked[index], cursor, drafts.get(masked[index].sequence.slot or 0))
+                self._jump(choice, cursor, drafts.get(choice.sequence.slot or 0))
 
     def _awaited(self, plan: Plan) -> dict[int, Choice]:
         """By place among the guided rows, the choices whose sample will still be wanted."""

@@ -4,9 +4,9 @@ import random
 from itertools import pairwise
 
 import pytest
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from engine.driver import guidance
-from engine.grammar import cursor
 from engine.scheduling import hashes
 from tests.driver.toy import EOS, add, check_choice, drain, held_by, request, start, turns_until
 
@@ -68,9 +68,11 @@ def test_a_preempted_output_is_hashed_once_however_long_it_waits(monkeypatch):
 
 @pytest.mark.parametrize("opening", ["", "[ab]"], ids=["at once", "later"])
 def test_a_turn_takes_a_bounded_part_of_a_long_forced_text(opening, monkeypatch):
-    masks, fill = [], cursor.fill_next_token_bitmask_par
+    masks, fill = [], fill_next_token_bitmask_par
+    monkeypatch.setattr("engine.grammar.masks.UNAIDED_SECONDS", -1)
     monkeypatch.setattr(
-        cursor, "fill_next_token_bitmask_par", lambda *a: (masks.extend(a[1]), fill(*a))
+        "engine.grammar.masks.fill_next_token_bitmask_par",
+        lambda *a: (masks.extend(a[1]), fill(*a)),
     )
     driver = start(budget=200, has_text=True, max_length=400, num_gpu_blocks_override=2000)
     long = request("long", [1], 300, n=20, pattern=opening + "c" * 290)

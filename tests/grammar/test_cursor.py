@@ -1,9 +1,9 @@
-import numpy as np
 import pytest
 import tokenizers
 
 from engine.errors import GrammarError
-from engine.grammar.cursor import fill_masks
+from engine.grammar.cursor import advance_all
+from engine.grammar.masks import MaskTable
 from tests.grammar.walker import EOS, VOCAB_SIZE, Walker, tokens_in
 from tests.tiny import tiny_tokenizer
 
@@ -70,26 +70,62 @@ def test_a_token_outside_the_grammar_is_an_error_for_good(walker):
         cursor.advance(*walker.encode("x"))
 
 
+@pytest.fixture(params=[-1, 1000], ids=["on threads", "unaided"])
+def _either_way(request, monkeypatch):
+    for module in ("cursor", "masks"):
+        monkeypatch.setattr(f"engine.grammar.{module}.UNAIDED_SECONDS", request.param)
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_a_batch_advances_as_its_cursors_do_alone(walker):
+    cursors = [walker.grammar(regex=pattern).cursor() for pattern in ("[xy]z+", "[xy]", "[ab]")]
+    advance_all([(cursor, *walker.encode("x")) for cursor in cursors])
+    assert walker.encode("z")[0] in walker.allowed(cursors[0])
+    assert [cursor.is_finished for cursor in cursors] == [False, True, False]
+    assert [cursor.error is None for cursor in cursors] == [True, True, False]
+
+
+@pytest.mark.usefixtures("_either_way")
 def test_a_dead_end_met_in_a_mask_is_an_error_and_no_clean_stop(walker):
     grammar = walker.compiler.compile('start: "x" T\nT: /a/ & /b/', frozenset([EOS]))
     cursor, healthy = after(walker, grammar, "x"), walker.grammar(regex="y").cursor()
-    masks = np.empty((2, 10), np.int32)
-    fill_masks([cursor, healthy], [True, True], masks)
+    table = MaskTable(2, VOCAB_SIZE)
+    _, row = table.add([cursor, healthy], [True, True])
     assert cursor.error
     assert not cursor.is_finished
-    assert (healthy.error, tokens_in(masks[1])) == (None, walker.encode("y"))
+    assert (healthy.error, tokens_in(table.masks[row])) == (None, walker.encode("y"))
 
 
-def test_a_batch_of_masks_equals_the_masks_alone_also_in_strided_rows(walker):
+@pytest.mark.usefixtures("_either_way")
+def test_a_batch_of_masks_equals_the_masks_alone(walker):
     cursors = [
         after(walker, walker.grammar(regex="x+"), "x"),
         after(walker, walker.grammar(json_object=True), '{"'),
         after(walker, walker.grammar(regex="[xy]+", stop_ids=walker.encode("y")), "x"),
     ]
     may_stop = [True, True, False]
-    masks = np.full((3, 12), -1, np.int32)[:, :10]
-    fill_masks(cursors, may_stop, masks)
-    assert list(map(tokens_in, masks)) == list(map(walker.allowed, cursors, may_stop))
+    table = MaskTable(3, VOCAB_SIZE)
+    rows = table.add(cursors, may_stop)
+    assert list(map(tokens_in, table.masks[rows])) == list(map(walker.allowed, cursors, may_stop))
+
+
+def test_masks_that_repeat_share_a_row_until_they_change(walker, monkeypatch):
+    monkeypatch.setattr("engine.grammar.masks.UNAIDED_SECONDS", 1000)
+    stop_at_y = walker.grammar(regex="[xy]*z+", stop_ids=walker.encode("y"))
+    cursors = [walker.grammar(regex="[xy]*z+").cursor() for _ in range(3)] + [stop_at_y.cursor()]
+    may_stop = [True, False, True, True]
+    table = MaskTable(4, VOCAB_SIZE)
+    used = []
+    for text in ("xxxx", "xxxx", "zzxx", "zzxx"):
+        advance_all(zip(cursors, (walker.encode(letter)[0] for letter in text), strict=True))
+        alone = [
+            walker.allowed(c.fork(), stops) for c, stops in zip(cursors, may_stop, strict=True)
+        ]
+        table.clear()
+        rows = table.add(cursors, may_stop)
+        assert list(map(tokens_in, table.masks[rows])) == alone
+        used.append(len(table.masks))
+    assert used == [4, 2, 4, 4]
 
 
 def test_free_text_holds_no_control_token_and_no_id_past_the_tokenizer(walker):

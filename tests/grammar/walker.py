@@ -7,7 +7,7 @@ import tokenizers
 
 from benchmarks.schemas import follow
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.cursor import fill_masks
+from engine.grammar.masks import MaskTable
 from engine.params import StructuredOutputsParams
 from tests.tiny import tiny_tokenizer
 
@@ -33,9 +33,9 @@ class Walker:
         return follow(grammar, tokens, self.size)[0]
 
     def allowed(self, cursor, may_stop=True):
-        mask = np.empty((1, -(-self.size // 32)), np.int32)
-        fill_masks([cursor], [may_stop], mask)
-        return tokens_in(mask[0])
+        table = MaskTable(1, self.size)
+        (row,) = table.add([cursor], [may_stop])
+        return tokens_in(table.masks[row])
 
     def outputs(self, grammar, count=20, favour='"}]', limit=400):
         """The random walks that ended. Favouring closers keeps them short."""

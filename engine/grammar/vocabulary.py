@@ -35,7 +35,7 @@ class Vocabulary:
         # The tokens that no grammar ever allows.
         self.unused = frozenset(token for text, token in controls.items() if text not in ALL_TEXTS)
         # llguidance says "the output may end here" by allowing this token. Stop ids differ between
-        # requests, so it is only a signal, which `fill_masks` replaces with them.
+        # requests, so it is only a signal, which `MaskTable` replaces with them.
         self.end = min(self.unused, default=size - 1)
         self.tokenizer = LLTokenizer(json.dumps(tokenizer), n_vocab=size, eos_token=self.end)
         self.size = size

@@ -163,7 +163,8 @@ class Adapters:
             if rival is not same:
                 self._unload(rival.card.name)
         self._by_name[name] = Loaded(card, number)
-        self._shelf.supply([number], workers)
+        if not same:
+            self._shelf.supply([number], workers)  # Another may have to make room.
 
     def _unload(self, name: str) -> None:
         if name not in self._by_name:

@@ -31,9 +31,9 @@ class ExpandTile(NamedTuple):
     warps: int
 
 
-SHRINK_TILE = ShrinkTile(span=1024, depth_bytes=256, warps=4, stages=4)
+SHRINK_TILE = ShrinkTile(span=1024, depth_bytes=256, warps=4, stages=3)
 EXPAND_TILE = ExpandTile(columns=128, warps=4)
-GATED_TILE = ExpandTile(columns=128, warps=4)
+GATED_TILE = ExpandTile(columns=64, warps=4)
 
 
 def shrink(x: Tensor, bank: Bank, tiles: Tiles, tile: ShrinkTile = SHRINK_TILE) -> Tensor:

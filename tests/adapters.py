@@ -21,6 +21,8 @@ def load_base(folder):
 def linears(model):
     kinds = torch.nn.Linear, transformers.Conv1D
     names = [name for name, module in model.named_modules() if isinstance(module, kinds)]
+    if model.config.model_type == "nemotron_h":  # PEFT refuses this one.
+        names = [name for name in names if not name.endswith("out_proj")]
     return [name for name in names if not any(f"{end}." in f"{name}." for end in OUT_OF_REACH)]
 
 

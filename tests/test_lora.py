@@ -10,6 +10,7 @@ import torch
 from engine import LLM, AsyncLLM, LoRARequest, RequestError, SamplingParams
 from tests import pooling
 from tests.adapters import adapt, error_of, load_adapted, save_adapter, scores_of
+from tests.heads import speculating
 from tests.models.harness import TOLERANCE, random_tokens
 from tests.models.packing import pack
 from tests.tiny import FAMILIES, save_tiny
@@ -141,6 +142,25 @@ def test_an_adapter_stays_on_new_base_weights(llm, adapters, tmp_path):
     run(llm, adapters[0])
     llm.update_weights(save_tiny(tmp_path, seed=1))
     assert error_of(run(llm, adapters[0]), load_adapted(tmp_path, adapters[0].path)) < TOLERANCE
+
+
+def test_a_draft_model_guesses_without_adapters_and_changes_no_score(base, adapters):
+    drafts = speculating(method="draft_model", model=str(base))
+    with LLM(base, speculative_config=drafts, **LORA) as llm:
+        assert_mixed_batch_equals_peft(llm, base, adapters)
+        assert llm.get_stats().draft_tokens > 0
+
+
+def test_an_adapter_may_be_replaced_while_the_engine_sleeps(base, adapters):
+    with LLM(base, enable_sleep_mode=True, **LORA) as llm:
+        run(llm, adapters[0])
+        run(llm, adapters[1])
+        llm.sleep(2)
+        llm.remove_lora(1)
+        llm.add_lora(adapters[2])
+        llm.wake_up()
+        llm.reload_weights()
+        assert_mixed_batch_equals_peft(llm, base, adapters[1:])
 
 
 def test_chat_takes_an_adapter(llm, base, adapters):

@@ -92,6 +92,7 @@ def test_the_length_that_it_advises_passes_and_a_longer_one_fails(on_cards):
         ("--gpu-memory-utilization 0.5", 0.35, 0.4),
         ("-tp 2", 2.2, 2.3),
         ("--enforce-eager", 1.005, 1.02),
+        ("--enable-lora --max-loras 32 --max-lora-rank 64", 0.79, 0.82),  # 10 GiB of seats.
         ("--max-num-seqs 16", 1.02, 1.04),
         ("--num-gpu-blocks-override 2700", 0.09, 0.11),
     ],

@@ -11,8 +11,10 @@ import ray
 from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
+from tests.models.packing import pack
 from tests.models.scores import assert_right_when_crowded
 from tests.runtime.test_host_pages import converse
+from tests.test_lora import LORA, assert_mixed_batch_equals_peft, three_adapters
 from tests.tiny import RECENT, save_tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -98,6 +100,28 @@ class TestOnOneRay:
             stats = llm.get_stats()
         assert stats.worker_restarts == 1
         assert stats.host_cached_tokens > loaded > 0
+
+    @pytest.mark.parametrize(
+        ("family", "layout"),
+        [
+            ("llama", "gptq desc_act"),
+            *(
+                pytest.param(family, None, marks=pytest.mark.slow)
+                for family in ("deepseek_v3", "qwen3_next", "gpt2", "nemotron_h")
+            ),
+        ],
+    )
+    def test_two_ranks_keep_adapters_through_the_loss_of_one(self, family, layout, tmp_path):
+        folder = save_tiny(
+            tmp_path / "base", family, **{"intermediate_size": 128} if layout else {}
+        )
+        base = pack(folder, layout) if layout else folder
+        adapters = three_adapters(base, tmp_path)
+        with LLM(folder, tensor_parallel_size=2, max_cpu_loras=2, **LORA) as llm:
+            assert_mixed_batch_equals_peft(llm, base, adapters)
+            ranks()[0].kill()
+            assert_mixed_batch_equals_peft(llm, base, adapters)
+            assert llm.get_stats().worker_restarts == 1
 
     def test_two_ranks_keep_new_weights_through_the_loss_of_one(self, checkpoints):
         with LLM(checkpoints[0], tensor_parallel_size=2, **SMALL) as many:

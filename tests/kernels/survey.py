@@ -14,6 +14,7 @@ from engine.protocol.spec import BlockPattern
 from tests.kernels.chips import CHIPS, launches_of
 from tests.kernels.workloads import (
     SCHEMES,
+    adapters,
     attention,
     experts,
     head,
@@ -58,6 +59,7 @@ def everything(half):
     in_float32 = ["fp8 by block", "fp8 weights by row", "int4 in groups of 16"]
     for dtype, schemes in ((half, SCHEMES), (torch.float32, in_float32)):
         yield partial(layers, dtype=dtype)
+        yield partial(adapters, dtype=dtype)
         yield partial(recurrence, dtype=dtype)
         yield partial(recurrence, dtype=dtype, is_delta=False)
         yield partial(streams_and_ngrams, dtype=dtype)
@@ -85,6 +87,7 @@ def each_kernel(dtype):
     """Every kernel, and each encoding's assembly, at tiles that an assembler is quick with."""
     yield sampling
     yield partial(layers, dtype=dtype)
+    yield partial(adapters, dtype=dtype)
     yield partial(streams_and_ngrams, dtype=dtype)
     yield partial(sparse_attention, dtype=dtype)
     yield partial(attention, dtype=dtype, head_dim=64, group=3, cap=50.0)

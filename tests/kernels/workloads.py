@@ -14,6 +14,7 @@ from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.gpu.triton_recurrence import TritonRecurrence
 from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
 from engine.kernels.heads import HeadNorms, LatentNorm, Rotation
+from engine.kernels.low_rank import TILE, Tiles
 from engine.kernels.ngrams import NgramTable
 from engine.kernels.packed import FP8, GroupNorm, Rounding
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
@@ -22,8 +23,10 @@ from engine.kernels.slices import Draws
 from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
+from engine.models.adapted import Fused, Seats
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Wanted
+from engine.models.parts import Part, Piece
 from engine.protocol.quantization import FP8_BY_ROW, Scheme
 from engine.protocol.spec import IndexerSpec
 
@@ -200,6 +203,21 @@ def layers(chip, dtype):
         queries[..., :16], queries[..., :16], expanded, x[:, :16], 0.1, queries[..., :16]
     )
     ops.store_latent(x[:, :576], rotated, rotated, norm, rope[:, :64], rows, True, cache, rows)
+
+
+def adapters(chip, dtype):
+    """With the most modules that a product has."""
+    ops = gpu_ops()
+    tiles = Tiles(empty(4, TILE), empty(4), empty(4, 1))
+    for sizes in [HIDDEN] * 4, [48, 80]:
+        seats = Seats(count=2, max_rank=16)
+        pieces = [Piece(str(place), Part.whole(size)) for place, size in enumerate(sizes)]
+        site = seats.add(Fused(pieces, Part.whole(HIDDEN)), ops)
+        seats.allocate(META, dtype)
+        narrow = ops.shrink(empty(16, 1, HIDDEN, dtype=dtype), site.bank, tiles)
+        out = empty(16, sum(sizes), dtype=dtype)
+        ops.expand(narrow, site.bank, tiles, out[:, None])
+        ops.expand_gated(narrow, site.bank, tiles, out, "silu", None)
 
 
 def sampling(chip):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from engine import LLM, LoRARequest, SamplingParams
+from tests.heads import speculating
 from tests.models.harness import random_tokens
 from tests.models.packing import pack, read, write
 from tests.models.scores import CANDIDATES
@@ -96,3 +97,19 @@ def test_deterministic_gives_the_same_bits_beside_any_adapters(tmp_path, quantiz
         seen = [{scores(llm, adapter, others) for others in (0, 1, 6, 11)} for adapter in adapters]
     assert [len(each) for each in seen] == [1] * 4
     assert len(set.union(*seen)) == 4
+
+
+@pytest.mark.gpu
+def test_seats_outlast_sleep_and_a_draft_model_runs_beside_them(tmp_path):
+    folder = save_tiny(tmp_path / "base", tokenizer=False, **SHAPE)
+    (first, merged), (second, _) = merge(folder, 4), merge(folder, 24)
+    drafts = speculating(method="draft_model", model=str(folder))
+    with LLM(folder, enable_sleep_mode=True, speculative_config=drafts, **SETTINGS) as llm:
+        llm.generate(PROMPTS, PARAMS, lora_request=first)
+        llm.sleep(2)
+        llm.add_lora(second)
+        llm.wake_up()
+        llm.reload_weights()
+        results = llm.generate(PROMPTS * 2, PARAMS, lora_request=[first] * 4 + [second] * 4)
+        assert llm.get_stats().draft_tokens > 0
+    assert max(error_ratios(results[:4], *references(merged, "cuda"))) < ALLOWED

@@ -41,7 +41,7 @@ def _match(weights: AdapterWeights, seats: Seats, spec: ModelSpec) -> AdapterWei
     matched: AdapterWeights = {}
     for given, low_rank in weights.items():
         module = unwrapped(given)
-        if NOT_WEIGHTS.search(given) or f"{module}.weight".startswith(spec.names.unread):
+        if NOT_WEIGHTS.search(f"{given}.") or f"{module}.weight".startswith(spec.names.unread):
             continue
         if matched.setdefault(module, low_rank) is not low_rank:
             raise RequestError(f"{module} is given twice, once as {given}")

@@ -20,7 +20,10 @@ WITHOUT_EFFECT = frozenset({
 })  # fmt: skip
 # Any other way to begin takes a part out of the base's weights, or may.
 PLAIN_BEGINNINGS = (True, False, None, "gaussian", "eva", "orthogonal")
-CONVERT = "; save it with path_initial_model_for_weight_conversion, which makes it a plain one"
+ADVICE = {
+    "init_lora_weights": "; PEFT's path_initial_model_for_weight_conversion saves a plain adapter",
+    "target_parameters": "; routed experts take no adapters, so merge this one into the model",
+}
 
 
 class PeftConfig(msgspec.Struct, frozen=True):
@@ -42,8 +45,7 @@ class PeftConfig(msgspec.Struct, frozen=True):
             raise RequestError("its config must be a JSON object")
         for key, value in given.items():
             if key not in cls.__struct_fields__ and not _is_harmless(key, value):
-                advice = CONVERT if key == "init_lora_weights" else ""
-                raise RequestError(f"{key} = {value!r:.80} is not supported{advice}")
+                raise RequestError(f"{key} = {value!r:.80} is not supported{ADVICE.get(key, '')}")
         try:
             return msgspec.convert(dict(given), cls)
         except msgspec.ValidationError as error:

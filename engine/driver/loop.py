@@ -33,6 +33,7 @@ from engine.protocol.commands import (
     ListAdapters,
     LoadAdapter,
     Pause,
+    PauseMode,
     ResetPrefixCache,
     Resume,
     Sleep,
@@ -82,6 +83,8 @@ class Driver:
         self._updates = Updates(self._ledger, self._recovery, self._slumber)
         self._adapters = Adapters(config)
         self._is_paused = False
+        self._keeps_requests = False  # Of the latest pause or sleep.
+        self._oldest_version = 0  # Running requests have been kept through every update since.
 
         # Each running sequence needs a token of every step.
         slots = Slots(min(workers.slots, settled.token_budget), longest)
@@ -218,7 +221,8 @@ class Driver:
         if len(request.prompt) + request.max_tokens > longest:
             return EngineError(f"this engine holds {longest} tokens at most")
         served = self._reporter.weights_version
-        if request.weights_version not in (None, served):
+        begun = request.weights_version
+        if begun is not None and not self._oldest_version <= begun <= served:
             return WeightsChangedError(
                 f"the request began under weights version {request.weights_version}, and can't "
                 f"go on under version {served}; send it again from its start"
@@ -276,6 +280,8 @@ class Driver:
             outcome = self._ledger.fault or "the old weights are back"
             raise EngineError(f"the update failed, and {outcome}: {loss}") from None
         if isinstance(command, UpdateWeights | FinishUpdate):
+            if not (self.is_held and self._keeps_requests):
+                self._oldest_version = self._ledger.version
             self._reporter.change_version(self._ledger.version)
             self.scheduler.change_version(self._ledger.version)
         return self._ledger.version
@@ -304,19 +310,21 @@ class Driver:
         except WorkersLost as loss:
             self._recover(loss)
 
+    def _stop_running(self, mode: PauseMode) -> None:
+        self._keeps_requests = mode == "keep"
+        self._land()
+        if mode == "abort":
+            self._abort_with_output(AbortRequests())
+
     def _pause(self, pause: Pause) -> None:
         self._is_paused = True
-        self._land()
-        if pause.mode == "abort":
-            self._abort_with_output(AbortRequests())
+        self._stop_running(pause.mode)
         if pause.clear_cache:
             self.scheduler.restart()
 
     def _sleep(self, sleep: Sleep) -> None:
         self._slumber.check(sleep)
-        self._land()
-        if sleep.mode == "abort":
-            self._abort_with_output(AbortRequests())
+        self._stop_running(sleep.mode)
         self.scheduler.restart()
         try:
             self._slumber.sleep(sleep, self._workers)

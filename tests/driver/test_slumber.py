@@ -1,9 +1,17 @@
-"""Ranks that are lost in their sleep are replaced only at the wake-up."""
+"""What outlasts a sleep: requests that are kept, also when their ranks or replica are lost."""
 
 import pytest
 
 from engine.errors import RequestError
-from engine.protocol.commands import Inspect, Sleep, StartUpdate, WakeUp
+from engine.protocol.commands import (
+    Inspect,
+    Pause,
+    Resume,
+    Sleep,
+    StartUpdate,
+    UpdateWeights,
+    WakeUp,
+)
 from engine.protocol.steps import WorkersLost
 from tests.driver.test_recovery import failures, streams
 from tests.driver.toy import drain, start
@@ -28,3 +36,22 @@ def test_kept_requests_outlast_a_sleep_in_which_a_rank_is_lost(noticed_by):
     assert (driver.control(Inspect()).asleep, driver.stats().worker_restarts) == (("kv_cache",), 1)
     driver.control(WakeUp())
     assert failures(requests, deltas + drain(driver)) == {}
+
+
+@pytest.mark.parametrize(
+    ("hold", "release"), [(Pause("keep"), Resume()), (Sleep(mode="keep"), WakeUp())]
+)
+def test_a_stream_that_was_kept_through_an_update_can_move_before_its_next_token(hold, release):
+    lost, other = (start(enable_sleep_mode=True) for _ in range(2))
+    (whole,) = streams(lost, 1)
+    begun = drain(lost)[:3]
+    for command in (hold, WakeUp(("weights",)), UpdateWeights("folder"), release):
+        other.control(command)
+    other.add(whole.after(begun))
+    rest = drain(other)
+    assert failures([whole], begun + rest) == {}
+    assert {delta.weights_version for delta in rest} == {1}
+
+    other.control(UpdateWeights("folder"))  # This one waits for all running requests.
+    other.add(whole.after(begun))
+    assert [delta.error_kind for delta in other.turn()] == ["WeightsChangedError"]

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
 from engine.errors import RequestError, StartupError
+from engine.lora_modules import LoraModule
 
 MAX_LOGPROBS = 255
 # From about this many sequences on, a GPU's step waits on arithmetic, so each one more slows all.
@@ -103,6 +104,9 @@ class EngineConfig:
     enable_lora: bool = option(False, "Keep room on the device for LoRA adapters.")
     max_loras: int = option(1, "Most adapters that run in one batch.", at_least=1)
     max_lora_rank: int = option(16, "The highest rank of an adapter's modules.", at_least=1)
+    lora_modules: Words = option(
+        None, "Adapters to load at the start, each NAME=PATH or a JSON object with those two."
+    )
     max_cpu_loras: int | None = option(
         None,
         "Most adapters in host memory; others wait in files (default: 16, or max_loras if more).",
@@ -150,6 +154,21 @@ class EngineConfig:
             raise StartupError(f"max_logprobs can be {MAX_LOGPROBS} at most")
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:
             raise StartupError(f"max_cpu_loras must be at least max_loras, {self.max_loras}")
+        if self.lora_modules and not self.enable_lora:
+            raise StartupError("lora_modules needs enable_lora")
+        names = [*self.names, *(module.name for module in self.first_adapters)]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise StartupError(f"two of the model and its adapters are named {repeated[0]!r}")
+
+    @property
+    def first_adapters(self) -> list[LoraModule]:
+        return [LoraModule.read(entry) for entry in listed(self.lora_modules)]
+
+    @property
+    def lora_config(self) -> dict[str, int] | None:
+        """The part of vLLM's that trainers read."""
+        limits = {"max_lora_rank": self.max_lora_rank, "max_loras": self.max_loras}
+        return limits if self.enable_lora else None
 
     def need_lora(self) -> None:
         if not self.enable_lora:
@@ -191,6 +210,8 @@ def _checked(setting: Field, value: Any) -> Any:
                 return copy
         wanted = "a JSON object"
     elif setting.type == Words and isinstance(value, list | tuple):
+        if setting.name == "lora_modules":  # YAML spells its JSON objects as mappings.
+            value = [json.dumps(x, default=str) if isinstance(x, dict) else x for x in value]
         if value and all(isinstance(word, str) and word for word in value):
             return value[0] if len(value) == 1 else tuple(value)
         wanted = "one name or more"

@@ -4,7 +4,7 @@ import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from engine.frontend.chats import chat_requests
 from engine.frontend.collect import Collector
 from engine.frontend.controls import WeightControls
 from engine.frontend.embedder import Cut, Embedder, pair_up
+from engine.frontend.first_adapters import first_loads, stopping_the_start
 from engine.frontend.intake import Intake
 from engine.frontend.launch import find_guard, find_launcher
 from engine.frontend.model_info import ModelInfo
@@ -44,6 +45,7 @@ class LLM(AdapterControls, WeightControls):
     def __init__(self, model: str, **settings: Any) -> None:
         config = config_of(model, settings)
         info = ModelInfo.load(config)
+        loads = first_loads(config)
         self._in_process = config.tensor_parallel_size == 1
         self._lock = threading.RLock()
         self._guard = find_guard(info.setup)
@@ -52,6 +54,11 @@ class LLM(AdapterControls, WeightControls):
         limits = self._driver.limits
         self.config = replace(config, max_num_seqs=limits.max_num_seqs)
         self._intake = Intake(info, limits.longest_sequence, in_process=self._in_process)
+        with ExitStack() as failure, stopping_the_start():
+            failure.callback(self.close)
+            for load in loads:
+                self._control(load)
+            failure.pop_all()
 
     def generate(
         self,

@@ -369,6 +369,7 @@ class Driver:
             dtype=self._setup.dtype,
             max_model_len=self.limits.longest_sequence,
             logprobs_mode=config.logprobs_mode,
+            lora_config=config.lora_config,
             ranks=config.tensor_parallel_size,
             version=ledger.version,
             label=str(ledger.version) if ledger.label is None else ledger.label,

@@ -18,6 +18,7 @@ from engine.config import EngineConfig
 from engine.driver.process import DriverHost, DriverJob, ProcessHost
 from engine.driver.watchdog import Probe, Watchdog
 from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.first_adapters import first_loads, stopping_the_start
 from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.pacing import Pacer
@@ -79,10 +80,14 @@ class AsyncEngine:
         cls, config: EngineConfig, host: DriverHost | None = None, *, device: str | None = None
     ) -> Self:
         info = await asyncio.to_thread(ModelInfo.load, config, device)
+        loads = await asyncio.to_thread(first_loads, config)
         engine = cls(config, host or ProcessHost())
         try:
             engine.limits = await engine._launch(info)
             engine.intake = Intake(info, engine.limits.longest_sequence)
+            with stopping_the_start():
+                for load in loads:
+                    await engine.control(load)
         except BaseException:
             await engine.close()
             raise

@@ -282,6 +282,7 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     dtype: str
     max_model_len: int
     logprobs_mode: str
+    lora_config: dict[str, int] | None
     ranks: int
     replicas: int = 1  # `ranks` counts those of all.
     version: int  # Of the weights.

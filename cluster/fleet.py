@@ -18,6 +18,7 @@ from engine.protocol.commands import (
     Inspect,
     JoinGroup,
     LeaveGroup,
+    ListAdapters,
     Pause,
     ReloadWeights,
     Resume,
@@ -47,6 +48,8 @@ class Fleet:
                 pass  # Each replica refuses it, and the open update goes on.
             case Inspect():
                 return _joined(await _tell(await self._awake(), command))
+            case ListAdapters():
+                return await (await self.model.acquire()).call("control", command)
             case AbortRequests():
                 return sum(await _tell(self._members, command))
             case Pause() | Resume():

@@ -187,6 +187,9 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
     names = [name for model in models for name in model.engine.names]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"two models are named {repeated[0]!r}; set served_model_name")
+    names += [module.name for model in models for module in model.engine.first_adapters]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise StartupError(f"two of the models and adapters are named {repeated[0]!r}")
     return Settings(load_server(shared | overrides, strict=False), models)
 
 
@@ -260,6 +263,8 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
 
 
 def _convert(setting: Field, value: Any) -> Any:
+    if setting.name == "lora_modules":  # EngineConfig checks its several forms.
+        return value
     if value is None or (setting.name == "max_model_len" and value in ("auto", "-1", -1)):
         return None if setting.default is MISSING else setting.default
     if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d*\.?\d+)([kKmM])", str(value))):

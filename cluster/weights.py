@@ -29,7 +29,8 @@ from cluster.ray_support.forwarding import ADOPTING
 from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.models.checkpoint.source import pin_commits, pin_newest
-from engine.protocol.commands import Command, MissUpdate, UpdateWeights
+from engine.protocol.adapters import Adapter, AdapterCard, AdapterWeights, Roster
+from engine.protocol.commands import Command, LoadAdapter, MissUpdate, UnloadAdapter, UpdateWeights
 
 KEEPER = "quire-weights"
 SWEEP_S = 2
@@ -168,7 +169,7 @@ async def steer(name: str | None, command: Command) -> Any:
 
 @ray.remote(num_cpus=0, resources=HEAD)
 class Keeper:
-    """Owns the tensors, and runs each model's commands in turn, also if their client goes away."""
+    """Owns tensors and adapters, and runs each model's commands in turn, whatever clients do."""
 
     async def __init__(self) -> None:  # type: ignore[misc]
         # Ranks import this module, and need no Serve.
@@ -177,6 +178,7 @@ class Keeper:
         self._directory = Directory()
         self._tensors: dict[str, dict[str, ray.ObjectRef]] = {}
         self._latest: dict[str, list[str]] = {}  # By key: the names that its own update had.
+        self._adapters: dict[str, AdapterWeights] = {}  # By key.
         self._fleets: dict[Any, Fleet] = {}  # By model.
         self._owners: dict[str, tuple[str, str | None]] = {}  # By key: origin and code version.
         self._controller = await asyncio.to_thread(serve_controller)
@@ -186,9 +188,14 @@ class Keeper:
         tensors = self._tensors[key]
         return {name: tensors[name] for name in self._latest[key]} if only_latest else tensors
 
+    async def adapter_load(self, key: str, card: AdapterCard) -> LoadAdapter:
+        return LoadAdapter(Adapter(card, self._adapters[key]), replaces=True)
+
     async def control(self, name: str | None, command: Command) -> Any:
         if isinstance(command, UpdateWeights):  # Replicas that start later must get them too.
             return await self.update(name, command.weights)
+        if isinstance(command, LoadAdapter | UnloadAdapter):
+            return await self._change_adapters(name, command)
         fleet = await self._fleet(name)
         async with nullcontext() if command.overtakes else fleet.turn:
             return await fleet.obey(command)
@@ -213,6 +220,31 @@ class Keeper:
             self._free(old.tensors)
             return new.number
 
+    async def _change_adapters(
+        self, name: str | None, command: LoadAdapter | UnloadAdapter
+    ) -> Roster:
+        """As with weights, one replica tries it and records it, and the rest follow."""
+        fleet = await self._fleet(name)
+        async with fleet.turn:
+            first = await fleet.model.acquire()
+            census = await take_census(self._controller)
+            key = None
+            if isinstance(command, LoadAdapter):
+                await self._directory.check_unused(command.adapter.card.name, fleet.model)
+                key = uuid.uuid4().hex
+                self._adapters[key] = command.adapter.weights
+            try:
+                origin, unneeded, record = await first.call("change_adapters", command, key)
+            except RequestError:
+                self._free(key)
+                raise
+            if key:
+                self._owners[key] = origin, census.code_versions.get(first.id) if census else None
+            await fleet.catch_up()
+            for old in unneeded:
+                self._free(old)
+            return Roster([entry.card for entry in record.entries.values()])
+
     async def _fleet(self, name: str | None) -> Fleet:
         await self._directory.loaded()
         model = self._directory.find(name)
@@ -234,6 +266,7 @@ class Keeper:
         if key:
             self._tensors.pop(key, None)
             self._latest.pop(key, None)
+            self._adapters.pop(key, None)
             self._owners.pop(key, None)
 
     def _follow(self, old: Version, weights: str | dict[str, Packed]) -> Version:

@@ -45,7 +45,8 @@ def _identity(config: EngineConfig) -> str:
     overrides = (
         f"\n{json.dumps(config.hf_overrides, sort_keys=True)}" if config.hf_overrides else ""
     )
-    return f"{name}\n{checkpoint_name(config)}{overrides}"
+    adapters = "".join(f"\n{module.name}={module.path}" for module in config.first_adapters)
+    return f"{name}\n{checkpoint_name(config)}{overrides}{adapters}"
 
 
 async def _run_here(batch: BatchFile, config: EngineConfig, host: Any) -> None:

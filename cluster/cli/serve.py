@@ -15,6 +15,7 @@ from cluster.ray_support.environment import EMBEDDED, private_places, serve_envi
 from cluster.settings import ModelConfig, ReplicaConfig, Settings, load_settings
 from engine.api.drain import DRAINING, stop_signals
 from engine.errors import StartupError
+from engine.lora_modules import LoraModule
 
 PATH_SETTINGS = ("model", "tokenizer", "chat_template", "generation_config")
 STOPS = stop_signals()  # Read before any of them is set.
@@ -130,7 +131,15 @@ def _with_whole_paths(config: Any) -> Any:
     """The cluster's processes have another working folder."""
     given = {name: getattr(config, name) for name in PATH_SETTINGS}
     paths = {k: str(Path(v).absolute()) for k, v in given.items() if v and os.path.exists(v)}
-    return replace(config, served_model_name=config.served_model_name or config.model, **paths)
+    modules = [_with_whole_path(module).entry for module in config.first_adapters]
+    name = config.served_model_name or config.model
+    return replace(config, served_model_name=name, lora_modules=modules or None, **paths)
+
+
+def _with_whole_path(module: LoraModule) -> LoraModule:
+    if not os.path.exists(module.path):
+        return module
+    return LoraModule(module.name, os.path.abspath(module.path), module.base_model_name)
 
 
 def _announce(settings: Settings, url: str) -> None:

@@ -1,9 +1,11 @@
 """The Python client of a running cluster. It needs neither a GPU nor torch."""
 
+import asyncio
 import os
 import uuid
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import ray
@@ -15,6 +17,7 @@ from cluster.link.jobs import Prompt
 from cluster.ray_support.embedded import attach
 from cluster.weights import pack
 from engine.errors import EngineError, RequestError, StartupError
+from engine.frontend.adapters import AdapterControls, LoRARequests
 from engine.frontend.controls import Controls
 from engine.frontend.new_weights import read_new_weights
 from engine.frontend.prompts import list_conversations, list_prompts, per_prompt
@@ -47,7 +50,7 @@ def connect(address: str = "auto", *, model: str | None = None) -> "Client":
     return Client(model)
 
 
-class Client(Controls):
+class Client(Controls, AdapterControls):
     """Made by `connect`. Parameters, results and errors are those of `LLM`."""
 
     def __init__(self, model: str | None) -> None:
@@ -59,10 +62,16 @@ class Client(Controls):
         self._relay = Relay.options(max_concurrency=1_000_000, **named).remote()  # type: ignore[attr-defined]
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several, spread over the replicas."""
-        return self._complete(_prompts(prompts, sampling_params, None), use_tqdm)
+        each = self._with_adapters(_prompts(prompts, sampling_params, None), lora_request)
+        return self._complete(each, use_tqdm)
 
     def chat(
         self,
@@ -70,29 +79,49 @@ class Client(Controls):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. `options` are the template's, as in `LLM.chat`."""
-        return self._complete(_prompts(messages, sampling_params, options), use_tqdm)
+        each = self._with_adapters(_prompts(messages, sampling_params, options), lora_request)
+        return self._complete(each, use_tqdm)
 
     def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None, **options: Any
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequests = None,
+        **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that hold what is new, for a prompt or a conversation. Closing it aborts."""
-        return self._results("stream", self._model, _one_prompt(prompt, sampling_params, options))
+        (one,) = self._with_adapters([_one_prompt(prompt, sampling_params, options)], lora_request)
+        return self._results("stream", self._model, one)
 
-    async def agenerate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        return await self._acomplete(_prompts(prompts, sampling_params, None))
+    async def agenerate(
+        self, prompts: Any, sampling_params: Params = None, *, lora_request: LoRARequests = None
+    ) -> list[RequestOutput]:
+        return await self._acomplete(_prompts(prompts, sampling_params, None), lora_request)
 
     async def achat(
-        self, messages: Any, sampling_params: Params = None, **options: Any
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        lora_request: LoRARequests = None,
+        **options: Any,
     ) -> list[RequestOutput]:
-        return await self._acomplete(_prompts(messages, sampling_params, options))
+        return await self._acomplete(_prompts(messages, sampling_params, options), lora_request)
 
     def astream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None, **options: Any
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequests = None,
+        **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        return self._aresults("stream", self._model, _one_prompt(prompt, sampling_params, options))
+        return self._astream(_one_prompt(prompt, sampling_params, options), lora_request)
 
     def status(self) -> dict[str, dict[str, dict[str, Any]]]:
         """The load of each replica of each model."""
@@ -132,7 +161,23 @@ class Client(Controls):
             outputs = dict(iter(bar))
         return [outputs[index] for index in range(len(prompts))]
 
-    async def _acomplete(self, prompts: list[Prompt]) -> list[RequestOutput]:
+    def _with_adapters(self, prompts: list[Prompt], given: LoRARequests) -> list[Prompt]:
+        """An adapter that the cluster lacks is read here, and sent to all replicas."""
+        names = self._adapter_names(given, len(prompts))
+        return [replace(each, adapter=name) for each, name in zip(prompts, names, strict=True)]
+
+    async def _astream(
+        self, prompt: Prompt, given: LoRARequests
+    ) -> AsyncGenerator[RequestOutput, None]:
+        if given is not None:
+            (prompt,) = await asyncio.to_thread(self._with_adapters, [prompt], given)
+        async with aclosing(self._aresults("stream", self._model, prompt)) as results:
+            async for result in results:
+                yield result
+
+    async def _acomplete(self, prompts: list[Prompt], given: LoRARequests) -> list[RequestOutput]:
+        if given is not None:
+            prompts = await asyncio.to_thread(self._with_adapters, prompts, given)
         async with aclosing(self._aresults("generate", self._model, prompts)) as results:
             outputs = {index: output async for index, output in results}
         return [outputs[index] for index in range(len(prompts))]

@@ -45,6 +45,7 @@ def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application
     config = model.engine
     replicas = model.replicas
     device = choose_device(config)
+    origin = uuid.uuid4().hex
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name=DEPLOYMENT,
@@ -53,6 +54,8 @@ def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application
             "aliases": list(config.names[1:]),
             "checkpoint": pinned_name(config),
             "max_held": (config.max_num_seqs or FULL_BATCH) + replicas.max_queued_requests,
+            "adapters_origin": origin if config.enable_lora else None,
+            "lora_modules": [module.entry for module in config.first_adapters],
         },
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=rank_bundles(config, device, replicas.cpus_per_rank or 1),
@@ -62,7 +65,7 @@ def model_application(model: ModelConfig, ingress: Ingress) -> serve.Application
         **scaling_options(replicas),
         **COMMON,
     )
-    return deployment.bind(model, device, uuid.uuid4().hex, ingress)
+    return deployment.bind(model, device, origin, ingress)
 
 
 def gateway_application(server: ServerConfig) -> serve.Application:

@@ -16,6 +16,7 @@ class Prompt:
     template_options: dict[str, Any] | None = None
     stream: bool = False
     call: str | None = None  # As in `Request`.
+    adapter: str | None = None
 
     @property
     def text(self) -> bytes:
@@ -24,7 +25,7 @@ class Prompt:
 
     @property
     def fingerprint(self) -> bytes:
-        return repr((self.content, self.params, self.template_options)).encode()
+        return repr((self.content, self.params, self.template_options, self.adapter)).encode()
 
 
 Work = Call | Prompt

@@ -105,4 +105,4 @@ class Answers:
             ((text, request, plan),) = chat_requests(
                 intake, [prompt.content], prompt.params, **options
             )
-        return text, replace(request, call=prompt.call), plan
+        return text, replace(request, call=prompt.call, adapter=prompt.adapter), plan

@@ -9,12 +9,14 @@ from typing import Any
 
 import ray
 
+from cluster.adapters import AdapterRecord
 from cluster.link.jobs import Job
 from cluster.link.server import Emit, LinkServer
 from cluster.link.wire import Endpoint
 from cluster.logs import logger, show_logs
 from cluster.ranks.placement import is_short_of_a_node
 from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
+from cluster.replica.adapter_follower import AdapterFollower
 from cluster.replica.answers import Answers
 from cluster.replica.autoscaling import engine_load
 from cluster.replica.driver_actor import ActorHost
@@ -44,9 +46,11 @@ from engine.protocol.commands import (
     Command,
     FinishUpdate,
     Inspect,
+    LoadAdapter,
     Pause,
     Resume,
     Sleep,
+    UnloadAdapter,
     WakeUp,
 )
 
@@ -96,6 +100,7 @@ class Replica(OwnApp):
         self._is_paused = False
         self._is_steered = False  # Until pauses reach it directly, it follows their record.
         self._sleep = SleepFollower(self._engine)
+        self._adapters = AdapterFollower(self._engine, origin)
         self._updating = asyncio.Lock()
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
@@ -130,7 +135,7 @@ class Replica(OwnApp):
         # It may have missed an update while it was starting.
         newest = await asyncio.to_thread(read_version, self._origin)
         is_behind = newest.number > self._version.number or self._has_missed_pause(newest)
-        is_behind = is_behind or self._sleep.is_behind(newest)
+        is_behind = is_behind or self._sleep.is_behind(newest) or await self._adapters.is_behind()
         if is_behind and not self._updating.locked():
             self._catching_up = asyncio.create_task(self.catch_up())
 
@@ -149,6 +154,7 @@ class Replica(OwnApp):
             kv_use=1 - stats.free_pages / max(stats.pages, 1),
             weights_version=self._version.number,
             weights_owed=stats.weights_owed,
+            adapter_changes=self._adapters.record.number,
             max_model_len=self._engine.intake.max_model_len,
             # Each deployment counts its own updates.
             lineage=self._origin if self._version.number else self._first_lineage,
@@ -192,6 +198,16 @@ class Replica(OwnApp):
             await self._load(version)
         await self.record()
 
+    async def change_adapters(
+        self, command: LoadAdapter | UnloadAdapter, key: str | None
+    ) -> tuple[str, set[str], AdapterRecord]:
+        """Returns its origin, the keys that no record needs any more, and the new record."""
+        async with self._updating:
+            await self._adapters.follow()
+            keys = self._adapters.record.keys
+            record = await self._adapters.lead(command, key)
+            return self._origin, keys - record.keys, record
+
     async def commit(self, finish: FinishUpdate) -> None:
         """Nobody else learns of the version before `record`."""
         async with self._updating:
@@ -216,6 +232,7 @@ class Replica(OwnApp):
 
     async def catch_up(self) -> Version:
         async with self._updating:
+            await self._adapters.follow()
             version = await asyncio.to_thread(read_version, self._origin)
             while True:
                 try:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ray.exceptions import RayError
+
 from cluster.ray_support.serve_internals import follow_deployments
 from cluster.routing.model import DEPLOYMENT, Model
 from cluster.routing.mover import Move
@@ -13,6 +15,8 @@ from engine.api.call import Call, Tally
 from engine.api.errors import ApiError, as_api_error, unknown_model
 from engine.errors import EngineError, RequestError
 from engine.frontend.pacing import Pacer
+
+ADAPTERS_S = 1  # Between two looks at their records. An unknown name causes one at once.
 
 
 class Directory:
@@ -23,6 +27,7 @@ class Directory:
         self._deployed: list[Model] | None = None
         self._pacer = Pacer()
         self._pacing = asyncio.create_task(self._pacer.run())
+        self._watching = asyncio.create_task(self._watch_adapters())
         self._client = follow_deployments(self._on_deployments)
 
     @property
@@ -35,11 +40,23 @@ class Directory:
         models = self.models.values()
         return {name: model for model in models for name in (model.name, *model.aliases)}
 
+    @property
+    def by_adapter(self) -> dict[str, Model]:
+        return {name: model for model in self.models.values() for name in model.adapters}
+
     def aliases(self) -> set[str]:
-        return self.by_any_name.keys() - self.models.keys()
+        return self.checkpoints().keys() - self.models.keys()
 
     def checkpoints(self) -> dict[str, str]:
-        return {name: model.checkpoint for name, model in self.by_any_name.items()}
+        adapted = {
+            name: model.adapters[name].checkpoint(model.checkpoint)
+            for name, model in self.by_adapter.items()
+        }
+        return adapted | {name: model.checkpoint for name, model in self.by_any_name.items()}
+
+    async def look_up_adapters(self) -> None:
+        for model in self.models.values():
+            await model.look_up_adapters()
 
     async def loaded(self) -> None:
         """Wait a moment for the first broadcasts."""
@@ -62,6 +79,27 @@ class Directory:
             raise unknown_model(name, list(self.by_any_name))
         return model
 
+    async def check_unused(self, name: str, model: Model) -> None:
+        """Whether an adapter of `model` may have this name, as far as the other models go."""
+        await self.look_up_adapters()
+        if (owner := (self.by_adapter | self.by_any_name).get(name, model)) is not model:
+            raise RequestError(f"{name!r} is in use for {owner.name}; choose another", "lora_name")
+
+    async def _find_with_adapters(self, name: str | None) -> Model:
+        if not (name and self.models) or name in self.by_any_name:
+            return self.find(name)
+        if name not in self.by_adapter:
+            await self.look_up_adapters()
+        if (model := self.by_adapter.get(name)) is None:
+            raise unknown_model(name, [*self.by_any_name, *self.by_adapter])
+        return model
+
+    async def _watch_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(ADAPTERS_S)
+            with suppress(RayError):  # The next look may find Ray's store back.
+                await self.look_up_adapters()
+
     async def run(self, call: Call) -> bytes:
         """A `Run`, on whichever replicas it takes."""
 
@@ -73,7 +111,8 @@ class Directory:
         try:
             # With one model, its replica refuses what can't be read, and counts that.
             glance = (Glance.read if len(self.models) > 1 else Glance.at)(call.data)
-            move = Move(self.find(glance.model), replace(call, write=None), glance.text)
+            model = await self._find_with_adapters(glance.model)
+            move = Move(model, replace(call, write=None), glance.text)
             try:
                 body, call.tally = await move.run(write)
             finally:

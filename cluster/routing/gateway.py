@@ -8,6 +8,7 @@ import asyncio
 import gc
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fastapi import Response
 
@@ -33,6 +34,8 @@ from engine.api.openai.models import model_card, models_router
 from engine.api.responses.memory import Memory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.tenants import Keys
+from engine.protocol.adapters import Roster
+from engine.protocol.commands import Command
 
 GATEWAY = "QuireGateway"
 METRICS_TIMEOUT_S = 5
@@ -57,13 +60,14 @@ class Gateway(OwnApp):
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
         if keys.admin:
-            app.include_router(admin_router(keys.admin, steer))
+            app.include_router(admin_router(keys.admin, self._steer))
         answer = line_answerer(Memory(store, directory.run).run, keys, self._drain)
         app.include_router(
             batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases)
         )
         answer_directly(app, ENDPOINTS)
         await directory.loaded()  # A gateway that replaces another must know the models at once.
+        await directory.look_up_adapters()
         gc.freeze()  # A full collection would walk all of Ray while streams wait.
 
     async def drain(self) -> None:
@@ -76,9 +80,20 @@ class Gateway(OwnApp):
         with self._capacity.holding(call.tenant.name, bytes=len(call.data)):
             return await self._directory.run(call)
 
-    def _cards(self) -> list[dict]:
-        named = self._directory.by_any_name
-        return [model_card(name, model.max_model_len) for name, model in named.items()]
+    async def _steer(self, name: str | None, command: Command) -> Any:
+        answer = await steer(name, command)
+        if isinstance(answer, Roster):  # A batch may name the adapter at once.
+            await self._directory.look_up_adapters()
+        return answer
+
+    async def _cards(self) -> list[dict]:
+        directory = self._directory
+        await directory.look_up_adapters()
+        named = directory.by_any_name
+        return [model_card(name, model.max_model_len) for name, model in named.items()] + [
+            model_card(name, model.max_model_len, model.adapters[name].parent)
+            for name, model in directory.by_adapter.items()
+        ]
 
     async def _health(self) -> dict[str, str]:
         models = self._directory.models.values()

@@ -6,14 +6,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cluster.adapters import AdapterRecord, read_adapters
 from cluster.errors import plain_errors
 from cluster.link.client import Link
 from cluster.ray_support.serve_internals import ReplicaLink, deployment_handle, follow_deployment
 from cluster.routing.bans import Bans
 from cluster.routing.picker import Candidate, PrefixPicker, Report
 from engine.api.errors import ApiError
+from engine.api.openai.models import ServedAdapter
 from engine.errors import WeightsChangedError
 from engine.frontend.pacing import Pacer
+from engine.lora_modules import LoraModule
 
 DEPLOYMENT = "QuireReplica"  # Any application whose ingress has this name is a model.
 ASK_AGAIN_S = 10
@@ -45,6 +48,10 @@ class Model:
         self._application = deployment.app_name
         self.name = self.checkpoint = ""  # Until its configuration has arrived.
         self.aliases: list[str] = []
+        self.adapters: dict[str, ServedAdapter] = {}  # By name, as of `look_up_adapters`.
+        self._adapters_origin: str | None = None
+        self._modules: dict[str, LoraModule] = {}
+        self._record: AdapterRecord | None = None
         self.members: dict[str, Member] = {}
         self.max_model_len: int | None = None
         self.failed = self.may_sleep = self.heard_from = False
@@ -89,6 +96,26 @@ class Model:
         roomy = [member for member in fit if member.report.room > member.unreported]
         return self._picker.pick(roomy, text) if roomy else min(fit, key=lambda m: m.requests)
 
+    async def look_up_adapters(self) -> None:
+        if (origin := self._adapters_origin) is None:
+            return
+        record = await asyncio.to_thread(read_adapters, origin)
+        is_newer = record and record.number > (self._record.number if self._record else 0)
+        if is_newer and origin == self._adapters_origin:
+            self._list_adapters(record)
+
+    def _list_adapters(self, record: AdapterRecord | None) -> None:
+        """Those of `lora_modules` are known by their paths, also before a replica has read them."""
+        self._record = record
+        self.adapters = {}
+        for name in record.entries if record else self._modules:
+            module = self._modules.get(name)
+            parent = (module and module.base_model_name) or self.name
+            if record and (entry := record.entries[name]).key:
+                self.adapters[name] = ServedAdapter(name, parent, entry.card.digest)
+            elif module:
+                self.adapters[name] = ServedAdapter(name, parent, module.path)
+
     async def _hold(self) -> None:
         self.held += 1
         try:
@@ -119,6 +146,11 @@ class Model:
         self.aliases = config.user_config.get("aliases", [])
         self._max_held = config.user_config["max_held"]
         self.checkpoint = config.user_config["checkpoint"]
+        if (origin := config.user_config.get("adapters_origin")) != self._adapters_origin:
+            modules = map(LoraModule.read, config.user_config.get("lora_modules", ()))
+            self._modules = {module.name: module for module in modules}
+            self._adapters_origin = origin
+            self._list_adapters(record=None)
         scaling = config.autoscaling_config
         self.may_sleep = scaling is not None and scaling.min_replicas == 0
 

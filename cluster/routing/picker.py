@@ -39,11 +39,12 @@ class Report:
     max_model_len: int | None = None
     lineage: str = ""  # Replicas of one lineage and version have the same weights and tokens.
     weights_owed: int = 0  # As in `Stats`.
+    adapter_changes: int = 0  # The loads and unloads that it has followed.
 
     @property
-    def weights(self) -> tuple[int, bool]:
+    def weights(self) -> tuple[int, bool, int]:
         """The greater, the better."""
-        return self.weights_version, not self.weights_owed
+        return self.weights_version, not self.weights_owed, self.adapter_changes
 
 
 @dataclass(eq=False)

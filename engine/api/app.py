@@ -28,7 +28,6 @@ from engine.api.responses.store import ResponseStore, Retention
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys
 from engine.errors import RequestError
-from engine.models.checkpoint.source import pinned_name
 from engine.protocol.messages import DEFAULT_TENANT
 
 _SCHEMAS = "#/components/schemas/"
@@ -94,13 +93,10 @@ def build_app(
     if keys.admin:
         app.include_router(admin_router(keys.admin, control or service.control))
     if batch_dir is not None:
-        config = service.engine.intake.info.config
-        served = dict.fromkeys(config.names, pinned_name(config))
+        served = service.checkpoints
         concurrency = 2 * service.engine.limits.max_num_seqs
         answer = line_answerer(memory.run, keys, drain)
-        batches = batches_router(
-            batch_dir, answer, served.copy, concurrency, lambda: config.names[1:]
-        )
+        batches = batches_router(batch_dir, answer, served, concurrency, lambda: [*served()][1:])
         app.include_router(batches)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)

@@ -38,6 +38,7 @@ class Call:
     credentials: tuple[bytes, ...] | None = None  # From its headers, while no key has admitted it.
     has_store: bool = False  # Someone on its way keeps responses, and has looked its history up.
     label: str | None = None  # What its body calls it, in place of `id`.
+    adapter: str | None = None  # If its body names one as its model.
     traceparent: str = ""  # W3C's header: the caller's span.
     write: Callable[[bytes], Awaitable[None]] | None = None  # Takes a stream's events.
     journal: Journal | None = None  # Kept where its stream may go on elsewhere.

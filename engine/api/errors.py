@@ -12,6 +12,7 @@ from engine.errors import (
     GrammarError,
     IncompleteWeightsError,
     RequestError,
+    UnknownAdapterError,
 )
 
 CRASHED_WORKERS = "request_crashed_workers"
@@ -91,6 +92,8 @@ def as_api_error(error: RequestError | EngineError) -> ApiError:
         return ApiError(400, str(error), code=CRASHED_WORKERS)
     if isinstance(error, IncompleteWeightsError):
         return ApiError(503, str(error), code=WEIGHTS_INCOMPLETE)
+    if isinstance(error, UnknownAdapterError):
+        return ApiError(404, str(error), "model", "model_not_found")
     if isinstance(error, AbortedError):
         return ApiError(503, str(error), code="request_aborted")
     return ApiError(500, str(error))

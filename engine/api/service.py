@@ -6,7 +6,7 @@ HTTP and batch files share it, so it knows nothing of sockets.
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import replace
@@ -18,7 +18,7 @@ from engine.api.endpoints import ENDPOINTS
 from engine.api.errors import ApiError, as_api_error, internal_error, unknown_model
 from engine.api.limits import HUGE_BODY_BYTES
 from engine.api.metrics import Metrics
-from engine.api.openai.models import model_card
+from engine.api.openai.models import ServedAdapter, model_card
 from engine.api.openai.parsing import parse
 from engine.api.openai.schemas import Body, Generation, Sampling
 from engine.api.openai.translator import Translator
@@ -28,6 +28,7 @@ from engine.api.tenants import Tenant
 from engine.errors import AbortedError, EngineError, RequestError, StartupError
 from engine.frontend.async_engine import AsyncEngine
 from engine.frontend.journal import Journal
+from engine.models.checkpoint.source import pinned_name
 from engine.protocol.commands import Command
 from engine.protocol.messages import DEFAULT_TENANT, Delta, Request
 
@@ -77,9 +78,21 @@ class Service:
         self._slow = ThreadPoolExecutor(8, "quire-slow")
         self._huge_replies = ThreadPoolExecutor(1, "quire-huge")
 
-    def cards(self) -> list[dict[str, Any]]:
-        """The model's entries in /v1/models, one for each name."""
-        return self._cards
+    @property
+    def adapters(self) -> list[ServedAdapter]:
+        return ServedAdapter.all_of(list(self.engine.adapters.values()), self.engine.config)
+
+    async def cards(self) -> list[dict[str, Any]]:
+        """The entries in /v1/models: one for each of the model's names, and for each adapter."""
+        length = self.engine.intake.max_model_len
+        return self._cards + [model_card(each.name, length, each.parent) for each in self.adapters]
+
+    def checkpoints(self) -> dict[str, str]:
+        """What each name stands for, the model's first name first."""
+        config = self.engine.intake.info.config
+        base = pinned_name(config)
+        adapted = {adapter.name: adapter.checkpoint(base) for adapter in self.adapters}
+        return dict.fromkeys(config.names, base) | adapted
 
     def check_ready(self) -> None:
         self._check_health()
@@ -123,9 +136,10 @@ class Service:
         if not self.engine.healthy:
             raise ApiError(503, "the engine has stopped", code="engine_unavailable")
 
-    def _check_model(self, name: str | None) -> None:
-        if name and name not in self.engine.config.names:
-            raise unknown_model(name, self.engine.config.names)
+    def _check_model(self, name: str | None, adapters: Collection[str] = ()) -> None:
+        names = self.engine.config.names
+        if name and name not in names and name not in adapters:
+            raise unknown_model(name, [*names, *adapters])
 
     async def _answer(self, call: Call) -> bytes:
         if call.url not in ENDPOINTS:
@@ -136,6 +150,7 @@ class Service:
             return reply
         sender: Any = {"tenant": call.tenant.name, "call": uuid.uuid4().hex}
         sender["label"] = call.label or call.id
+        sender["adapter"] = call.adapter
         reply.requests = [replace(request, **sender) for request in reply.requests]
         call.tally.prompt_tokens = reply.prompt_tokens
         call.tally.unenforced = header_list(reply.unenforced, safe="/: ")
@@ -155,7 +170,8 @@ class Service:
         body = await _run(pool, parse, call.data, endpoint.body)
         call.data = b""  # A queued request shouldn't hold its body twice.
         self._note_unknown_fields(call, body)
-        self._check_model(body.model)
+        self._check_model(body.model, self.engine.adapters)
+        call.adapter = body.model if body.model in self.engine.adapters else None
         if isinstance(body, Generation):
             call.label = body.request_id
         if isinstance(body, Sampling | Pooled):
@@ -164,7 +180,8 @@ class Service:
             pool = self._slow
         elif endpoint.renders:
             pool = pool or self._quick
-        return await _run(pool, endpoint.translate, self._translator, body, call)
+        translator = self._translator.named(call.adapter) if call.adapter else self._translator
+        return await _run(pool, endpoint.translate, translator, body, call)
 
     def _holding(self, call: Call, **amounts: int) -> AbstractContextManager[None]:
         """Batch lines don't count: their runner bounds them, and they must not crowd users out."""

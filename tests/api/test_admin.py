@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from cluster.keys import load_keys
 from cluster.settings import load_server
 from engine import AdminClient, GroupSender, RequestError, StartupError
-from engine.api.admin.routes import ROUTES
+from engine.api.admin.routes import PATHS, ROUTES
 from engine.api.drain import Drain
 from engine.transfer import buckets
 from tests.cluster.running import greedy_tokens, metric
@@ -81,7 +81,7 @@ def test_the_routes_need_the_admin_key_and_are_absent_without_one(server, thread
     keyless = load_keys(None, None, admin_key="boss")
     with thread.serve() as plain, thread.serve(keys=keyless) as open_server:
         for route, method in ROUTES.items():
-            path = f"/{route.__name__}"
+            path = PATHS[route]
             assert plain.http.request(method, path, headers=AS_ADMIN).status_code == 404
             for guarded in (server, open_server):
                 assert guarded.http.request(method, path).status_code == 401

@@ -85,6 +85,16 @@ class AdminClient:
     def abort_weight_update(self, *, trainer_id: str | None = None) -> None:
         self._ask("abort_weight_update", {"trainer_id": trainer_id})
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike, *, load_inplace: bool = False
+    ) -> None:
+        """From a folder under the server's `weights_root`."""
+        body = {"lora_name": lora_name, "lora_path": os.fsdecode(lora_path)}
+        self._ask("v1/load_lora_adapter", body | {"load_inplace": load_inplace})
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self._ask("v1/unload_lora_adapter", {"lora_name": lora_name})
+
     def _ask(self, route: str, body: Any = None) -> dict[str, Any]:
         """It is never sent twice, and waits for as long as running requests take."""
         data = None if body is None else json.dumps(body).encode()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 from fastapi import APIRouter, Request
 
-from engine.api.admin.folders import folder_under
+from engine.api.admin.folders import adapter_under, checkpoint_under
 from engine.api.errors import as_api_error
 from engine.api.http.gate import credentials, read_body
 from engine.api.openai.parsing import check_shape
@@ -18,6 +18,7 @@ from engine.api.tenants import Admin
 from engine.api.unreadable import cause_of, not_json
 from engine.errors import EngineError, RequestError
 from engine.frontend.controls import rpc_command
+from engine.models.checkpoint.peft import read_adapter
 from engine.protocol.commands import (
     AbandonUpdate,
     AbortRequests,
@@ -27,12 +28,14 @@ from engine.protocol.commands import (
     Inspect,
     JoinGroup,
     LeaveGroup,
+    LoadAdapter,
     Pause,
     ResetPrefixCache,
     Resume,
     Sleep,
     Standing,
     StartUpdate,
+    UnloadAdapter,
     UpdateWeights,
     WakeUp,
 )
@@ -137,7 +140,7 @@ async def update_weights(ask: Ask) -> Json:
     command: Command
     trainer_id = ask.take_trainer()
     if (given := ask.take("weight_dir", str | None)) is not None:
-        command = UpdateWeights(await asyncio.to_thread(folder_under, ask.weights_root, given))
+        command = UpdateWeights(await asyncio.to_thread(checkpoint_under, ask.weights_root, given))
     else:
         command = Bucket.read(
             {name: ask.fields.pop(name) for name in ask.fields.keys() - {"model"}}, trainer_id
@@ -154,6 +157,20 @@ async def finish_weight_update(ask: Ask) -> Json:
 async def abort_weight_update(ask: Ask) -> Json:
     await ask.send(AbandonUpdate(trainer_id=ask.take_trainer()))
     return {"message": "no update is open"}
+
+
+async def load_lora_adapter(ask: Ask) -> Json:
+    """`lora_path` is a folder under `weights_root`. Requests then give the name as their model."""
+    name = ask.take("lora_name", str)
+    replaces = ask.take("load_inplace", bool, False)
+    folder = await asyncio.to_thread(adapter_under, ask.weights_root, ask.take("lora_path", str))
+    await ask.send(LoadAdapter(await asyncio.to_thread(read_adapter, name, folder), replaces))
+    return {"message": "the adapter is loaded"}
+
+
+async def unload_lora_adapter(ask: Ask) -> Json:
+    await ask.send(UnloadAdapter(ask.take("lora_name", str)))
+    return {"message": "the adapter is unloaded"}
 
 
 async def is_paused(ask: Ask) -> Json:
@@ -185,7 +202,7 @@ async def server_info(ask: Ask) -> Json:
             "tensor_parallel_size": standing.ranks // standing.replicas,
             "data_parallel_size": standing.replicas,
         },
-        "lora_config": None,
+        "lora_config": standing.lora_config,
         "weight_transfer_config": None,  # vLLM's own senders can't reach this server.
     }
     return {"vllm_config": config}
@@ -199,25 +216,26 @@ ROUTES = {
     **dict.fromkeys([start_weight_update, update_weights], "POST"),
     **dict.fromkeys([finish_weight_update, abort_weight_update], "POST"),
 }
-ADMIN_PATHS = frozenset(f"/{route.__name__}" for route in ROUTES)
+UNDER_V1 = load_lora_adapter, unload_lora_adapter
+ROUTES |= dict.fromkeys(UNDER_V1, "POST")
+PATHS = {route: f"{'/v1' if route in UNDER_V1 else ''}/{route.__name__}" for route in ROUTES}
+ADMIN_PATHS = frozenset(PATHS.values())
 
 
 def admin_router(admin: Admin, control: Control) -> APIRouter:
     router = APIRouter()
 
-    def add(route: Callable[[Ask], Awaitable[Json]], method: str) -> None:
+    def add(route: Callable[[Ask], Awaitable[Json]], method: str, path: str) -> None:
         async def answer(request: Request) -> Json:
             admin.admit(credentials(request.scope))
             fields = {**_query(request), **_fields(await read_body(request))}
             return await route(Ask(fields, control, admin.weights_root))
 
         name = route.__name__
-        router.add_api_route(
-            f"/{name}", answer, methods=[method], name=name, description=route.__doc__
-        )
+        router.add_api_route(path, answer, methods=[method], name=name, description=route.__doc__)
 
     for route, method in ROUTES.items():
-        add(route, method)
+        add(route, method, PATHS[route])
     return router
 
 

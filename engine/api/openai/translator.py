@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -64,12 +65,18 @@ class Translator:
 
     def __init__(self, config: EngineConfig, intake: Intake) -> None:
         self._config = config
+        self.name = config.name  # Of the model, in replies.
         self.intake = intake
         self.max_model_len = intake.max_model_len
         self.default_variables = config.default_chat_template_kwargs or {}
         self._ids = list(range(intake.info.setup.spec.vocab_size))
         if intake.tokenizer:  # Built now, so that no request waits for them.
             _ = intake.replies, intake.tokenizer.token_texts
+
+    def named(self, name: str) -> "Translator":
+        other = copy(self)
+        other.name = name
+        return other
 
     @blaming
     def completion(self, body: Completion, call: Call) -> CompletionReply:
@@ -106,7 +113,7 @@ class Translator:
         repeats.check()
         id = body.request_id or call.id
         return CompletionReply(
-            body, requests, self.intake.tokenizer, id, self._config.name, repeats, echoes
+            body, requests, self.intake.tokenizer, id, self.name, repeats, echoes
         )
 
     @blaming
@@ -145,7 +152,7 @@ class Translator:
         if at_most is not None:
             params = replace(request.params, max_tokens=min(at_most, request.max_tokens))
             request = replace(request, params=params, max_tokens=params.max_tokens or 0)
-        return Turn(request, plan, self._tokenizer(), self._config.name)
+        return Turn(request, plan, self._tokenizer(), self.name)
 
     def count(self, body: Chat) -> int:
         """The tokens of its prompt, whether or not they fit the context."""

@@ -150,7 +150,7 @@ def _is_ids(given: Sequence[Any]) -> bool:
 
 
 def _head(translator: Translator, id: str) -> Json:
-    return {"id": id, "model": translator.intake.info.config.name}
+    return {"id": id, "model": translator.name}
 
 
 def _listed(kind: str, values: Iterable[Any]) -> Json:

@@ -6,6 +6,7 @@ import torch
 from engine import LLM, EngineConfig, SamplingParams, StartupError
 from engine.frontend.model_info import ModelInfo
 from engine.runtime.host_pages import HostPages
+from tests.heads import speculating
 from tests.models.harness import random_tokens
 from tests.models.test_gpu_parity import save
 from tests.models.test_gpu_qwen4 import SIZES
@@ -58,6 +59,7 @@ def assert_same_as_a_large_pool(folder, **settings):
     assert stats.host_cached_tokens >= sum(hits) // 2 > 0
     assert stats.free_pages == stats.pages
     assert seen == expected, "other bits"
+    return stats
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,23 @@ def test_every_kind_of_cache_comes_back_bit_for_bit(tmp_path, kind, device):
 @GPU
 def test_an_fp8_cache_comes_back_bit_for_bit(llama):
     assert_same_as_a_large_pool(llama, kv_cache_dtype="fp8")
+
+
+def test_a_drafters_layers_come_back_too(llama):
+    config = speculating(model=str(llama), method="draft_model")
+    _, _, roomy = run(llama, 400, device="cpu", speculative_config=config)
+    tight = assert_same_as_a_large_pool(llama, device="cpu", speculative_config=config)
+    assert tight.accepted_tokens == roomy.accepted_tokens > 0
+
+
+def test_sleep_empties_the_tier_and_it_works_again_after(llama):
+    settings = SETTINGS | TIER | {"device": "cpu", "enable_sleep_mode": True}
+    with LLM(llama, num_gpu_blocks_override=8, **settings) as llm:
+        before = converse(llm)
+        llm.sleep()
+        assert llm.get_stats().host_used_pages == 0
+        llm.wake_up()
+        assert converse(llm) == before
 
 
 def test_the_check_fails_if_nothing_is_saved(llama, monkeypatch):

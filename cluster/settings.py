@@ -88,7 +88,7 @@ class ServerConfig:
         None, "A separate key that turns on a trainer's routes (default: $QUIRE_ADMIN_KEY)."
     )
     weights_root: str | None = option(
-        None, "The folder under which the admin may name checkpoints (default: none)."
+        None, "The folder under which the admin may name checkpoints and adapters (default: none)."
     )
     allowed_origins: Words = option(
         None, "Origins whose web pages may call the server (CORS), or * for all (default: none)."

@@ -27,6 +27,8 @@ class AdapterFollower:
 
     async def lead(self, command: LoadAdapter | UnloadAdapter, key: str | None) -> AdapterRecord:
         """Be the first to obey. Unless it is refused, it becomes the record."""
+        if await self.is_behind():
+            raise RequestError("a replica lacks the latest adapters; try again soon")
         await self._engine.control(command)
         loaded = self._engine.adapters
         entries = {name: each for name, each in self.record.entries.items() if name in loaded}
@@ -42,10 +44,14 @@ class AdapterFollower:
             return
         for name in self._engine.adapters.keys() - record.entries.keys():
             await self._engine.control(UnloadAdapter(name))
-        for name, (card, key) in record.entries.items():
-            if key and self._engine.adapters.get(name) != card:
-                await self._load(card, key)
-        self.record = record
+        try:
+            for name, (card, key) in record.entries.items():
+                if key and self._engine.adapters.get(name) != card:
+                    await self._load(card, key)
+        except RequestError as error:  # As when its ranks were lost in their sleep.
+            logger.warning("This replica is avoided until it can load an adapter: %s", error)
+        else:
+            self.record = record
 
     async def _newer(self) -> AdapterRecord | None:
         if not self._engine.config.enable_lora:
@@ -57,8 +63,10 @@ class AdapterFollower:
         """A lost adapter costs its own requests. The replica goes on serving the others."""
         try:
             actor = await asyncio.to_thread(keeper, create=False)
-            await self._engine.control(await actor.adapter_load.remote(key, card))
-        except (ValueError, RayError, RequestError) as error:
+            load = await actor.adapter_load.remote(key, card)
+        except (ValueError, RayError) as error:
             logger.error("Can't get adapter %s; load it again: %s", card.name, error)
             if card.name in self._engine.adapters:  # Under its old weights.
                 await self._engine.control(UnloadAdapter(card.name))
+        else:
+            await self._engine.control(load)

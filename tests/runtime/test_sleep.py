@@ -5,11 +5,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine import LLM, EngineError, IncompleteWeightsError, RequestError, SamplingParams
+from engine import (
+    LLM,
+    EngineError,
+    IncompleteWeightsError,
+    LoRARequest,
+    RequestError,
+    SamplingParams,
+)
+from tests.heads import speculating
 from tests.models.harness import random_tokens
 from tests.models.packing import pack
 from tests.tiny import save_tiny
-from tests.transfer.harness import SMALL, scores
+from tests.transfer.harness import PROMPT, SMALL, scores
 
 SLEEPY = SMALL | {"skip_tokenizer_init": True, "enable_sleep_mode": True}
 ON_CARD = {"device": "cuda", "dtype": "bfloat16", "attention_backend": "triton"}
@@ -163,6 +171,33 @@ def test_the_host_tier_forgets_and_goes_on(folders, settings):
         llm.sleep()
         llm.wake_up()
         assert answers() == expected
+
+
+def test_a_seated_adapter_and_a_draft_model_survive_level_2(folders, settings):
+    def run():
+        before = llm.get_stats().accepted_tokens
+        results = llm.generate([PROMPT] * 2, greedy, lora_request=[adapter, None], use_tqdm=False)
+        return [
+            each.outputs[0].logprobs for each in results
+        ], llm.get_stats().accepted_tokens - before
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"A": (8, WIDE["intermediate_size"]), "B": (WIDE["hidden_size"], 8)}
+    tensors = {
+        DOWN.replace("weight", f"lora_{side}.weight"): torch.randn(shape, generator=generator)
+        for side, shape in shapes.items()
+    }
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 1, "target_modules": ["down_proj"]}
+    adapter = LoRARequest("a", 1, peft_config=config, lora_tensors=tensors)
+    greedy = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, logprobs=0)
+    drafts = speculating(method="draft_model", model=str(folders[0]))
+    with LLM(folders[0], enable_lora=True, speculative_config=drafts, **settings) as llm:
+        expected = (adapted, plain), accepted = run()
+        assert (adapted != plain, accepted > 4) == (True, True)
+        llm.sleep(2)
+        llm.wake_up()
+        llm.update_weights(tensors_in(folders[0]))
+        assert run() == expected
 
 
 def test_a_cpu_gives_its_pool_back(folders):

@@ -92,7 +92,8 @@ def each_kernel(dtype):
     yield partial(sparse_attention, dtype=dtype)
     yield partial(attention, dtype=dtype, head_dim=64, group=3, cap=50.0)
     yield partial(recurrence, dtype=dtype)
-    yield partial(product, dtype=dtype, scheme=None, tokens=1, outputs=4096)
+    for tokens in (1, 64):
+        yield partial(product, dtype=dtype, scheme=None, tokens=tokens, outputs=4096)
     yield partial(product, dtype=dtype, scheme=None, tokens=128, outputs=4096, deterministic=True)
     yield partial(product, dtype=dtype, scheme="fp8 by row", tokens=1, outputs=4096)
     yield partial(product, dtype=dtype, scheme="int4", tokens=4096, outputs=4096)

@@ -218,6 +218,16 @@ def test_a_few_tokens_product_equals_its_twin(random, outputs):
     torch.testing.assert_close(products.linear(x, weight, bias), (expected + bias).half())
 
 
+@pytest.mark.parametrize("tokens", [9, 20, 41])
+def test_each_thin_tile_equals_its_twin_past_every_edge(random, tokens):
+    x, weight = random(tokens, 608).half()[:, :600], random(4100, 600).half()
+    out = random(tokens, 4100)
+    assert products.thin_tile(x, weight)
+    products.head(x, weight, out)
+    torch.testing.assert_close(out, x.float() @ weight.float().T, atol=1e-3, rtol=0)
+    assert products.thin_tile(x[:, 1:], weight) is None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("inputs", [96, 256])
 def test_a_bias_leaves_a_shallow_product_invariant(random, inputs):

@@ -1,5 +1,7 @@
 """Matrix products: cuBLAS, but for a few tokens at a time and for results that ignore the batch."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.gpu.card import Card, describe_card
-from engine.kernels.gpu.overlap import await_inputs, fetch_ahead, overlapped
+from engine.kernels.gpu.overlap import await_inputs, overlapped
+from engine.kernels.gpu.thin_products import thin_product, thin_tile
 
 
 class ProductTile(NamedTuple):
@@ -18,7 +21,6 @@ class ProductTile(NamedTuple):
     depth_bytes: int
     warps: int
     stages: int
-    lines_ahead: int = 0  # Of each row of weights, fetched into L2 before the inputs are ready.
 
     def cover(self, tokens: int, outputs: int) -> int:
         """How many of them make up a result."""
@@ -39,47 +41,40 @@ LARGE_TILES = (
 )
 SMALL_TILE = ProductTile(rows=64, columns=64, depth_bytes=256, warps=4, stages=5)
 NARROW_TILE = ProductTile(rows=64, columns=32, depth_bytes=512, warps=4, stages=4)
-FEW_TOKENS_TILE = ProductTile(
-    rows=16, columns=32, depth_bytes=256, warps=4, stages=6, lines_ahead=8
-)
 ENOUGH_TILES = 96
 MOST_NARROW = 256  # Outputs, as of a router. Each token then reads the weights for itself.
-LEAST_WIDE = 2048  # Outputs that are enough tiles to fill the card.
+MOST_NARROW_TOKENS = 16
+
+
+Product = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _suits_cublas(x, weight):
+    if (product := _own_product(x, weight)) is None:
         return functional.linear(x, weight, bias)
     out = x.new_empty(len(x), len(weight))
-    _few_tokens_product(x, weight, bias, out)
+    product(x, weight, bias, out)
     return out
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    if not _suits_cublas(x, weight):
-        _few_tokens_product(x, weight, None, out)
+    if product := _own_product(x, weight):
+        product(x, weight, None, out)
     elif x.dtype == out.dtype:
         torch.mm(x, weight.T, out=out)
     else:
         torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
 
 
-def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
+def _own_product(x: Tensor, weight: Tensor) -> Product | None:
     """Our kernels fetch weights while the kernel before them runs, which pays for few tokens."""
     if len(x) == 1:
-        return False
-    is_tuned = describe_card(x.device).is_hopper and x.itemsize == 2
-    is_middling = MOST_NARROW < len(weight) < LEAST_WIDE
-    return len(x) > FEW_TOKENS_TILE.rows or is_middling or not is_tuned
-
-
-def _few_tokens_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    outputs, inputs = weight.shape
-    if len(x) == 1 or outputs <= MOST_NARROW:
-        vector_product(x, weight, bias, out)
-    else:
-        tile = FEW_TOKENS_TILE if inputs <= 8192 else FEW_TOKENS_TILE._replace(depth_bytes=512)
-        tiled_product(x, weight, bias, out, tile)
+        return vector_product
+    if len(weight) <= MOST_NARROW and len(x) <= MOST_NARROW_TOKENS:
+        is_tuned = describe_card(x.device).is_hopper and x.itemsize == 2
+        return vector_product if is_tuned else None
+    tile = thin_tile(x, weight)
+    return tile and partial(thin_product, tile=tile)
 
 
 def invariant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -102,18 +97,15 @@ def vector_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
     )  # fmt: skip
 
 
-def tiled_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: ProductTile | None = None
-) -> None:
+def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Each result sums its terms in one order, first to last, whatever the tile."""
     tokens = len(x)
     outputs, inputs = weight.shape
-    tile = (tile or _tile(tokens, outputs)).fit(describe_card(x.device))
+    tile = _tile(tokens, outputs).fit(describe_card(x.device))
     _tiled_product[(tile.cover(tokens, outputs),)](
         x, weight, bias, out, tokens, x.stride(0), out.stride(0), OUTPUTS=outputs, INPUTS=inputs,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth_bytes // x.itemsize,
-        LINES_AHEAD=tile.lines_ahead, num_warps=tile.warps, num_stages=tile.stages,
-        **overlapped(x.device),
+        num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
     )  # fmt: skip
 
 
@@ -157,7 +149,7 @@ def _vector_product(
 def _tiled_product(
     x_ptr, weight_ptr, bias_ptr, out_ptr, tokens, x_stride, out_stride,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, LINES_AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Programs that run together take a band of 8 row tiles, whose inputs stay in the L2 cache.
     band_size: tl.constexpr = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
@@ -168,10 +160,7 @@ def _tiled_product(
     column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     depth = tl.arange(0, DEPTH)
     x_ptr += row * x_stride + depth[None, :]
-    weight_ptr += tl.minimum(column, OUTPUTS - 1) * INPUTS
-    if OVERLAP and LINES_AHEAD:
-        fetch_ahead(weight_ptr, 0, INPUTS, LINES_AHEAD)
-    weight_ptr += depth[:, None]
+    weight_ptr += tl.minimum(column, OUTPUTS - 1) * INPUTS + depth[:, None]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     if bias_ptr is not None:  # First, where Triton would move it for a loop of one step.
         sums += tl.load(bias_ptr + column, column < OUTPUTS).to(tl.float32)

@@ -1,0 +1,89 @@
+"""Products of 2 to 64 tokens on Hopper, which wait on the weights' bandwidth alone.
+
+The weights are the tensor cores' tall operand and the tokens their thin one, so few tokens take
+little of a tile. Both come by the copy engine (TMA), which fills with zeros past their edges.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from engine.kernels.gpu.card import describe_card
+from engine.kernels.gpu.overlap import await_inputs, fetch_ahead, overlapped
+
+ALIGNMENT = 16  # Bytes, of each row.
+LINES_AHEAD = tl.constexpr(8)
+STAGGER = tl.constexpr(3)  # Programs begin at different depths, which spreads their reads.
+
+
+class ThinTile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    least_outputs: int  # Fewer would leave too much of the card idle.
+
+
+TILES = (
+    ThinTile(tokens=8, outputs=16, depth=256, warps=1, stages=8, least_outputs=2048),
+    ThinTile(tokens=16, outputs=16, depth=256, warps=1, stages=6, least_outputs=2048),
+    ThinTile(tokens=32, outputs=64, depth=256, warps=4, stages=4, least_outputs=4096),
+    ThinTile(tokens=64, outputs=64, depth=128, warps=4, stages=7, least_outputs=4096),
+)
+# With so many outputs, several programs share a processor and each needs fewer loads under way.
+WIDE = 4096
+WIDE_STAGES = 4
+
+
+def thin_tile(x: Tensor, weight: Tensor) -> ThinTile | None:
+    """None where cuBLAS is as quick, or the copy engine can't read the operands."""
+    tile = next((tile for tile in TILES if len(x) <= tile.tokens), None)
+    if tile is None or len(weight) < tile.least_outputs:
+        return None
+    edges = (edge for each in (x, weight) for edge in (each.storage_offset(), each.stride(0)))
+    is_aligned = not any(edge * x.itemsize % ALIGNMENT for edge in edges)
+    if not (is_aligned and x.itemsize == 2 and describe_card(x.device).is_hopper):
+        return None
+    return tile._replace(stages=WIDE_STAGES) if tile.warps == 1 and len(weight) >= WIDE else tile
+
+
+def thin_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: ThinTile
+) -> None:
+    outputs, inputs = weight.shape
+    _thin_product[(triton.cdiv(outputs, tile.outputs),)](
+        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(weight, [tile.outputs, tile.depth]),
+        weight, bias, out, len(x), outputs, out.stride(0), inputs,
+        tile.tokens, tile.outputs, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _thin_product(
+    x, weight, weight_ptr, bias_ptr, out_ptr, tokens, outputs, out_stride, INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    steps: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    first_output = tl.program_id(0) * OUTPUTS
+    first_step = tl.program_id(0) * STAGGER * (512 // DEPTH) % steps
+    output = first_output + tl.arange(0, OUTPUTS)
+    if OVERLAP:
+        rows = weight_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * INPUTS
+        fetch_ahead(rows[None, :], first_step * DEPTH, INPUTS, LINES_AHEAD)
+    sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    await_inputs(OVERLAP)
+    for count in range(steps):
+        step = first_step + count
+        start = tl.where(step < steps, step, step - steps) * DEPTH
+        sums = tl.dot(weight.load([first_output, start]), x.load([0, start]).T, sums)
+    if bias_ptr is not None:
+        sums += tl.load(bias_ptr + output, output < outputs).to(tl.float32)[:, None]
+    token = tl.arange(0, TOKENS)[None, :]
+    inside = (token < tokens) & (output < outputs)[:, None]
+    tl.store(out_ptr + token * out_stride + output[:, None], sums, inside)

@@ -11,9 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.offline import measure
 from benchmarks.shapes import SHAPE_HELP, Shape
 from benchmarks.subjects import Quire, setting
-from benchmarks.workloads import Batch
+from benchmarks.workloads import NAMES, Batch
 
 EAGLE_VOCABULARY = 32000
 RUNS = 3
@@ -52,17 +53,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Shape.find, help=SHAPE_HELP)
     parser.add_argument("--set", type=setting, action="append", default=[], metavar="NAME=VALUE")
+    parser.add_argument("--tokens", type=int, default=96, help="of the one request")
+    parser.add_argument("--workloads", nargs="*", default=[], choices=NAMES, help="to time as well")
     options = parser.parse_args()
     drafter = drafter_for(options.shape)
     configs = {"plain": None, "three drafts": drafter | fixed_length(3), "measured": drafter}
     for name, config in configs.items():
         subject = Quire(options.shape, speculative_config=config, **dict(options.set))
-        ((prompt, greedy),) = subject.workloads.single()
         figures = {}
         for temperature in (0, 1):
-            batch = [(prompt, greedy | {"temperature": temperature})]
+            batch = [
+                (
+                    subject.workloads.prompt(128),
+                    {"temperature": temperature, "max_tokens": options.tokens},
+                )
+            ]
             times = [step_ms(subject, batch) for _ in range(RUNS)]
             figures[f"ms a step at temperature {temperature}"] = statistics.median(times)
+        for workload in options.workloads if name != "three drafts" else ():
+            figures[workload] = measure(subject, workload, runs=1)["seconds"]
         print(json.dumps({"shape": options.shape.name, "drafts": name} | figures), flush=True)
         subject.llm.close()
 

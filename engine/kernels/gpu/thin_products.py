@@ -15,6 +15,7 @@ from engine.kernels.gpu.card import describe_card
 from engine.kernels.gpu.overlap import await_inputs, fetch_ahead, overlapped
 
 ALIGNMENT = 16  # Bytes, of each row.
+LEAST_OUTPUTS = 2048  # Fewer would leave too much of the card idle.
 LINES_AHEAD = tl.constexpr(8)
 STAGGER = tl.constexpr(3)  # Programs begin at different depths, which spreads their reads.
 
@@ -25,14 +26,13 @@ class ThinTile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    least_outputs: int  # Fewer would leave too much of the card idle.
 
 
 TILES = (
-    ThinTile(tokens=8, outputs=16, depth=256, warps=1, stages=8, least_outputs=2048),
-    ThinTile(tokens=16, outputs=16, depth=256, warps=1, stages=6, least_outputs=2048),
-    ThinTile(tokens=32, outputs=64, depth=256, warps=4, stages=4, least_outputs=4096),
-    ThinTile(tokens=64, outputs=64, depth=128, warps=4, stages=7, least_outputs=4096),
+    ThinTile(tokens=8, outputs=16, depth=256, warps=1, stages=8),
+    ThinTile(tokens=16, outputs=16, depth=256, warps=1, stages=6),
+    ThinTile(tokens=32, outputs=64, depth=256, warps=4, stages=4),
+    ThinTile(tokens=64, outputs=64, depth=128, warps=4, stages=7),
 )
 # With so many outputs, several programs share a processor and each needs fewer loads under way.
 WIDE = 4096
@@ -42,7 +42,7 @@ WIDE_STAGES = 4
 def thin_tile(x: Tensor, weight: Tensor) -> ThinTile | None:
     """None where cuBLAS is as quick, or the copy engine can't read the operands."""
     tile = next((tile for tile in TILES if len(x) <= tile.tokens), None)
-    if tile is None or len(weight) < tile.least_outputs:
+    if tile is None or len(weight) < LEAST_OUTPUTS:
         return None
     edges = (edge for each in (x, weight) for edge in (each.storage_offset(), each.stride(0)))
     is_aligned = not any(edge * x.itemsize % ALIGNMENT for edge in edges)

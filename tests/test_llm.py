@@ -237,8 +237,8 @@ def test_vllms_needless_settings_get_a_note_and_unknown_ones_a_suggestion(folder
     assert "swap_space is not needed" in caplog.text
     with pytest.raises(StartupError, match="'max_model_length'; did you mean max_model_len"):
         LLM(folder, max_model_length=8)
-    with pytest.raises(StartupError, match="use prompt_lookup"):
-        LLM(folder, speculative_config={"method": "ngram"})
+    with pytest.raises(StartupError, match="use speculative_config"):
+        LLM(folder, num_speculative_tokens=3)
 
 
 def test_using_the_tokenizer_changes_no_prompt(llm):

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from engine.kernels.attention import LayerCache, Learned
 from engine.kernels.heads import HeadNorms
-from engine.kernels.packed import FP8, Activations, also_wide
+from engine.kernels.packed import FP8, Activations, also_wide, wide
 from engine.kernels.sparse_attention import IndexedCache
+from engine.models.formats.plain import Plain
 from engine.models.indexer import Indexer
 from engine.models.parts import Part, Piece, by_head, in_a_row
 from engine.models.shard import Shard
@@ -26,6 +27,7 @@ class Attention:
 
         self.ops = shard.ops
         self.qkv = shard.by_outputs(pieces + gates, bias=spec.qkv_bias, inputs=spec.input_size)
+        self.keys_from = heads.kept_size * spec.head_dim
         self.gates_from = sum(part.kept_size for _, part in pieces) if gates else None
         self.spanning_norms = None
         self.head_norms = None
@@ -52,20 +54,32 @@ class Attention:
         if isinstance(cache, IndexedCache):
             assert self.indexer is not None
             cache = self.indexer.narrow(x, rope_rows, cache)
-        queries, projected = self.store(x, rope_rows, cache)
+        projected = self.qkv(x)
+        queries = self._rotate_and_store(projected[:, : self.gates_from], rope_rows, cache)
         mixed = cache.attend(queries, Learned(self._kv_scales(cache), self.sinks)).flatten(1)
         if self.gates_from is None:
             return self.output(mixed)
         gates = projected[:, self.gates_from :]
         return self.output(self.ops.gate(mixed, gates, "sigmoid", rounding=self.output.rounding))
 
-    def store(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
-        """Cache the keys and values. Returns the queries, and all that was projected."""
-        projected = self.qkv(x)
+    def store(self, x: Activations, rope_rows: Tensor, cache: LayerCache) -> None:
+        """Only cache the keys and values. A plain matrix leaves out its rows for the queries."""
+        matrix, bias = self.qkv.matrix, self.qkv.bias
+        if isinstance(matrix, Plain) and not self.spanning_norms:
+            rows = slice(self.keys_from, self.gates_from)
+            bias = None if bias is None else bias[rows]
+            self._rotate_and_store(
+                self.ops.linear(wide(x), matrix.weight[rows], bias), rope_rows, cache
+            )
+        else:
+            self._rotate_and_store(self.qkv(x)[:, : self.gates_from], rope_rows, cache)
+
+    def _rotate_and_store(self, qkv: Tensor, rope_rows: Tensor, cache: LayerCache) -> Tensor:
+        """Returns the queries."""
         if self.spanning_norms:
-            self.spanning_norms.apply(projected)
-        queries = self.ops.rotate_and_store(
-            projected[:, : self.gates_from],
+            self.spanning_norms.apply(qkv)
+        return self.ops.rotate_and_store(
+            qkv,
             self.rotation,
             rope_rows,
             cache.pages,
@@ -73,7 +87,6 @@ class Attention:
             self.head_norms,
             self._kv_scales(cache),
         )
-        return queries, projected
 
     def _kv_scales(self, cache: LayerCache) -> Tensor | None:
         return self.kv_scales if cache.pages.dtype == FP8 else None

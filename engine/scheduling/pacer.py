@@ -14,7 +14,8 @@ import numpy as np
 from engine.config import FULL_BATCH
 
 HOPED_RATE = 0.6  # It weighs as much as one guess.
-MEMORY = 0.99  # The share of what it knows of guesses that outlasts a step.
+MEMORY = 0.99  # The share of what it knows of guesses that outlasts a step with some,
+IDLE_MEMORY = 0.998  # and a step with none.
 TIMES = 3  # Steps that make a measurement.
 TIMES_LAST = 1024  # Steps.
 LOADS_AN_OCTAVE = 2
@@ -37,8 +38,9 @@ class Pacer:
     def note_guesses(self, lengths: np.ndarray, held: np.ndarray) -> None:
         """After every step: each draft's length, and how much of it held."""
         self._steps += 1
-        self._tried = MEMORY * self._tried + int(np.minimum(held + 1, lengths).sum())
-        self._held = MEMORY * self._held + int(held.sum())
+        memory = MEMORY if lengths.any() else IDLE_MEMORY
+        self._tried = memory * self._tried + int(np.minimum(held + 1, lengths).sum())
+        self._held = memory * self._held + int(held.sum())
 
     def note_time(self, sequences: int, length: int, seconds: float) -> None:
         """Of a step that read no prompt, with the time that its drafts took."""

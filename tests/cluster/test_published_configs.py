@@ -42,5 +42,5 @@ def test_a_model_builds_and_a_large_card_holds_its_whole_context(tmp_path, monke
 
 @pytest.mark.parametrize("name", DRAFTS)
 def test_a_head_for_speculation_is_refused(tmp_path, name):
-    with pytest.raises(StartupError, match="lacks speculation with a draft head"):
+    with pytest.raises(StartupError, match="a draft head alone"):
         setup_of(name, tmp_path)

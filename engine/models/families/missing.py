@@ -8,7 +8,10 @@ SPARSE_INDEXER = "DeepSeek's sparse indexer (DSA), which picks the latents that 
 KIMI_DELTA = "Kimi Delta Attention (KDA), a delta rule with a decay for each channel"
 MAMBA_1 = "Mamba-1's selective scan"
 SHORT_CONVOLUTIONS = "layers that mix tokens with a gated short convolution"
-SPECULATION = "speculation with a draft head; serve the model that this head was trained for"
+SPECULATION = (
+    "a way to serve a draft head alone; serve the model that it was trained for, and name an "
+    "EAGLE-3 head in speculative_config"
+)
 ALIBI = "ALiBi's biases on attention scores"
 
 # By `model_type`. A family's `_text` type has the same entry.

@@ -52,8 +52,9 @@ class Layer(nn.Module):
         past.append(torch.stack([keys.to(values), values]))
         own = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
         seen = torch.cat([torch.ones_like(own).tril(), *[own] * (len(past) - 1)], dim=1)
+        keys, values = torch.cat(past, dim=3)
         mixed = functional.scaled_dot_product_attention(
-            queries, *torch.cat(past, dim=3), attn_mask=seen, enable_gqa=True
+            queries, keys, values, attn_mask=seen, enable_gqa=True
         )
         stream = carried + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
         return stream + self.mlp(self.post_attention_layernorm(stream))
@@ -122,7 +123,7 @@ def train(
         optimizer.zero_grad()
         steps += 1
 
-    own = {"num_hidden_layers": 1, "draft_vocab_size": vocab_size, "fc_norm": True}
+    own: dict[str, Any] = {"num_hidden_layers": 1, "draft_vocab_size": vocab_size, "fc_norm": True}
     own |= {"architectures": ["LlamaForCausalLMEagle3"], "tie_word_embeddings": False}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(model.config.to_diff_dict() | own))

@@ -102,6 +102,14 @@ def test_some_modules_of_some_layers_leave_nothing_of_the_seats_last_adapter(
         assert_mixed_batch_equals_peft(llm, base, [adapters[1], few])
 
 
+def test_the_padding_of_a_steps_samples_leaves_its_first_token_adapted(llm, base, adapters):
+    """A GPU pads them with token 0, also in a step that is too large for a graph."""
+    llm._driver._workers.runner.shapes.samples = [8]
+    prompts = [PROMPT[:1], PROMPT]
+    result, _ = llm.generate(prompts, UNSCORED_PROMPT, lora_request=adapters[0], use_tqdm=False)
+    assert error_of(result, load_adapted(base, adapters[0].path)) < TOLERANCE
+
+
 def test_a_reloaded_adapter_finds_no_old_page_or_score(llm, base, adapters, tmp_path):
     shutil.copytree(adapters[0].path, tmp_path, dirs_exist_ok=True)
     policy = LoRARequest("policy", 1, tmp_path)

@@ -52,7 +52,9 @@ class Usher:
         by_token = np.repeat(by_row[order], step.counts[order])
         seats.tiles[tokens] = Tiles.stage(by_token, tokens, room, staging)
         if wanted is not None and len(wanted) != tokens:
-            by_sample = np.repeat(by_row, step.samples)
+            # Their padding is token 0 again, and overwrites its hidden state.
+            by_sample = np.full(len(wanted), by_token[0])
+            by_sample[: step.samples.sum()] = np.repeat(by_row, step.samples)
             seats.tiles[len(wanted)] = Tiles.stage(by_sample, len(wanted), room, staging)
         staging.upload()
 

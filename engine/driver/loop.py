@@ -25,7 +25,6 @@ from engine.errors import (
 from engine.grammar.cursor import Cursor
 from engine.protocol.adapters import Roster
 from engine.protocol.commands import (
-    TAGS,
     AbortRequests,
     Command,
     FinishUpdate,
@@ -34,6 +33,7 @@ from engine.protocol.commands import (
     LoadAdapter,
     Pause,
     PauseMode,
+    ReloadWeights,
     ResetPrefixCache,
     Resume,
     Sleep,
@@ -284,6 +284,8 @@ class Driver:
                 self._oldest_version = self._ledger.version
             self._reporter.change_version(self._ledger.version)
             self.scheduler.change_version(self._ledger.version)
+        elif isinstance(command, ReloadWeights):  # Its folder may hold other weights by now.
+            self.scheduler.restart()
         return self._ledger.version
 
     def _change_adapters(self, command: LoadAdapter | UnloadAdapter) -> Roster:
@@ -341,8 +343,9 @@ class Driver:
             self._workers = self._recovery.replace_workers()
         except StartupError as error:
             raise EngineError(f"the ranks were lost in their sleep, and {error}") from None
+        rest = tuple(tag for tag in self._slumber.tags if tag not in wake.tags)
         self._slumber.tags = ()
-        if rest := tuple(tag for tag in TAGS if tag not in wake.tags):
+        if rest:
             self._sleep(Sleep(mode="keep", tags=rest))
 
     def _abort_with_output(self, command: AbortRequests) -> int:
@@ -394,7 +397,6 @@ class Driver:
         self.scheduler.restart()
         self._workers.close()
         if self.is_asleep:
-            self._slumber.tags = TAGS
             self._workers = NoWorkers()
         else:
             self._workers = self._recovery.replace_workers()

@@ -38,6 +38,20 @@ def test_kept_requests_outlast_a_sleep_in_which_a_rank_is_lost(noticed_by):
     assert failures(requests, deltas + drain(driver)) == {}
 
 
+def test_a_rank_that_is_lost_between_two_wake_ups_needs_no_third():
+    driver = start(enable_sleep_mode=True)
+    requests = streams(driver, 2)
+    driver.control(Sleep(mode="keep"))
+    driver.control(WakeUp(("weights",)))
+    driver._workers.check = lose
+    deltas = driver.turn()
+    with pytest.raises(RequestError, match="wake_up starts new ones"):
+        driver.control(StartUpdate())
+    driver.control(WakeUp(("kv_cache",)))
+    assert driver.control(Inspect()).asleep == ()
+    assert failures(requests, deltas + drain(driver)) == {}
+
+
 @pytest.mark.parametrize(
     ("hold", "release"), [(Pause("keep"), Resume()), (Sleep(mode="keep"), WakeUp())]
 )

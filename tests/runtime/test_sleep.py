@@ -1,5 +1,7 @@
 """An engine in the trainer's process gives its memory back, and wakes up as it was."""
 
+import shutil
+
 import psutil
 import pytest
 import torch
@@ -124,6 +126,21 @@ def test_a_reload_reads_the_last_folder_and_never_passes_for_a_trainers_weights(
         scores(llm)
     llm.update_weights(trained)
     assert scores(llm) == expected
+
+
+def test_a_reload_of_a_folder_that_was_overwritten_finds_no_old_page(llm, folders, tmp_path):
+    def next_scores():
+        (result,) = llm.generate([random_tokens(40)], params, use_tqdm=False)
+        return result.outputs[0].logprobs
+
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=0)
+    llm.update_weights(folders[1])
+    expected = next_scores()
+    llm.update_weights(shutil.copytree(folders[0], tmp_path / "policy"))
+    assert next_scores() != expected
+    shutil.copytree(folders[1], tmp_path / "policy", dirs_exist_ok=True)
+    llm.reload_weights()
+    assert next_scores() == expected
 
 
 def test_a_reload_from_a_folder_that_is_gone_is_refused(tmp_path):

@@ -1,35 +1,24 @@
-"""Writes the docs' tables and plot from the results file. Run it after `benchmarks.offline`.
+"""Writes the manual's table and plot, and the README's headlines, from the results file.
 
 A table stands between `<!-- NAME -->` and `<!-- end -->` in its page.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.floor import least_seconds
 from benchmarks.results import Result, read_results
-from benchmarks.shapes import Shape
 from benchmarks.workloads import NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 PICTURE = ROOT / "docs" / "performance.png"
 CARD = "H100"
-COMPARED = ("8b", "1b")
-QUANTIZED = ("8b, quantization=fp8", "8b-int4", "qwen3-30b-a3b-fp8")
-QUANTIZED_WORKLOADS = ("single", "few", "some", "short", "rag")
-HYBRID = (
-    "qwen3.5-35b-a3b-fp8",
-    "qwen3.5-35b-a3b-fp8, deterministic=True",
-    "qwen3.5-27b",
-    "nemotron-3-nano",
-    "qwen4-cut-fp8",
-)
-HYBRID_WORKLOADS = (*QUANTIZED_WORKLOADS, "fanout", "choices", "questions")
-RECENT = ("gpt-oss-20b", "gpt-oss-120b", "gemma4-26b-a4b", "deepseek-v2-lite", "phi3-small")
-WORKLOADS = (*(name for name in NAMES if name != "questions"), "startup")
-CLOSE = 0.05  # Nearer than this, the spread of the runs matters.
+ENGINES = {"quire": "Quire", "vllm": "vLLM"}
+FIRST_SHAPES = ("8b", "8b-int4", "1b")  # The others follow by name.
+WORKLOADS = (*NAMES, "agents", "startup")
+COLUMNS = ("single", "few", "some", "short", "rag", "startup")  # Timed at most shapes.
 HEADLINES = {
     "single": "One request",
     "short": "1,024 short requests",
@@ -41,171 +30,97 @@ HEADLINES = {
     "startup": "Start to first token",
 }
 
+Row = dict[str, Result]  # By workload.
+
 
 class Figures:
-    """One card's results. A subject is a shape with its settings, such as "8b, dtype=half"."""
+    """One card's results. A setup is a shape with its settings, such as "8b, dtype=half"."""
 
     def __init__(self, results: Iterable[Result]) -> None:
-        self._results = {
-            (_subject(result), result["engine"], result["workload"]): result
-            for result in results
-            if CARD in result["card"]
-        }
-        self.subjects = list(dict.fromkeys(subject for subject, _, _ in self._results))
+        self.rows: dict[tuple[str, str], Row] = defaultdict(dict)  # By setup and engine.
+        for result in sorted(results, key=_place):
+            if CARD in result["card"]:
+                self.rows[_setup(result), result["engine"]][result["workload"]] = result
 
-    def get(self, subject: str, engine: str, workload: str) -> Result | None:
-        return self._results.get((subject, engine, workload))
-
-    def seconds(self, subject: str, engine: str, workload: str) -> str:
-        if (result := self.get(subject, engine, workload)) is None:
-            return ""
-        is_once = len(result.get("runs", ())) < 2
-        return _rounded(result["seconds"]) + ("†" if is_once else "")
-
-    def ratio(self, subject: str, workload: str) -> float | None:
-        """Quire's speed over vLLM's."""
-        ours, theirs = (self.get(subject, engine, workload) for engine in ("quire", "vllm"))
-        return theirs["seconds"] / ours["seconds"] if ours and theirs else None
-
-
-def tables(figures: Figures) -> dict[str, str]:
-    return {
-        "headlines": _headlines(figures),
-        "beside vLLM": _beside_vllm(figures),
-        "spread": _spread(figures),
-        "quantized": _by_engine(figures, QUANTIZED, QUANTIZED_WORKLOADS),
-        "hybrid": _by_engine(figures, HYBRID, HYBRID_WORKLOADS),
-        "beside the floor": _beside_the_floor(figures),
-        "host tier": _host_tier(figures),
-        "defaults": _defaults(figures),
-        "other shapes": _other_shapes(figures),
-    }
+    def ratios(self) -> dict[str, dict[str, float]]:
+        """Quire's speed over vLLM's, by setup and workload, wherever both were timed."""
+        ratios: dict[str, dict[str, float]] = defaultdict(dict)
+        for (setup, engine), ours in self.rows.items():
+            theirs = self.rows.get((setup, "vllm"), {}) if engine == "quire" else {}
+            for name in ours.keys() & theirs.keys():
+                ratios[setup][name] = theirs[name]["seconds"] / ours[name]["seconds"]
+        return ratios
 
 
 def filled(page: str, figures: Figures) -> str:
-    by_name = tables(figures)
+    tables = {"headlines": _headlines(figures), "results": _results(figures)}
     marked = re.compile(r"<!-- (.+?) -->\n.*?<!-- end -->", re.DOTALL)
-    return marked.sub(lambda found: f"<!-- {found[1]} -->\n{by_name[found[1]]}<!-- end -->", page)
+    return marked.sub(lambda found: f"<!-- {found[1]} -->\n{tables[found[1]]}<!-- end -->", page)
 
 
 def draw(figures: Figures, path: Path) -> None:
+    """A panel of bars for each setup."""
     from matplotlib.figure import Figure
 
-    picture = Figure(figsize=(7, 5.5), layout="constrained")
-    axes = picture.subplots()
-    for shape, offset in zip(COMPARED, (-0.2, 0.2), strict=True):
-        ratios = {
-            place + offset: ratio
-            for place, workload in enumerate(WORKLOADS)
-            if (ratio := figures.ratio(shape, workload))
-        }
-        bars = axes.barh(list(ratios), list(ratios.values()), height=0.38, label=shape.upper())
-        axes.bar_label(bars, fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(WORKLOADS)), WORKLOADS)
-    axes.set_xlabel("Quire's speed over vLLM's")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    picture.savefig(path, dpi=110)
+    by_setup = figures.ratios()
+    names = [name for name in WORKLOADS if any(name in each for each in by_setup.values())]
+    picture = Figure(figsize=(1.7 * len(by_setup) + 1, 4.6), layout="constrained")
+    (panels,) = picture.subplots(ncols=len(by_setup), sharex=True, sharey=True, squeeze=False)
+    for axes, (setup, ratios) in zip(panels, by_setup.items(), strict=True):
+        bars = axes.barh([names.index(name) for name in ratios], list(ratios.values()))
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=9)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(setup, fontsize=10, loc="left")
+        axes.margins(x=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].invert_yaxis()
+    picture.supxlabel("vLLM's time over Quire's: Quire is faster to the right of the line")
+    picture.savefig(path, dpi=100)
 
 
 def _headlines(figures: Figures) -> str:
     rows = [
-        [label, *(figures.seconds("8b", engine, name).rstrip("†") for engine in ("quire", "vllm"))]
+        [label, *(_rounded(figures.rows["8b", engine][name]["seconds"]) for engine in ENGINES)]
         for name, label in HEADLINES.items()
     ]
-    return _table(["seconds", "Quire", "vLLM"], rows)
+    return _table(["seconds", *ENGINES.values()], rows)
 
 
-def _beside_vllm(figures: Figures) -> str:
-    header = ["seconds"]
-    rows = [[f"`{workload}`"] for workload in WORKLOADS]
-    for shape in COMPARED:
-        header += [f"{shape.upper()}: Quire", "vLLM", "ratio"]
-        for row, workload in zip(rows, WORKLOADS, strict=True):
-            row += [figures.seconds(shape, engine, workload) for engine in ("quire", "vllm")]
-            row.append(f"{ratio:.2f}" if (ratio := figures.ratio(shape, workload)) else "")
-    return _table(header, rows)
+def _results(figures: Figures) -> str:
+    header = ["shape and settings", "engine", *(f"`{name}`" for name in COLUMNS)]
+    rows = [
+        [f"`{setup}`", ENGINES[engine], *_cells(row)]
+        for (setup, engine), row in figures.rows.items()
+    ]
+    return _table([*header, "other workloads", "pool, tokens (sequences)"], rows)
 
 
-def _spread(figures: Figures) -> str:
-    rows = []
-    for shape in (*COMPARED, *QUANTIZED, *HYBRID):
-        for workload in NAMES:
-            results = [figures.get(shape, engine, workload) for engine in ("quire", "vllm")]
-            if (ratio := figures.ratio(shape, workload)) and abs(ratio - 1) < CLOSE:
-                runs = [", ".join(map(_rounded, each["runs"])) for each in results if each]
-                rows.append([f"`{workload}` at `{shape}`", *runs])
-    return _table(["seconds of each run", "Quire", "vLLM"], rows)
-
-
-def _by_engine(figures: Figures, subjects: Sequence[str], workloads: Sequence[str]) -> str:
-    return _seconds_table(workloads, _engine_rows(figures, subjects, workloads))
-
-
-def _beside_the_floor(figures: Figures) -> str:
-    rows = []
-    for subject in RECENT:
-        floors = least_seconds(Shape.find(subject))
-        cells = [f"{floors[name]:.2f}" if name in floors else "" for name in QUANTIZED_WORKLOADS]
-        rows += _engine_rows(figures, [subject], QUANTIZED_WORKLOADS)
-        rows.append([f"`{subject}`", "reading alone", *cells])
-    return _seconds_table(QUANTIZED_WORKLOADS, rows)
-
-
-def _engine_rows(
-    figures: Figures, subjects: Sequence[str], workloads: Sequence[str]
-) -> list[list[str]]:
+def _cells(row: Row) -> list[str]:
+    columns = [_seconds(row[name]) if name in row else "" for name in COLUMNS]
+    others = [name for name in WORKLOADS if name in row and name not in COLUMNS]
+    start = row.get("startup")
     return [
-        [f"`{subject}`", name]
-        + [figures.seconds(subject, name.lower(), workload) for workload in workloads]
-        for subject in subjects
-        for name in ("Quire", "vLLM")
-        if figures.get(subject, name.lower(), "single")
+        *columns,
+        ", ".join(f"`{name}` {_seconds(row[name])}" for name in others),
+        f"{start['pool_tokens']:,} ({start['max_num_seqs']:,})" if start else "",
     ]
 
 
-def _seconds_table(workloads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return _table(["seconds", "engine", *(f"`{name}`" for name in workloads)], rows)
+def _place(result: Result) -> tuple[int, str, int, str, str]:
+    shape = result["shape"]
+    group = FIRST_SHAPES.index(shape) if shape in FIRST_SHAPES else len(FIRST_SHAPES)
+    return group, shape, len(result["settings"]), _setup(result), result["engine"]
 
 
-def _host_tier(figures: Figures) -> str:
-    rows = []
-    for subject in figures.subjects:
-        for name in ("Quire", "vLLM"):
-            if result := figures.get(subject, name.lower(), "agents"):
-                seconds = [_rounded(result["seconds"]), _rounded(result["turns"][-1])]
-                cached = result["cached_tokens"] / result["prompt_tokens"]
-                rows.append([f"`{subject}`", name, *seconds, f"{cached:.0%}"])
-    return _table(["`agents`", "engine", "seconds", "the last turn", "prompts cached"], rows)
-
-
-def _defaults(figures: Figures) -> str:
-    rows = [
-        [f"`{subject}`", name, f"{result['max_num_seqs']:,}", f"{result['pool_tokens']:,}"]
-        for subject in figures.subjects
-        for name in ("Quire", "vLLM")
-        if (result := figures.get(subject, name.lower(), "startup"))
-    ]
-    return _table(["shape", "engine", "`max_num_seqs`", "KV pool, tokens"], rows)
-
-
-def _other_shapes(figures: Figures) -> str:
-    shown = (*COMPARED, *QUANTIZED, *HYBRID, *RECENT)
-    subjects = [subject for subject in figures.subjects if subject not in shown]
-    subjects = [s for s in subjects if any(figures.get(s, "quire", name) for name in NAMES)]
-    names = [name for name in NAMES if any(figures.get(each, "quire", name) for each in subjects)]
-    rows = [
-        [f"`{subject}`", *(figures.seconds(subject, "quire", name) for name in names)]
-        for subject in subjects
-    ]
-    return _table(["Quire, seconds", *(f"`{name}`" for name in names)], rows)
-
-
-def _subject(result: Result) -> str:
+def _setup(result: Result) -> str:
     settings = [f"{name}={value}" for name, value in result["settings"].items()]
     return ", ".join([result["shape"], *settings])
+
+
+def _seconds(result: Result) -> str:
+    is_one_run = len(result.get("runs", ())) < 2
+    return _rounded(result["seconds"]) + ("†" if is_one_run else "")
 
 
 def _rounded(seconds: float) -> str:

@@ -22,7 +22,7 @@ from cluster.deploy.plan import PREFIX, plan_applications
 from cluster.logs import logger
 from cluster.ranks.placement import check_capacity, rank_bundles
 from cluster.ray_support.core import read_record, write_record
-from cluster.ray_support.endpoint import Endpoint, close_unused_endpoint, open_endpoint
+from cluster.ray_support.endpoint import ProxyOptions, close_unused_endpoint, open_endpoint
 from cluster.ray_support.forwarding import publish_variables
 from cluster.ray_support.messages import gist
 from cluster.routing.router import SETTLED_PATH
@@ -44,7 +44,7 @@ def deploy(settings: Settings) -> str:
         * rank_bundles(model.engine, choose_device(model.engine), model.replicas.cpus_per_rank or 1)
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    endpoint = Endpoint.of(settings.server)
+    endpoint = ProxyOptions.of(settings.server)
     settings = replace(settings, models=[_pinned(model) for model in settings.models])
     if failure := _attempt(partial(open_endpoint, endpoint)):
         close_unused_endpoint()

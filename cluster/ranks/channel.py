@@ -32,7 +32,7 @@ class LinkBroken(Exception):
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ChannelEndpoint:
     address: str | tuple[str, int]  # A socket file, or an IP address and a port.
     password: bytes
 
@@ -64,7 +64,7 @@ class Listener:
             family = socket.AF_INET6 if ":" in ip else socket.AF_INET
             self._socket = socket.create_server((ip, 0), family=family)
         address = self._socket.getsockname()
-        self.endpoint = Endpoint(address if folder else address[:2], secrets.token_bytes())
+        self.endpoint = ChannelEndpoint(address if folder else address[:2], secrets.token_bytes())
 
     def accept(self) -> socket.socket:
         """Messages are pickles, so a peer must give the password before one is read."""
@@ -79,7 +79,7 @@ class Listener:
                 peer.close()
 
 
-def connect(endpoint: Endpoint) -> socket.socket:
+def connect(endpoint: ChannelEndpoint) -> socket.socket:
     if isinstance(endpoint.address, str):
         link = socket.socket(socket.AF_UNIX)
         link.connect(endpoint.address)

@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from cluster.logs import show_logs
-from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Listener, encode
+from cluster.ranks.channel import Channel, ChannelEndpoint, LinkBroken, Listener, encode
 from cluster.ranks.sentry import post_sentry
 from cluster.ray_support.forwarding import adopt_variables
 from engine.protocol.commands import Command
@@ -32,8 +32,8 @@ class Place:
 @dataclass(frozen=True)
 class Introduction:
     place: Place
-    steps: Endpoint
-    sentry: Endpoint
+    steps: ChannelEndpoint
+    sentry: ChannelEndpoint
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.logs import logger
-from cluster.ranks.channel import Channel, Endpoint, LinkBroken, Watch, connect, encode
+from cluster.ranks.channel import Channel, ChannelEndpoint, LinkBroken, Watch, connect, encode
 from cluster.ranks.placement import check_capacity, rank_bundles
 from cluster.ranks.rank import Collect, Introduction, Rank
 from cluster.ranks.roll_call import ROUND_S, RollCall
@@ -171,7 +171,7 @@ class RayWorkers:
             raise WorkersLost(BROKEN_LINK) from None
 
 
-def _reach(endpoint: Endpoint) -> socket:
+def _reach(endpoint: ChannelEndpoint) -> socket:
     try:
         return connect(endpoint)
     except OSError as error:

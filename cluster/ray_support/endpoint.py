@@ -20,7 +20,7 @@ READY_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ProxyOptions:
     """What Serve fixes when it starts. The names are those of its `HTTPOptions`."""
 
     host: str
@@ -29,7 +29,7 @@ class Endpoint:
     ssl_keyfile: str | None = None
 
     @classmethod
-    def of(cls, server: ServerConfig) -> "Endpoint":
+    def of(cls, server: ServerConfig) -> "ProxyOptions":
         if not server.ssl_certfile:
             if server.ssl_keyfile:
                 raise StartupError("ssl_keyfile needs ssl_certfile")
@@ -52,7 +52,7 @@ class Endpoint:
         return f"{self.host}:{self.port} {tls if self.ssl_certfile else 'without TLS'}"
 
 
-def open_endpoint(wanted: Endpoint) -> None:
+def open_endpoint(wanted: ProxyOptions) -> None:
     """Returns once the proxy listens."""
     ours = HAPROXY[CONTROLLER_HOOK]
     if wanted.ssl_certfile and os.environ.get(CONTROLLER_HOOK, ours) != ours:
@@ -84,21 +84,21 @@ def check_tls(server: ServerConfig) -> None:
     if ray.is_initialized():
         with suppress(ValueError):  # Serve hasn't started yet.
             running = _running_endpoint()
-    wanted = Endpoint.of(server)
+    wanted = ProxyOptions.of(server)
     if wanted.ssl_certfile and not (running and running.ssl_certfile == wanted.ssl_certfile):
         raise StartupError(
             "ssl_certfile is Ray Serve's to set here, in its http_options; or use `quire serve`"
         )
 
 
-def _running_endpoint() -> Endpoint:
+def _running_endpoint() -> ProxyOptions:
     options, is_honoured = ray.get(serve_controller().__ray_call__.remote(_http_options))
     if options.ssl_certfile and not is_honoured:
         raise StartupError(
             "Ray's HAProxy ignores the ssl_certfile in Serve's http_options; start Serve again "
             f"with {CONTROLLER_HOOK}={HAPROXY[CONTROLLER_HOOK]}"
         )
-    return Endpoint(options.host, options.port, options.ssl_certfile, options.ssl_keyfile)
+    return ProxyOptions(options.host, options.port, options.ssl_certfile, options.ssl_keyfile)
 
 
 def _http_options(controller: Any) -> tuple[HTTPOptions, bool]:

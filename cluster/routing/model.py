@@ -54,8 +54,11 @@ class Model:
         self._record: AdapterRecord | None = None
         self.members: dict[str, Member] = {}
         self.max_model_len: int | None = None
-        self.failed = self.may_sleep = self.heard_from = False
-        self.held = self._max_held = 0
+        self.failed = False
+        self.scales_to_zero = False
+        self.heard_from = False
+        self.held = 0
+        self._max_held = 0
         self._picker = PrefixPicker()
         self._changed = asyncio.Event()
         self._client = follow_deployment(deployment, self._on_config, self._on_replicas)
@@ -71,7 +74,7 @@ class Model:
 
     @property
     def healthy(self) -> bool:
-        return bool(self.ready) or (self.may_sleep and not self.failed)
+        return bool(self.ready) or (self.scales_to_zero and not self.failed)
 
     @property
     def slots(self) -> int:
@@ -152,7 +155,7 @@ class Model:
             self._adapters_origin = origin
             self._list_adapters(record=None)
         scaling = config.autoscaling_config
-        self.may_sleep = scaling is not None and scaling.min_replicas == 0
+        self.scales_to_zero = scaling is not None and scaling.min_replicas == 0
 
     def _on_replicas(self, targets: Any) -> None:
         members = {}

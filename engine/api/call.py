@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from engine.api.dialects import dialect_of
+from engine.api.error_formats import error_format
 from engine.api.errors import ApiError
 from engine.api.tenants import Tenant
 from engine.frontend.journal import Journal
@@ -76,4 +76,4 @@ async def answer_line(run: Run, url: str, body: bytes, tenant: Tenant) -> tuple[
     try:
         return 200, await run(Call(url, body, uuid.uuid4().hex, tenant, is_line=True))
     except ApiError as error:
-        return error.status, dialect_of(url).body(error)
+        return error.status, error_format(url).body(error)

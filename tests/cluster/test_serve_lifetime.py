@@ -19,7 +19,7 @@ import serve_app
 from cluster.link.server import LinkServer
 from cluster.ray_support.core import serve_controller
 from cluster.ray_support.embedded import embedded_ray
-from cluster.ray_support.endpoint import Endpoint, open_endpoint
+from cluster.ray_support.endpoint import ProxyOptions, open_endpoint
 from cluster.ray_support.environment import CONTROLLER_HOOK, HAPROXY, private_places
 from cluster.routing.model import DEPLOYMENT
 from cluster.weights import (
@@ -154,7 +154,7 @@ def test_tls_is_refused_where_serve_would_speak_plain_http(tmp_path):
     start_serve(host="127.0.0.1", port=8000)
     assert_refused(tls, {"config": str(config)}, "ssl_certfile is Ray Serve's to set")
     with pytest.raises(StartupError, match="without TLS already"):
-        open_endpoint(Endpoint("127.0.0.1", 8000, certfile, keyfile))
+        open_endpoint(ProxyOptions("127.0.0.1", 8000, certfile, keyfile))
 
     serve.shutdown()
     start_serve({"RAY_SERVE_ENABLE_HA_PROXY": "1"}, **tls)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine.api.call import Call, Run
-from engine.api.dialects import dialect_of
+from engine.api.error_formats import error_format
 from engine.api.errors import ApiError
 from engine.api.http.gate import credentials, public_path, read_body
 
@@ -70,9 +70,9 @@ class _Exchange(Response):
             body = await self._run(self._call)
         except ApiError as error:
             # No [DONE] follows an error: a cut stream must not look finished.
-            dialect = dialect_of(self._call.url)
+            form = error_format(self._call.url)
             sent = self._call.tally.sent_events
-            body = dialect.event(error, sent) if is_open else dialect.body(error)
+            body = form.event(error, sent) if is_open else form.body(error)
             status = error.status
             headers = _JSON | error.headers
         finally:

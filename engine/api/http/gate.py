@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.api.dialects import dialect_of
 from engine.api.drain import Drain
+from engine.api.error_formats import error_format
 from engine.api.errors import ApiError, internal_error
 from engine.api.limits import MAX_BODY_BYTES
 from engine.api.tenants import Keys, RateLimits
@@ -57,7 +57,7 @@ class Gate:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                ids = [(name, id) for name in dialect_of(path).id_headers]
+                ids = [(name, id) for name in error_format(path).id_headers]
                 message["headers"] = [*message.get("headers", ()), *ids]
             await send(message)
 
@@ -116,7 +116,7 @@ def credentials(scope: Scope) -> tuple[bytes, ...]:
 
 
 def error_response(error: ApiError, path: str) -> Response:
-    return Response(dialect_of(path).body(error), error.status, error.headers, "application/json")
+    return Response(error_format(path).body(error), error.status, error.headers, "application/json")
 
 
 def limited(request: Request, most: int) -> Request:

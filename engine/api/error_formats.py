@@ -18,7 +18,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-class Dialect:
+class ErrorFormat:
     """OpenAI's first, which the other routes share."""
 
     id_headers: tuple[bytes, ...] = (b"x-request-id",)
@@ -30,14 +30,14 @@ class Dialect:
         return b"data: " + error.body + b"\n\n"
 
 
-class _Responses(Dialect):
+class _Responses(ErrorFormat):
     def event(self, error: ApiError, sent_events: int) -> bytes:
         """The SDK's type has the fields at the top, and the SDK raises if they are in `error`."""
         fields = error.fields | {"sequence_number": sent_events, "error": error.fields}
         return named_event(fields | {"type": "error"})
 
 
-class _Anthropic(Dialect):
+class _Anthropic(ErrorFormat):
     id_headers = (b"x-request-id", b"request-id")
 
     def body(self, error: ApiError) -> bytes:
@@ -55,8 +55,8 @@ class _Anthropic(Dialect):
         }
 
 
-_BY_PREFIX = (("/v1/messages", _Anthropic()), ("/v1/responses", _Responses()), ("", Dialect()))
+_BY_PREFIX = (("/v1/messages", _Anthropic()), ("/v1/responses", _Responses()), ("", ErrorFormat()))
 
 
-def dialect_of(path: str) -> Dialect:
-    return next(dialect for prefix, dialect in _BY_PREFIX if path.startswith(prefix))
+def error_format(path: str) -> ErrorFormat:
+    return next(form for prefix, form in _BY_PREFIX if path.startswith(prefix))

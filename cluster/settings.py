@@ -1,22 +1,22 @@
 """What to serve and where: one schema for flags, YAML files and `serve run` arguments."""
 
-import json
 import os
 import re
 import ssl
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from cluster.logs import logger
+from cluster.setting_values import (
+    read_value,
+)
 from cluster.yaml_files import GUARDS, read_yaml
-from engine.config import EngineConfig, Words, is_object, listed, option
+from engine.config import EngineConfig, Words, listed, option
 from engine.errors import StartupError
 from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
 
@@ -26,10 +26,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLES = ("QUIRE_API_KEY", "VLLM_API_KEY")  # A server that came from vLLM must not open up.
 ADMIN_KEY_VARIABLE = "QUIRE_ADMIN_KEY"
-NUMBERS: dict[Any, type] = {int: int, int | None: int, float: float}
-TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
 ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
-UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As vLLM reads them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,7 +247,7 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name in known:
-            result[name] = _convert(known[name], value)
+            result[name] = read_value(known[name], value)
         elif name in also:
             result[name] = value
         elif name in VLLM_ONLY:
@@ -260,49 +257,6 @@ def _checked(values: Any, *kinds: type, also: Iterable[str] = ()) -> dict[str, A
         else:
             raise StartupError(f"unknown setting {key!r}{advice(name, [*known, *also])}")
     return result
-
-
-def _convert(setting: Field, value: Any) -> Any:
-    if setting.name == "lora_modules":  # EngineConfig checks its several forms.
-        return value
-    if value is None or (setting.name == "max_model_len" and value in ("auto", "-1", -1)):
-        return None if setting.default is MISSING else setting.default
-    if setting.name in TOKEN_COUNTS and (short := re.fullmatch(r"(\d*\.?\d+)([kKmM])", str(value))):
-        value = round(float(short[1]) * UNITS[short[2]])
-    elif isinstance(value, str) and (is_object(setting) or _is_json_list(setting, value)):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise StartupError(f"{setting.name} is not valid JSON: {error}") from None
-    elif isinstance(value, str) and setting.type in NUMBERS:
-        with suppress(ValueError):  # As Python reads numbers, which is more than JSON does.
-            value = NUMBERS[setting.type](value)
-    try:
-        value = msgspec.convert(value, setting.type, strict=not isinstance(value, str))
-    except msgspec.ValidationError as error:
-        if choices := choices_of(setting):
-            raise StartupError(
-                f"{setting.name} must be one of {', '.join(choices)}; got {value!r}"
-            ) from None
-        if setting.name in ("api_key", "admin_key"):
-            raise StartupError(f"{setting.name} must be text; put it in quotes") from None
-        raise StartupError(f"{setting.name} can't be {value!r:.60}: {error}") from None
-    least = setting.metadata["at_least"]
-    if least is not None and value is not None and not value >= least:
-        raise StartupError(f"{setting.name} must be at least {least}; got {value}")
-    return value
-
-
-def _is_json_list(setting: Field, text: str) -> bool:
-    """vLLM takes its origins in this form."""
-    return setting.type == Words and re.match(r'\s*\[\s*["\]]', text) is not None
-
-
-def choices_of(setting: Field) -> list[str]:
-    """The values of a `Literal` setting, optional or not."""
-    info = msgspec.inspect.type_info(setting.type)
-    kinds = getattr(info, "types", [info])
-    return [str(value) for kind in kinds for value in getattr(kind, "values", ())]
 
 
 def _build(kind: type, values: Mapping[str, Any]) -> Any:

@@ -9,7 +9,8 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from cluster.settings import NUMBERS, ReplicaConfig, ServerConfig, choices_of
+from cluster.setting_values import NUMBERS, choices_of
+from cluster.settings import ReplicaConfig, ServerConfig
 from engine.config import EngineConfig, Words, is_object
 from engine.errors import EngineError, RequestError, StartupError
 from engine.frontend.vllm_names import VLLM_ONLY, advice, takes_value, why_needless
@@ -73,7 +74,7 @@ def _gather_words(options: dict) -> None:
     for name, groups in list(options.items()):
         if not isinstance(groups, list):
             continue
-        # After its served name, a MODEL overrides a file's, as it did when there was one name.
+        # After its served name, a MODEL overrides the one in a file.
         sources = ["MODEL", "model"] + ([] if name == "served_model_name" else ["config"])
         for group in groups:
             if len(group) > 1 and not any(map(options.get, sources)):

@@ -13,7 +13,9 @@ import pytest
 
 from engine.api.batches import file as batch_file
 from engine.api.batches import input as batch_input
-from engine.api.batches.file import BatchError, BatchFile
+from engine.api.batches import retries
+from engine.api.batches.errors import BatchError
+from engine.api.batches.file import BatchFile
 from tests.servers import wait_until
 
 # Answers with the request's own body, out of order; with a third argument, never answers "hang".
@@ -196,7 +198,7 @@ def test_a_device_is_simply_written_to(tmp_path):
 
 
 def test_an_outage_is_retried_and_never_written_as_a_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(batch_file, "_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(retries, "_RETRY_SECONDS", (0, 0))
     outcomes = [(503, b""), ConnectionError(), (429, b""), (503, b""), (200, b"{}")]
 
     async def flaky(url, body):

@@ -276,8 +276,8 @@ def test_each_key_has_its_own_turn_and_its_own_bounded_queue(serving, monkeypatc
 
 
 def test_a_drain_of_any_length_fails_no_line_and_running_ones_are_written(serving, monkeypatch):
-    monkeypatch.setattr("engine.api.batches.file._RETRY_SECONDS", (0,))
-    monkeypatch.setattr("engine.api.batches.file._PATIENT_SECONDS", (0.01,))
+    monkeypatch.setattr("engine.api.batches.retries._RETRY_SECONDS", (0,))
+    monkeypatch.setattr("engine.api.batches.retries._PATIENT_SECONDS", (0.01,))
     refused = []
     started = []
 

@@ -14,8 +14,10 @@ from typing import TypeVar
 import msgspec
 
 from engine.api.batches.disk import is_disk_full
-from engine.api.batches.file import Answer, BatchError, BatchFile, DiskFullError, Row
+from engine.api.batches.errors import BatchError, DiskFullError
+from engine.api.batches.file import BatchFile, Row
 from engine.api.batches.pins import ModelChangedError, Pins, Served
+from engine.api.batches.retries import Answer
 from engine.api.batches.store import ENDED, BatchStore, Record
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ import sqlite3
 import sys
 import threading
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager, suppress
-from itertools import chain, pairwise, repeat
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -23,28 +23,17 @@ import msgspec
 from tqdm import tqdm
 
 from engine.api.batches.disk import is_disk_full
+from engine.api.batches.errors import BatchError, DiskFullError
 from engine.api.batches.input import BatchInput, Line
+from engine.api.batches.retries import (
+    Answer,
+    answered,
+    error_cause,
+)
 from engine.api.endpoints import BATCH_URLS
-from engine.api.errors import RETRY_STATUSES
 
-Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]  # (url, body) to (status, body).
-
-_RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
-_PATIENT_SECONDS = (0.25, 0.5, 1, 2, 4, 8)  # The last is repeated without end.
 _FULL_DISK_SECONDS = 1
 _RUNNING_BYTES = 64 * 2**20  # No line starts while those that run have this much in their bodies.
-
-
-class BatchError(RuntimeError):
-    """The run can't start or go on. What was written stays, and can be resumed."""
-
-
-class UnavailableError(BatchError):
-    """Nothing has answered for about a minute."""
-
-
-class DiskFullError(BatchError):
-    """The same run can go on once there is room."""
 
 
 class Row(msgspec.Struct):
@@ -130,7 +119,7 @@ class BatchFile:
         bar = self._progress_bar() if progress else None
 
         async def work(line: Line) -> None:
-            status, body = await _answered(answer, line, patient)
+            status, body = await answered(answer, line, patient)
             await self._store(line, status, body, patient)
             del running[line.place]
             line_ended.set()
@@ -257,7 +246,7 @@ def _row(id: str, line: Line, status: int | None, body: bytes) -> bytes:
         request_id = uuid.uuid4().hex
         response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
     if status != 200:
-        code, message = _cause(status, body) if status else ("invalid_line", line.fault)
+        code, message = error_cause(status, body) if status else ("invalid_line", line.fault)
         error = {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
     row = {"id": id, "custom_id": line.custom_id, "response": response, "error": error}
     data = msgspec.json.encode(row)
@@ -265,37 +254,6 @@ def _row(id: str, line: Line, status: int | None, body: bytes) -> bytes:
     for mark in "\x85\u2028\u2029":
         data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
     return data + b"\n"
-
-
-async def _answered(answer: Answer, line: Line, patient: bool) -> tuple[int | None, bytes]:
-    if line.fault:
-        return None, b""
-    pauses = chain(_PATIENT_SECONDS, repeat(_PATIENT_SECONDS[-1])) if patient else _RETRY_SECONDS
-    for pause in chain([0], pauses):
-        if pause:
-            await asyncio.sleep(pause)
-        try:
-            status, body = await answer(line.url, line.body)
-        except BatchError:
-            raise
-        except Exception as error:  # A replica that died, which says nothing about the request.
-            cause = repr(error)
-            continue
-        if status not in RETRY_STATUSES:
-            return status, body
-        cause = _cause(status, body)[1]
-    raise UnavailableError(
-        f"line {line.number} got no answer ({cause:.200}); run the same command to go on"
-    )
-
-
-def _cause(status: int, body: bytes) -> tuple[str, str]:
-    """The code and the message of an error body."""
-    try:
-        error = msgspec.json.decode(body)["error"]
-        return error["code"] or error["type"], error["message"]
-    except (ValueError, LookupError, TypeError):
-        return "server_error", f"status {status}"
 
 
 def _open(path: str | Path, mode: str) -> BinaryIO:

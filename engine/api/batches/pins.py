@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from engine.api.batches.disk import is_disk_full, write_whole
-from engine.api.batches.file import Answer, BatchError, DiskFullError
+from engine.api.batches.errors import BatchError, DiskFullError
+from engine.api.batches.retries import Answer
 from engine.api.errors import ApiError, unknown_model
 from engine.models.checkpoint.hub import split_pin
 from engine.models.checkpoint.source import is_same_checkpoint

@@ -17,7 +17,7 @@ import msgspec
 
 from engine.api.batches.attempt import Attempt, errors
 from engine.api.batches.disk import is_disk_full, write_whole
-from engine.api.batches.file import DiskFullError
+from engine.api.batches.errors import DiskFullError
 from engine.api.batches.pins import Aliases, ModelChangedError, Served, is_served
 from engine.api.batches.store import ENDED, BatchFolder, BatchStore, Record, Unfinished
 from engine.api.errors import ApiError

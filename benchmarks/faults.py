@@ -1,4 +1,4 @@
-"""Strikes the processes of a server that `benchmarks.serving` started, for the soak."""
+"""Strikes the processes of a server that `benchmarks.server` started, for the soak."""
 
 import itertools
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.serving import server_bytes, serving
+from benchmarks.server import server_bytes, serving
 from benchmarks.shapes import TINY_TOKENIZER
 
 MIB = 2**20

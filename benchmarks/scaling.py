@@ -15,7 +15,8 @@ from typing import Any
 
 import httpx
 
-from benchmarks.serving import Load, run_load, server_bytes, serving
+from benchmarks.load import Load, run_load
+from benchmarks.server import server_bytes, serving
 from benchmarks.shapes import TINY_TOKENIZER
 
 MOST_RATIO = 15

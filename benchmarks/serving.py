@@ -7,135 +7,20 @@ here go to `quire serve`.
 """
 
 import argparse
-import asyncio
-import itertools
 import json
 import multiprocessing
-import random
-import re
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
-import psutil
-import uvloop
 
-from benchmarks.shapes import SHAPES, save_shape
+from benchmarks.load import Load, run_load
+from benchmarks.server import serving
 
 TARGETS = {"standalone": ["--standalone"], "serve": []}
 LEAD_TIME_S = 1.0  # For every load process to build its requests before the first is due.
-
-
-@dataclass(frozen=True)
-class Load:
-    """One process's share. Without a rate, each stream sends its next request as the last ends."""
-
-    url: str
-    requests: int
-    streams: int
-    rate: float | None
-    prompt_tokens: int
-    output_tokens: int
-    start: float
-    seed: int
-
-
-@dataclass
-class Timing:
-    due: float  # Latency counts from here, so a late sender can't hide it.
-    first: float = 0.0
-    last: float = 0.0
-    reads: int = 0
-    ok: bool = False
-
-
-class Stream(asyncio.Protocol):
-    """One request. It parses only the stream's end, to keep up with the server."""
-
-    def __init__(self, request: bytes, timing: Timing, tokens: int, done: asyncio.Future) -> None:
-        self._request = request
-        self._timing = timing
-        self._tokens = tokens
-        self._done = done
-        self._tail = b""
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-        transport.write(self._request)
-
-    def data_received(self, data: bytes) -> None:
-        timing = self._timing
-        self._tail = self._tail[-1024:] + data
-        if b"data: {" in data:
-            timing.last = time.monotonic()
-            timing.first = timing.first or timing.last
-            timing.reads += 1
-        if b"data: [DONE]" in self._tail[-64:]:
-            counts = re.findall(rb'"completion_tokens": ?(\d+)', self._tail)
-            timing.ok = bool(counts) and int(counts[-1]) == self._tokens
-            self._transport.close()
-
-    def connection_lost(self, _: Exception | None) -> None:
-        self._done.set_result(None)
-
-
-def run_load(load: Load) -> list[Timing]:
-    return uvloop.run(_send_all(load))
-
-
-async def _send_all(load: Load) -> list[Timing]:
-    loop = asyncio.get_running_loop()
-    draw = random.Random(load.seed)
-    url = urlsplit(load.url)
-    requests = [_request(load, draw) for _ in range(load.requests)]
-    timings: list[Timing] = []
-
-    async def send(due: float) -> None:
-        request = requests.pop()
-        await asyncio.sleep(due - time.monotonic())
-        timing = Timing(min(due, time.monotonic()))
-        done = loop.create_future()
-        timings.append(timing)
-        stream = Stream(request, timing, load.output_tokens, done)
-        await loop.create_connection(lambda: stream, str(url.hostname), url.port or 80)
-        await done
-
-    async def keep_sending() -> None:
-        while requests:
-            await send(max(load.start, time.monotonic()))
-
-    if load.rate is None:
-        await asyncio.gather(*(keep_sending() for _ in range(load.streams)))
-    else:
-        gaps = [draw.expovariate(load.rate) for _ in requests]
-        await asyncio.gather(*(send(load.start + at) for at in itertools.accumulate(gaps)))
-    return timings
-
-
-def _request(load: Load, draw: random.Random) -> bytes:
-    body = {
-        "prompt": draw.choices(range(3, 256), k=load.prompt_tokens),
-        "max_tokens": load.output_tokens,
-        "ignore_eos": True,
-        "temperature": 0.7,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    data = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: quire\r\nConnection: close\r\n"
-    return head + b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (
-        len(data),
-        data,
-    )
 
 
 def measure(
@@ -180,40 +65,6 @@ def measure(
         for rank in (50, 99):
             row[f"{name}_p{rank}_ms"] = round(1e3 * float(np.percentile(values, rank)), 2)
     return row
-
-
-@contextmanager
-def serving(model: str, flags: Sequence[str]) -> Iterator[str]:
-    """Run `quire serve` on a free port, and give its URL."""
-    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+") as log:
-        if model in SHAPES:
-            model = str(save_shape(model, Path(scratch, model)))
-        folder = Path(model)
-        if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-            flags = ["--load-format", "dummy", *flags]
-        if folder.is_dir() and not list(folder.glob("tokenizer*")) and "--tokenizer" not in flags:
-            flags = ["--skip-tokenizer-init", *flags]
-        command = [sys.executable, "-m", "cluster", "serve", model, "--port", "0"]
-        command += ["--batch-dir", scratch, *flags]
-        server = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            while not (ready := re.search(r"Serving .* at (\S+)\n", Path(log.name).read_text())):
-                if server.poll() is not None:
-                    sys.exit(Path(log.name).read_text())
-                time.sleep(0.1)
-            yield ready[1]
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def server_bytes() -> int:
-    """The resident memory of all that `serving` started."""
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += child.memory_info().rss
-    return total
 
 
 def plot(rows: list[dict[str, Any]], path: str) -> None:

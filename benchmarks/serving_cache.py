@@ -13,7 +13,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.serving import serving
+from benchmarks.server import serving
 
 REPLICAS = 3
 

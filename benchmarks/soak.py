@@ -21,7 +21,7 @@ from typing import Any
 import httpx
 
 from benchmarks.faults import Faults
-from benchmarks.serving import server_bytes, serving
+from benchmarks.server import server_bytes, serving
 
 HANG_S = 300
 MOST_GROWTH = 1.05
@@ -162,8 +162,9 @@ async def soak(
         draw = random.Random(f"{seed} {client}")
         while time.monotonic() < end:
             outcomes[await (ask if client else run_batch)(http, draw)] += 1
-            if client and (left := (end - time.monotonic()) % (BUSY_S + LULL_S)) < LULL_S:
-                await asyncio.sleep(left)
+            left_of_cycle = (end - time.monotonic()) % (BUSY_S + LULL_S)
+            if client and left_of_cycle < LULL_S:
+                await asyncio.sleep(left_of_cycle)
 
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits) as http:
@@ -181,8 +182,10 @@ async def soak(
             await asyncio.sleep(1)
         preemptions = await total(http, "preemptions_total")
         moves = await total(http, "moved_requests_total")
-    warm = statistics.median(memory[len(memory) // 4 : len(memory) * 5 // 12 + 1])
-    last = statistics.median(memory[len(memory) * 5 // 6 :])
+    samples = len(memory)
+    # A sixth of the run each: after the first quarter, which warms up, and at the end.
+    warm = statistics.median(memory[samples // 4 : samples * 5 // 12 + 1])
+    last = statistics.median(memory[samples * 5 // 6 :])
     has_failed = any(outcome.startswith("FAULT") for outcome in outcomes)
     return {
         "passed": bool(pages) and not (has_failed or taken or last > MOST_GROWTH * warm),

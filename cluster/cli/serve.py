@@ -130,7 +130,8 @@ def _with_cores(model: ModelConfig, cores: int) -> ModelConfig:
 def _with_whole_paths(config: Any) -> Any:
     """The cluster's processes have another working folder."""
     given = {name: getattr(config, name) for name in PATH_SETTINGS}
-    paths = {k: str(Path(v).absolute()) for k, v in given.items() if v and os.path.exists(v)}
+    local = {name: path for name, path in given.items() if path and os.path.exists(path)}
+    paths = {name: str(Path(path).absolute()) for name, path in local.items()}
     modules = [_with_whole_path(module).entry for module in config.first_adapters]
     name = config.served_model_name or config.model
     return replace(config, served_model_name=name, lora_modules=modules or None, **paths)

@@ -51,5 +51,8 @@ def main() -> None:
     selector.register(sys.stdin, selectors.EVENT_READ)  # It wakes only when the rank has ended.
     with suppress(OSError):
         print("posted", flush=True)
-        while all(key.fileobj is link for key, _ in selector.select()) and link.recv(len(QUESTION)):
+        while True:
+            has_rank_ended = any(key.fileobj is not link for key, _ in selector.select())
+            if has_rank_ended or not link.recv(len(QUESTION)):
+                break
             link.sendall(bytes([probe.look()]))

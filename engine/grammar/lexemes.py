@@ -239,7 +239,9 @@ class _Automaton:
         expression = node.expression
         if node.is_lexeme and lexeme is None:
             return _State([self._build(node, _State([after]), lexeme=node)])
-        parts = node.parts if lexeme is None else [_Node(p, True) for p in _parts(expression)]
+        parts = node.parts
+        if lexeme is not None:
+            parts = [_Node(part, is_lexeme=True) for part in _parts(expression)]
         match expression:
             case Chars():
                 self._classes.add(expression)

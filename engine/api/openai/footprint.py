@@ -46,4 +46,5 @@ def footprint(requests: Sequence[Request], repeats: Repeats) -> int:
     stops = len(params.stop_strings) + len(requests[0].stop_ids)
     sequence = _SEQUENCE + _STOP * stops + len(requests[0].grammar or "")
     tokens = sum(len(request.prompt) for request in requests)
-    return len(requests) * params.n * sequence + _PROMPT_TOKEN * tokens + _COPIES * repeats.size
+    choices = len(requests) * params.n
+    return choices * sequence + _PROMPT_TOKEN * tokens + _COPIES * repeats.size

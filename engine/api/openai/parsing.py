@@ -72,7 +72,7 @@ def _decode(data: bytes) -> tuple[Any, list[list[int]]]:
 def check_shape(data: bytes) -> None:
     """Measures the JSON before it is parsed, since its objects can take 30 times its bytes."""
     if len(data) < MAX_JSON_PARTS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
-        return
+        return  # Too small to pass any limit.
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     if marks.count(b'"') // 2 > MAX_JSON_STRINGS:
         raise RequestError(f"the body holds more than {MAX_JSON_STRINGS:,} strings")

@@ -76,7 +76,7 @@ class ChoicesReply(Reply):
     def whole(self, deltas: Sequence[Delta]) -> bytes:
         ordered = sorted(deltas, key=lambda delta: (self._places[delta.request_id], delta.choice))
         # One call for each choice, so that a large reply lets go of the GIL in between.
-        choices = [msgspec.Raw(encode(self._choice(self._place(d), d))) for d in ordered]
+        choices = [msgspec.Raw(encode(self._choice(self._receive(d), d))) for d in ordered]
         self.completion_tokens = sum(len(delta.token_ids) for delta in deltas)
         return encode(self._head | {"choices": choices, "usage": self._usage()} | self._about())
 
@@ -99,7 +99,7 @@ class ChoicesReply(Reply):
         return usage + b"data: [DONE]\n\n"
 
     def _add_event(self, events: list[bytes], delta: Delta) -> None:
-        index = self._place(delta)
+        index = self._receive(delta)
         # Clients need choices to appear in index order, whichever has a token first.
         while self._opened <= index:
             if opening := self._opening(self._opened, is_next=self._opened == index):
@@ -115,7 +115,7 @@ class ChoicesReply(Reply):
         tail = b"]," + encode(extra)[1:] + b"\n\n" if extra else self._event_tail
         return self._event_head + choice + tail
 
-    def _place(self, delta: Delta) -> int:
+    def _receive(self, delta: Delta) -> int:
         """Notes what a delta says of its prompt, and returns its choice's index in the reply."""
         place = self._places[delta.request_id]
         if delta.choice == 0 and place not in self._prompt_scores:

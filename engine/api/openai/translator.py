@@ -38,10 +38,8 @@ G = TypeVar("G", bound=Generation)
 R = TypeVar("R")
 
 # The sampling fields that a body carries under the same name and in the same form.
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generation.model_fields} - {
-    "logit_bias",
-    "structured_outputs",
-}
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*Generation.model_fields}
+_SAMPLING_FIELDS -= {"logit_bias", "structured_outputs"}
 
 
 def blaming(translate: Callable[[Any, G, Call], R]) -> Callable[[Any, G, Call], R]:
@@ -93,15 +91,8 @@ class Translator:
             self._tokenizer()
             grammar = self.intake.grammars.translate(constraint)
         check_cursors(grammar, len(prompts) * body.n)
-        # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
-        order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
-        made = {}
-        tokens = 0
-        for index in order:
-            made[index] = self._request(body, prompts[index], params, grammar=grammar)
-            tokens += len(made[index].prompt)
-            check_limit("prompt", "prompt tokens or more", tokens, limits.MAX_PROMPT_TOKENS)
-        requests = [made[index] for index in range(len(prompts))]
+        requests = self._requests(body, prompts, params, grammar)
+        tokens = sum(len(request.prompt) for request in requests)
         repeats = Repeats()
         if body.echo or body.return_token_ids or prompt_k is not None:
             entries = tokens * body.n * (1 + (prompt_k or 0))
@@ -189,11 +180,14 @@ class Translator:
             if body.return_token_strs:
                 names += _items([tokenizer.token_name(id) for id in ids])
                 texts += _items([tokenizer.token_texts[id] for id in ids])
-        reply = {"count": count, "max_model_len": self.intake.max_model_len, "tokens": tokens}
-        spelt = {"token_strs": names, "token_texts": texts}
-        return msgspec.json.encode(
-            reply | (spelt if body.return_token_strs else dict.fromkeys(spelt))
-        )
+        reply = {
+            "count": count,
+            "max_model_len": self.intake.max_model_len,
+            "tokens": tokens,
+            "token_strs": names if body.return_token_strs else None,
+            "token_texts": texts if body.return_token_strs else None,
+        }
+        return msgspec.json.encode(reply)
 
     def detokenize(self, body: Detokenize, call: Call) -> bytes:
         tokenizer = self._tokenizer()
@@ -210,9 +204,8 @@ class Translator:
             return Echo(tokenizer.decode(request.prompt).encode())
         if body.logprobs is None:
             return Echo(prompt.encode())
-        return Echo(
-            prompt.encode(), array("i", tokenizer.token_starts(prompt, body.add_special_tokens))
-        )
+        starts = tokenizer.token_starts(prompt, body.add_special_tokens)
+        return Echo(prompt.encode(), array("i", starts))
 
     def _prompt(self, body: Chat) -> str:
         """Spares the template the rest of a conversation whose last turns alone are too long."""
@@ -235,6 +228,19 @@ class Translator:
             given["logit_bias"] = {int(id): bias for id, bias in body.logit_bias.items()}
         length: dict[str, Any] = {"max_tokens": None} if isinstance(body, Chat) else {}
         return SamplingParams(**length | self.intake.info.sampling_defaults | given | settings)
+
+    def _requests(
+        self, body: Completion, prompts: Sequence[Any], params: SamplingParams, grammar: str | None
+    ) -> list[Request]:
+        # Empty prompts first and then the longest, so that a refusal waits for no other prompt.
+        order = sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i])))
+        made = {}
+        tokens = 0
+        for index in order:
+            made[index] = self._request(body, prompts[index], params, grammar=grammar)
+            tokens += len(made[index].prompt)
+            check_limit("prompt", "prompt tokens or more", tokens, limits.MAX_PROMPT_TOKENS)
+        return [made[index] for index in range(len(prompts))]
 
     def _request(
         self, body: Completion | Chat, prompt: Any, params: SamplingParams, **options: Any

@@ -182,6 +182,18 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(llm, folder, more, messag
         llm.add_lora(request(folder))
 
 
+def test_an_adapter_of_routed_experts_is_refused_with_what_to_do(tmp_path):
+    base = save_tiny(tmp_path / "base", "qwen3_moe")
+    stacked = save_adapter(base, tmp_path / "stacked", target_modules="all-linear")
+    single = pair("model.layers.1.mlp.experts.0.up_proj")  # As PEFT saved them before it stacked.
+    advised = save_adapter(base, tmp_path / "advised", target_modules=["q_proj", "o_proj"])
+    with LLM(base, **LORA) as llm:
+        for each in (request(stacked), LoRARequest("a", 1, peft_config={}, lora_tensors=single)):
+            with pytest.raises(RequestError, match=r"merge_and_unload .* only attention's"):
+                llm.add_lora(each)
+        assert llm.add_lora(request(advised))
+
+
 @pytest.mark.parametrize("name", [CONFIG_FILE, SAFE_FILE])
 def test_a_cut_or_missing_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])

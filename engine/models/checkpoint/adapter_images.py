@@ -13,6 +13,7 @@ from engine.kernels.low_rank import BAND
 from engine.models.adapted import Image, Pair, Seats
 from engine.models.checkpoint.matching import some_of
 from engine.models.checkpoint.names import NOT_WEIGHTS
+from engine.models.checkpoint.peft_config import WITHOUT_EXPERTS
 from engine.protocol.adapters import AdapterWeights, Factor, LowRank
 from engine.protocol.spec import ModelSpec, unwrapped
 
@@ -46,9 +47,10 @@ def _match(weights: AdapterWeights, seats: Seats, spec: ModelSpec) -> AdapterWei
         if matched.setdefault(module, low_rank) is not low_rank:
             raise RequestError(f"{module} is given twice, once as {given}")
     if unknown := matched.keys() - shapes.keys():
+        advice = f"; {WITHOUT_EXPERTS}" if spec.mixtures else ""
         raise RequestError(
             f"{some_of(unknown)} can't be adapted: this model has no such linear layer, or it is "
-            "the head, a routed expert or a mixture's gate"
+            f"the head, a routed expert or a mixture's gate{advice}"
         )
     if not matched:
         raise RequestError("it adapts nothing that text passes through")

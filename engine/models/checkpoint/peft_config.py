@@ -20,9 +20,14 @@ WITHOUT_EFFECT = frozenset({
 })  # fmt: skip
 # Any other way to begin takes a part out of the base's weights, or may.
 PLAIN_BEGINNINGS = (True, False, None, "gaussian", "eva", "orthogonal")
+# On a mixture, PEFT takes "all-linear" and the names of an MLP's projections to mean the experts.
+WITHOUT_EXPERTS = (
+    "routed experts and routers take no adapters, so serve the model that PEFT's merge_and_unload "
+    "gives, or train with target_modules that name only attention's projections"
+)
 ADVICE = {
     "init_lora_weights": "; PEFT's path_initial_model_for_weight_conversion saves a plain adapter",
-    "target_parameters": "; routed experts take no adapters, so merge this one into the model",
+    "target_parameters": f"; {WITHOUT_EXPERTS}",
 }
 
 

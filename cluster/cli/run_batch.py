@@ -13,6 +13,7 @@ from cluster.settings import load_settings
 from engine.api.batches.file import BatchError, BatchFile
 from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.frontend.first_adapters import first_loads
 from engine.models.checkpoint.source import checkpoint_name
 
 
@@ -45,7 +46,8 @@ def _identity(config: EngineConfig) -> str:
     overrides = (
         f"\n{json.dumps(config.hf_overrides, sort_keys=True)}" if config.hf_overrides else ""
     )
-    adapters = "".join(f"\n{module.name}={module.path}" for module in config.first_adapters)
+    cards = [load.adapter.card for load in first_loads(config)]
+    adapters = "".join(f"\n{card.name}={card.digest}" for card in cards)
     return f"{name}\n{checkpoint_name(config)}{overrides}{adapters}"
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from ray.exceptions import RayError
 
-from cluster.adapters import AdapterRecord, Entry, read_adapters, write_adapters
+from cluster.adapters import AdapterRecord, Entry, agree_on_cards, read_adapters, write_adapters
 from cluster.logs import logger
 from cluster.weights import keeper
 from engine.errors import RequestError
@@ -21,6 +21,19 @@ class AdapterFollower:
         self.record = AdapterRecord(0, entries)
         self._engine = engine
         self._origin = origin
+
+    async def drop_changed(self) -> None:
+        """At the start. A folder of `lora_modules` may have changed since the others read it."""
+        found = self._engine.adapters
+        for name, card in (await asyncio.to_thread(agree_on_cards, self._origin, found)).items():
+            if found[name].digest != card.digest:
+                await self._engine.control(UnloadAdapter(name))
+                logger.warning(
+                    "%s has changed since the model was deployed, so this replica serves %s only "
+                    "once it is loaded with load_inplace",
+                    card.path,
+                    name,
+                )
 
     async def is_behind(self) -> bool:
         return await self._newer() is not None

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from cluster.adapters import AdapterRecord
+from cluster.adapters import AdapterRecord, agree_on_modules
 from cluster.link.jobs import Job
 from cluster.link.server import Emit, LinkServer
 from cluster.link.wire import Endpoint
@@ -73,6 +73,7 @@ class Replica(OwnApp):
         show_logs()
         bind_to_node_address()
         config = await asyncio.to_thread(agree_on_commits, origin, model.engine)
+        config = await asyncio.to_thread(agree_on_modules, origin, config)
         self._model = model
         self._origin = origin
         self._engine = await AsyncEngine.start(config, ActorHost(), device=device)
@@ -104,6 +105,7 @@ class Replica(OwnApp):
         self._updating = asyncio.Lock()
         gc.freeze()  # A full collection would walk all of transformers while streams wait.
         self._stale = False  # It could not take the weights that the others have.
+        await self._adapters.drop_changed()
         await self.catch_up()
         link = LinkServer(self._answer)
         await link.start(ray.util.get_node_ip_address())

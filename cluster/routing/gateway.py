@@ -8,9 +8,8 @@ import asyncio
 import gc
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from fastapi import Response
+from fastapi import Depends, Response
 
 from cluster.logs import show_logs
 from cluster.ray_support.serve_internals import (
@@ -34,8 +33,6 @@ from engine.api.openai.models import model_card, models_router
 from engine.api.responses.memory import Memory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.tenants import Keys
-from engine.protocol.adapters import Roster
-from engine.protocol.commands import Command
 
 GATEWAY = "QuireGateway"
 METRICS_TIMEOUT_S = 5
@@ -60,10 +57,11 @@ class Gateway(OwnApp):
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
         if keys.admin:
-            app.include_router(admin_router(keys.admin, self._steer))
-        answer = line_answerer(Memory(store, directory.run).run, keys, self._drain)
+            app.include_router(admin_router(keys.admin, steer))
+        answer = line_answerer(Memory(store, self._run_line).run, keys, self._drain)
         app.include_router(
-            batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases)
+            batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases),
+            dependencies=[Depends(directory.look_up_adapters)],  # One may have just been loaded.
         )
         answer_directly(app, ENDPOINTS)
         await directory.loaded()  # A gateway that replaces another must know the models at once.
@@ -80,11 +78,12 @@ class Gateway(OwnApp):
         with self._capacity.holding(call.tenant.name, bytes=len(call.data)):
             return await self._directory.run(call)
 
-    async def _steer(self, name: str | None, command: Command) -> Any:
-        answer = await steer(name, command)
-        if isinstance(answer, Roster):  # A batch may name the adapter at once.
+    async def _run_line(self, call: Call) -> bytes:
+        """Its batch keeps the answer only if the adapter is then still the same."""
+        try:
+            return await self._directory.run(call)
+        finally:
             await self._directory.look_up_adapters()
-        return answer
 
     async def _cards(self) -> list[dict]:
         directory = self._directory

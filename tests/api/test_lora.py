@@ -8,9 +8,11 @@ import pytest
 import torch
 import yaml
 
+from cluster.cli.run_batch import _identity
 from cluster.keys import load_keys
 from cluster.settings import load_settings
 from engine import LLM, AdminClient, RequestError, StartupError
+from engine.config import EngineConfig
 from engine.lora_modules import LoraModule
 from tests.adapters import load_adapted, peft_scores, save_adapter
 from tests.cluster.running import quire
@@ -157,6 +159,15 @@ def test_run_batch_takes_lora_modules(root, tmp_path):
     ).returncode
     for row, folder in zip((tmp_path / "out").read_text().splitlines(), "ab", strict=True):
         assert_is_pefts(json.loads(row)["response"]["body"], root, folder)
+
+
+def test_run_batch_goes_on_only_under_the_same_adapter_weights(root, tmp_path):
+    def identity(folder):
+        return _identity(EngineConfig(model="m", enable_lora=True, lora_modules=f"x={folder}"))
+
+    before = identity(shutil.copytree(root / "a", tmp_path, dirs_exist_ok=True))
+    assert identity(root / "a") == before
+    assert identity(shutil.copytree(root / "b", tmp_path, dirs_exist_ok=True)) != before
 
 
 def test_a_file_takes_both_forms(tmp_path):

@@ -31,6 +31,7 @@ def root(checkpoints, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(root, checkpoints):
     modules = [f"first={root}/a", {"name": "second", "path": f"{root}/b"}]
+    modules.append(f"moving={shutil.copytree(root / 'a', root / 'moving')}")
     main = {"served_model_name": "main", "min_replicas": 2, "enable_lora": True, "max_loras": 2}
     other = {"model": checkpoints[1], "served_model_name": "other", "min_replicas": 0}
     models = [main | {"model": f"{root}/base", "lora_modules": modules}, other]
@@ -58,7 +59,8 @@ def assert_both_serve(server, root, name, folder):
 
 
 def test_the_gateway_lists_and_routes_the_first_adapters(server, root):
-    assert parents(server) == {"main": None, "other": None, "first": "main", "second": "main"}
+    adapters = dict.fromkeys(["first", "second", "moving"], "main")
+    assert parents(server) == {"main": None, "other": None} | adapters
     assert_both_serve(server, root, "second", "b")
     assert "'first' or 'second'" in server.post(model="third", **SCORED).text
 
@@ -90,6 +92,29 @@ def test_a_batch_may_name_an_adapter_as_soon_as_it_is_loaded(server, root):
         assert_is_pefts(json.loads(row)["response"]["body"], root, folder)
 
 
+def test_a_batch_keeps_no_line_that_ran_after_its_adapter_was_replaced(server, root):
+    def state():
+        return client.batches.retrieve(batch.id)
+
+    client = server.openai
+    lines = (json.dumps(json.loads(line("policy")) | {"custom_id": str(n)}) for n in range(20_000))
+    file = client.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
+    server.client.add_lora(LoRARequest("policy", 60, root / "a"))
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    eventually(lambda: state().request_counts.completed)
+    server.client.add_lora(LoRARequest("policy", 61, root / "b"))
+    eventually(lambda: state().errors)
+    client.batches.cancel(batch.id)
+    eventually(lambda: state().status == "cancelled")
+    rows = client.files.content(state().output_file_id).iter_lines()
+    bodies = [json.loads(row)["response"]["body"] for row in rows]
+    assert len({tuple(body["choices"][0]["token_ids"]) for body in bodies}) == 1
+    assert_is_pefts(bodies[-1], root, "a")
+    assert state().request_counts.failed == 0
+
+
 def test_the_python_client_loads_what_its_requests_need(server, root):
     async def ask():
         (whole,) = await client.agenerate(PROMPT, params, lora_request=mine)
@@ -117,6 +142,7 @@ def test_streams_move_and_a_new_replica_has_what_the_others_have(server, root):
     shutil.rmtree(root / "gone")
     server.admin.load_lora_adapter("second", "a", load_inplace=True)
     server.admin.unload_lora_adapter("first")
+    shutil.copytree(root / "b", root / "moving", dirs_exist_ok=True)
     before = ready()
     bodies = [{"model": "kept", "prompt": [n] * 300, "max_tokens": 1500} for n in (7, 8, 9, 10)]
     victim = server.running.processes("ray::DriverActor")[0]
@@ -126,3 +152,13 @@ def test_streams_move_and_a_new_replica_has_what_the_others_have(server, root):
     assert_both_serve(server, root, "kept", "b")
     assert_both_serve(server, root, "second", "a")
     assert "first" not in parents(server)
+
+    # The new replica found other weights in that folder, and serves none of them.
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda _: server.post(model="moving", **SCORED), range(40)))
+    assert {reply.status_code for reply in replies} <= {200, 404}
+    for reply in replies:
+        if reply.is_success:
+            assert_is_pefts(reply.json(), root, "a")
+    server.admin.load_lora_adapter("moving", "moving", load_inplace=True)
+    assert_both_serve(server, root, "moving", "b")

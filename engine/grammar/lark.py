@@ -6,7 +6,7 @@ doubles in cost with each optional item.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -49,10 +49,6 @@ def _translate(
     def terminal(name: str) -> str:
         return _terminal(patterns[name], escaped)
 
-    prefix = "R" if embedded and not _is_recursive(rules) else "r"
-    # The symbols in use, under names that llguidance can read.
-    names = {"start": f"{prefix}0" if embedded else "start"}
-    waiting = ["start"]
     ignorable = " | ".join(f"({terminal(name)})" for name in ignored)
     # lark's ignored text would swallow the start of these, so none may come before them.
     unpadded = {
@@ -60,49 +56,65 @@ def _translate(
         for name in _terminals_in(rules) & patterns.keys()
         if ignored and matches_something(f"({terminal(name)}) & (({ignorable}) /(?s:.*)/)")
     }
-
     pads_each = bool(ignored) and (embedded or bool(unpadded))  # In place of `%ignore`.
-
-    def write(node: Any) -> str:
-        if not isinstance(node, Tree):
-            if node.name not in names:
-                names[node.name] = f"{'T' if node.is_term else prefix}{len(names)}"
-                waiting.append(node.name)
-            is_padded = pads_each and node.is_term and node.name not in unpadded
-            return f"(IGNORED? {names[node.name]})" if is_padded else names[node.name]
-        first, *rest = node.children or [None]
-        match node.data:
-            case "expansions":
-                return f"({' | '.join(map(write, node.children))})"
-            case "expansion":
-                return " ".join(map(write, node.children)) or '""'
-            case "maybe":
-                return f"({write(first)})?"
-            case "expr" if rest[0] == "~":
-                return f"({write(first)}){{{rest[1]},{rest[-1]}}}"
-            case "expr":
-                return f"({write(first)}){rest[0]}"
-        return write(first)  # An alias only names a branch of the parse tree.
+    prefix = "R" if embedded and not _is_recursive(rules) else "r"
+    start = f"{prefix}0" if embedded else "start"
+    writer = _RuleWriter(start, prefix, padded=_terminals_in(rules) - unpadded if pads_each else ())
 
     lines = []
-    for name in waiting:
+    for name in writer.used:  # Writing a rule adds the symbols that it uses.
         if name in rules:
-            body = write(rules[name])
+            body = writer.write(rules[name])
         elif name in patterns:
             body = terminal(name)
             if not body.startswith('"') and not matches_something(body):
                 raise ValueError(f"no text matches the terminal {name}")
         else:
             raise ValueError(f"the Lark grammar has no definition of {name}")
-        lines.append(f"{names[name]}: {body}")
-    _check_rules_end({name: rules[name] for name in names if name in rules})
+        lines.append(f"{writer.names[name]}: {body}")
+    _check_rules_end({name: rules[name] for name in writer.used if name in rules})
     if ignored:
         space = Regex(r"\s", escaped=True).text if escaped else r"\s"
         padding = f"/(?s:.*){space}{{{MAX_PADDING + 1}}}(?s:.*)/"
         lines.append(f"IGNORED: ({ignorable})+ & ~{padding}")
     if ignored and not pads_each:
         lines = ['%llguidance {"ignore_once": true}', *lines, "%ignore IGNORED"]
-    return names["start"], lines
+    return start, lines
+
+
+class _RuleWriter:
+    """Writes the bodies of rules, and gives each symbol a name that llguidance can read."""
+
+    def __init__(self, start: str, rule_prefix: str, *, padded: Container[str]) -> None:
+        self.names = {"start": start}
+        self.used = ["start"]
+        self._rule_prefix = rule_prefix
+        self._padded = padded  # The terminals that ignored text may come before.
+
+    def write(self, node: Any) -> str:
+        if not isinstance(node, Tree):
+            return self._symbol(node)
+        first, *rest = node.children or [None]
+        match node.data:
+            case "expansions":
+                return f"({' | '.join(map(self.write, node.children))})"
+            case "expansion":
+                return " ".join(map(self.write, node.children)) or '""'
+            case "maybe":
+                return f"({self.write(first)})?"
+            case "expr" if rest[0] == "~":
+                return f"({self.write(first)}){{{rest[1]},{rest[-1]}}}"
+            case "expr":
+                return f"({self.write(first)}){rest[0]}"
+        return self.write(first)  # An alias only names a branch of the parse tree.
+
+    def _symbol(self, symbol: Any) -> str:
+        if symbol.name not in self.names:
+            prefix = "T" if symbol.is_term else self._rule_prefix
+            self.names[symbol.name] = f"{prefix}{len(self.names)}"
+            self.used.append(symbol.name)
+        name = self.names[symbol.name]
+        return f"(IGNORED? {name})" if symbol.name in self._padded else name
 
 
 def _load(text: str) -> tuple[dict[str, Tree], dict[str, Pattern], list[str]]:

@@ -45,7 +45,8 @@ def connect(address: str = "auto", *, model: str | None = None) -> "Client":
     """
     if not ray.is_initialized():
         attach(address, log_to_driver=False)
-    if not any(a["namespace"] == "serve" for a in ray.util.list_named_actors(all_namespaces=True)):
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    if not any(actor["namespace"] == "serve" for actor in actors):
         raise StartupError(f"the Ray at {address!r} serves nothing; run `quire serve`")
     return Client(model)
 
@@ -55,11 +56,11 @@ class Client(Controls, AdapterControls):
 
     def __init__(self, model: str | None) -> None:
         self._model = model
-        named = {
-            "name": uuid.uuid4().hex,
-            "namespace": RELAY_NAMESPACE,
-        }  # So that a drain finds it.
-        self._relay = Relay.options(max_concurrency=1_000_000, **named).remote()  # type: ignore[attr-defined]
+        self._relay = Relay.options(  # type: ignore[attr-defined]
+            name=uuid.uuid4().hex,  # So that a drain finds it.
+            namespace=RELAY_NAMESPACE,
+            max_concurrency=1_000_000,
+        ).remote()
 
     def generate(
         self,

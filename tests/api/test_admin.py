@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from cluster.keys import load_keys
 from cluster.settings import load_server
 from engine import AdminClient, GroupSender, RequestError, StartupError
-from engine.api.admin.routes import PATHS, ROUTES
+from engine.api.admin.routes import QUESTIONS, ROUTES
 from engine.api.drain import Drain
 from engine.transfer import buckets
 from tests.cluster.running import greedy_tokens, metric
@@ -80,8 +80,8 @@ def wait_for(server, **stats):
 def test_the_routes_need_the_admin_key_and_are_absent_without_one(server, thread):
     keyless = load_keys(None, None, admin_key="boss")
     with thread.serve() as plain, thread.serve(keys=keyless) as open_server:
-        for route, method in ROUTES.items():
-            path = PATHS[route]
+        for path, route in ROUTES.items():
+            method = "GET" if route in QUESTIONS else "POST"
             assert plain.http.request(method, path, headers=AS_ADMIN).status_code == 404
             for guarded in (server, open_server):
                 assert guarded.http.request(method, path).status_code == 401

@@ -53,7 +53,7 @@ class Ask:
     control: Control
     weights_root: Path | None
 
-    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+    def take(self, name: str, kind: Any, *, default: Any = None) -> Any:
         try:
             return msgspec.convert(self.fields.pop(name, default), kind, strict=False)
         except msgspec.ValidationError as error:
@@ -73,7 +73,8 @@ class Ask:
 
 
 async def pause(ask: Ask) -> Json:
-    await ask.send(Pause(ask.take("mode", str, "abort"), ask.take("clear_cache", bool, True)))
+    mode = ask.take("mode", str, default="abort")
+    await ask.send(Pause(mode, ask.take("clear_cache", bool, default=True)))
     return {"status": "paused"}
 
 
@@ -83,8 +84,8 @@ async def resume(ask: Ask) -> Json:
 
 
 async def sleep(ask: Ask) -> Json:
-    level = ask.take("level", int, 1)
-    await ask.send(Sleep(level, ask.take("mode", str, "abort")))
+    level = ask.take("level", int, default=1)
+    await ask.send(Sleep(level, ask.take("mode", str, default="abort")))
     return {"status": "sleeping", "level": level}
 
 
@@ -113,7 +114,7 @@ async def abort_requests(ask: Ask) -> Json:
 
 
 async def reset_prefix_cache(ask: Ask) -> Json:
-    await ask.send(ResetPrefixCache(ask.take("reset_running_requests", bool, False)))
+    await ask.send(ResetPrefixCache(ask.take("reset_running_requests", bool, default=False)))
     return {"success": True}
 
 
@@ -129,7 +130,7 @@ async def shutdown_weight_transfer_engine(ask: Ask) -> Json:
 
 
 async def start_weight_update(ask: Ask) -> Json:
-    if not ask.take("is_checkpoint_format", bool, True):
+    if not ask.take("is_checkpoint_format", bool, default=True):
         raise RequestError("weights come as a checkpoint has them", "is_checkpoint_format")
     await ask.send(StartUpdate(trainer_id=ask.take_trainer()))
     return {"message": "the update is open"}
@@ -162,7 +163,7 @@ async def abort_weight_update(ask: Ask) -> Json:
 async def load_lora_adapter(ask: Ask) -> Json:
     """`lora_path` is a folder under `weights_root`. Requests then give the name as their model."""
     name = ask.take("lora_name", str)
-    replaces = ask.take("load_inplace", bool, False)
+    replaces = ask.take("load_inplace", bool, default=False)
     folder = await asyncio.to_thread(adapter_under, ask.weights_root, ask.take("lora_path", str))
     await ask.send(LoadAdapter(await asyncio.to_thread(read_adapter, name, folder), replaces))
     return {"message": "the adapter is loaded"}
@@ -182,14 +183,14 @@ async def weight_info(ask: Ask) -> Json:
 
 
 async def get_world_size(ask: Ask) -> Json:
-    of_all = ask.take("include_dp", bool, True)
+    of_all = ask.take("include_dp", bool, default=True)
     standing: Standing = await ask.send(Inspect())
     return {"world_size": standing.ranks // (1 if of_all else standing.replicas)}
 
 
 async def server_info(ask: Ask) -> Json:
     """The parts of vLLM's configuration that trainers read."""
-    ask.take("config_format", Literal["json"], "json")
+    ask.take("config_format", Literal["json"], default="json")
     standing: Standing = await ask.send(Inspect())
     config = {
         "model_config": {
@@ -208,34 +209,35 @@ async def server_info(ask: Ask) -> Json:
     return {"vllm_config": config}
 
 
+QUESTIONS = (is_paused, is_sleeping, weight_info, get_world_size, server_info)  # By GET.
+ORDERS = (
+    *(pause, resume, abort_requests, reset_prefix_cache, sleep, wake_up, collective_rpc),
+    *(init_weight_transfer_engine, shutdown_weight_transfer_engine),
+    *(start_weight_update, update_weights, finish_weight_update, abort_weight_update),
+)
 ROUTES = {
-    **dict.fromkeys([is_paused, is_sleeping, weight_info, get_world_size, server_info], "GET"),
-    **dict.fromkeys([pause, resume, abort_requests, reset_prefix_cache], "POST"),
-    **dict.fromkeys([sleep, wake_up, collective_rpc], "POST"),
-    **dict.fromkeys([init_weight_transfer_engine, shutdown_weight_transfer_engine], "POST"),
-    **dict.fromkeys([start_weight_update, update_weights], "POST"),
-    **dict.fromkeys([finish_weight_update, abort_weight_update], "POST"),
+    **{f"/{route.__name__}": route for route in (*QUESTIONS, *ORDERS)},
+    "/v1/load_lora_adapter": load_lora_adapter,
+    "/v1/unload_lora_adapter": unload_lora_adapter,
 }
-UNDER_V1 = load_lora_adapter, unload_lora_adapter
-ROUTES |= dict.fromkeys(UNDER_V1, "POST")
-PATHS = {route: f"{'/v1' if route in UNDER_V1 else ''}/{route.__name__}" for route in ROUTES}
-ADMIN_PATHS = frozenset(PATHS.values())
+ADMIN_PATHS = frozenset(ROUTES)
 
 
 def admin_router(admin: Admin, control: Control) -> APIRouter:
     router = APIRouter()
 
-    def add(route: Callable[[Ask], Awaitable[Json]], method: str, path: str) -> None:
+    def add(path: str, route: Callable[[Ask], Awaitable[Json]]) -> None:
         async def answer(request: Request) -> Json:
             admin.admit(credentials(request.scope))
             fields = {**_query(request), **_fields(await read_body(request))}
             return await route(Ask(fields, control, admin.weights_root))
 
+        method = "GET" if route in QUESTIONS else "POST"
         name = route.__name__
         router.add_api_route(path, answer, methods=[method], name=name, description=route.__doc__)
 
-    for route, method in ROUTES.items():
-        add(route, method, PATHS[route])
+    for path, route in ROUTES.items():
+        add(path, route)
     return router
 
 

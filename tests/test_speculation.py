@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import LLM, SamplingParams, StartupError, StructuredOutputsParams
+from engine import LLM, EngineConfig, SamplingParams, StartupError, StructuredOutputsParams
+from engine.protocol.speculation import Speculation
 from tests.heads import MTP_LAYERS, add_mtp, model_reference, save_eagle, speculating
 from tests.tiny import save_tiny
 
@@ -147,6 +148,16 @@ def test_the_measured_length_gives_the_same_tokens(llama):
         assert llm.get_stats().accepted_tokens > 0
 
 
+def scheduled(*ranges):
+    return {"method": "mtp", "num_speculative_tokens_per_batch_size": ranges}
+
+
+def test_a_scheduled_length_holds_until_the_next_range_as_in_vllm():
+    config = EngineConfig(model="any", speculative_config=scheduled([32, 128, 2], [1, 16, 3]))
+    lengths = map(Speculation.of(config).fixed_length, [1, 16, 31, 32, 128, 129])
+    assert list(lengths) == [3, 3, 3, 2, 2, 2]
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -159,6 +170,9 @@ def test_the_measured_length_gives_the_same_tokens(llama):
         ({"method": "mtp", "draft_tensor_parallel_size": 2}, "must equal tensor_parallel_size"),
         ({"method": "ngram", "prompt_lookup_min": 7}, "prompt_lookup_min is above"),
         (speculating(method="mtp") | {"num_speculative_tokens": 2}, "lengths from 0 to"),
+        (scheduled(), "a range that begins at 1"),
+        (scheduled([2, 8, 3]), "a range that begins at 1"),
+        (scheduled([1, 8, 3], [8, 16, 1]), "ranges that overlap"),
     ],
 )
 def test_a_bad_setting_is_named(llama, config, message):

@@ -1,6 +1,8 @@
 """Speculative decoding: vLLM's `speculative_config`, and the description of what drafts."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -38,8 +40,9 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if config.prompt_lookup:
             raise StartupError("set speculative_config or prompt_lookup, not both")
         try:
-            speculation = msgspec.convert(_respelled(given), cls)
-            speculation._check(given, config)
+            values = _respelled(given)
+            speculation = msgspec.convert(values, cls)
+            speculation._check(values, config)
         except ValueError as error:
             raise StartupError(f"speculative_config: {error!s:.300}") from None
         return speculation
@@ -50,7 +53,14 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         longest = self.prompt_lookup_max
         return list(dict.fromkeys([longest, self.prompt_lookup_min or min(3, longest)]))
 
-    def _check(self, given: dict[str, Any], config: EngineConfig) -> None:
+    def fixed_length(self, sequences: int) -> int | None:
+        """The drafts' length, if a schedule sets it. A range holds until the next one begins."""
+        if (schedule := self.num_speculative_tokens_per_batch_size) is None:
+            return None
+        _, _, length = max(each for each in schedule if each[0] <= sequences)
+        return length
+
+    def _check(self, given: Collection[str], config: EngineConfig) -> None:
         method = self.method
         if method not in METHODS and (method or not self.model):
             raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r:.40}")
@@ -64,14 +74,22 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if method == "ngram":
             unused = ["model", "revision", "num_speculative_tokens_per_batch_size"]
         for key in unused:
-            if _respelled(given).get(key) is not None:
+            if key in given:
                 raise ValueError(f"{key} has no use with method {method!r}")
-        for first, last, length in self.num_speculative_tokens_per_batch_size or ():
-            if first > last or not 0 <= length <= self.num_speculative_tokens:
-                raise ValueError(
-                    "num_speculative_tokens_per_batch_size lists [first, last, length], with "
-                    "lengths from 0 to num_speculative_tokens"
-                )
+        if (schedule := self.num_speculative_tokens_per_batch_size) is not None:
+            _check_schedule(sorted(schedule), self.num_speculative_tokens)
+
+
+def _check_schedule(ranges: list[tuple[int, int, int]], longest: int) -> None:
+    name = "num_speculative_tokens_per_batch_size"
+    if not all(first <= last and 0 <= length <= longest for first, last, length in ranges):
+        raise ValueError(
+            f"{name} lists [first, last, length], with lengths from 0 to num_speculative_tokens"
+        )
+    if not ranges or ranges[0][0] != 1:
+        raise ValueError(f"{name} needs a range that begins at 1")
+    if any(first <= last for (_, last, _), (first, _, _) in pairwise(ranges)):
+        raise ValueError(f"{name} has ranges that overlap")
 
 
 def _respelled(given: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Speculator:
         self._scheduler = scheduler
         self._slots = scheduler.slots
         self._longest = speculation.num_speculative_tokens
-        self._schedule = speculation.num_speculative_tokens_per_batch_size
+        self._speculation = speculation
         self._max_guesses = max_guesses
         self._max_length = max_length
         self._pacer = Pacer()
@@ -67,9 +67,8 @@ class Speculator:
     def _choose_length(self) -> int:
         sequences = max(len(self._slots.sequences), 1)
         longest = min(self._longest, self._max_guesses // sequences)
-        if self._schedule is not None:
-            fitting = (length for low, high, length in self._schedule if low <= sequences <= high)
-            return min(next(fitting, 0), longest)
+        if (fixed := self._speculation.fixed_length(sequences)) is not None:
+            return min(fixed, longest)
         return self._pacer.choose(sequences, longest) if longest else 0
 
     def _reserve_pages(self, beyond: int) -> None:

@@ -309,10 +309,11 @@ def recurrence(pages, windows):
 
 def drafting(length):
     """A `speculative_config` whose drafts don't depend on the clock."""
+    schedule = [[1, 2, length], [3, 3, 0], [4, 999, (length + 1) // 2]]
     return {
         "method": "mtp",
         "num_speculative_tokens": length,
-        "num_speculative_tokens_per_batch_size": [[1, 2, length], [4, 999, (length + 1) // 2]],
+        "num_speculative_tokens_per_batch_size": schedule,
     }
 
 

@@ -20,10 +20,7 @@ def read_draft(config: EngineConfig, target: ModelSpec) -> DraftSpec | None:
     speculation = Speculation.of(config)
     if speculation is None or speculation.method == "ngram":
         return None
-    source = config
-    if speculation.model and speculation.model != config.model:
-        own = replace(config, model=speculation.model, revision=speculation.revision)
-        source = pin_commits(replace(own, hf_overrides=None))
+    source = _source_of(speculation, config)
     try:
         draft = _describe(source, speculation.method, target)
         spec = draft.spec
@@ -33,6 +30,14 @@ def read_draft(config: EngineConfig, target: ModelSpec) -> DraftSpec | None:
     except StartupError as error:
         raise StartupError(f"can't draft with {source.model}: {error}") from None
     return replace(draft, spec=spec)
+
+
+def _source_of(speculation: Speculation, config: EngineConfig) -> EngineConfig:
+    """The settings that lead to its files. By default they are the model's own."""
+    model = speculation.model or config.model
+    if model != config.model:
+        config = replace(config, model=model, revision=None, hf_overrides=None)
+    return pin_commits(replace(config, revision=speculation.revision or config.revision))
 
 
 def _describe(source: EngineConfig, method: str | None, target: ModelSpec) -> DraftSpec:

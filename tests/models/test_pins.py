@@ -78,6 +78,21 @@ def test_a_tokenizer_of_another_repository_is_pinned_too(hub, call, versions, tm
         start(call, str(versions[0]), tokenizer="org/tokenizer")
 
 
+def test_a_drafter_is_pinned_to_its_own_revision_also_in_the_models_repository(hub, call, versions):
+    def drafts_with(**drafter):
+        drafter["method"] = "draft_model"
+        config = EngineConfig(model="org/big", device="cpu", speculative_config=drafter)
+        draft = call(ModelInfo.load, config).setup.draft
+        return loaded_by_a_rank(call, draft.model, draft.revision)
+
+    older = hub.push("org/big", versions[0])
+    hub.push("org/big", versions[1])
+    hub.push("org/small", versions[0])
+    assert drafts_with(model="org/big") == weights_in(versions[1])
+    assert drafts_with(model="org/big", revision=older) == weights_in(versions[0])
+    assert drafts_with(model="org/small") == weights_in(versions[0])
+
+
 def test_a_pin_leaves_the_names_that_clients_and_batches_use(hub, call, versions):
     commit = hub.push("org/named", versions[0])
     stored = {None: "org/named", "main": "org/named at main", commit: f"org/named at {commit}"}

@@ -205,7 +205,8 @@ def _checked(setting: Field, value: Any) -> Any:
         wanted = f"one of {', '.join(kinds)}"
     elif is_object(setting):
         with suppress(TypeError, ValueError):
-            copy = json.loads(value if isinstance(value, str) else json.dumps(value))
+            text = value if isinstance(value, str) else json.dumps(value, default=os.fspath)
+            copy = json.loads(text)
             if isinstance(copy, dict):
                 return copy
         wanted = "a JSON object"

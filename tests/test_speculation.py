@@ -131,7 +131,7 @@ def test_outputs_are_those_of_plain_sampling(tmp_path, family):
 
 def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, llama):
     params = SamplingParams(seed=3, top_p=0.8, presence_penalty=1, max_tokens=21, ignore_eos=True)
-    config = speculating(method="draft_model", model=str(llama))
+    config = speculating(method="draft_model", model=llama)
     with LLM(llama, speculative_config=config, **SMALL) as llm:
         generate(llm, [PROMPT], params)
         stats = llm.get_stats()

@@ -138,6 +138,17 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, llama):
     assert (stats.steps, stats.drafts, stats.draft_tokens, stats.accepted_tokens) == (6, 5, 15, 15)
 
 
+def test_a_head_that_gives_nan_harms_no_output(tmp_path, llama):
+    save_eagle(tmp_path, llama)
+    weights = load_file(file := tmp_path / "model.safetensors")
+    save_file(weights | {"fc.weight": weights["fc.weight"] * torch.nan}, file)
+    with LLM(llama, **SMALL) as llm:
+        expected = generate(llm, *mixed_requests())
+    with LLM(llama, speculative_config=speculating(model=tmp_path), **SMALL) as llm:
+        assert_same(generate(llm, *mixed_requests()), expected)
+        assert llm.get_stats().draft_tokens > 0
+
+
 def test_the_measured_length_gives_the_same_tokens(llama):
     with LLM(llama, **SMALL) as llm:
         expected = generate(llm, *mixed_requests())

@@ -11,10 +11,12 @@ import ray
 from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
+from tests.heads import speculating
 from tests.models.packing import pack
 from tests.models.scores import assert_right_when_crowded
 from tests.runtime.test_host_pages import converse
 from tests.test_lora import LORA, assert_mixed_batch_equals_peft, three_adapters
+from tests.test_speculation import save_with_head
 from tests.tiny import RECENT, save_tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -82,6 +84,26 @@ class TestOnOneRay:
             expected = answers(llm)
         with LLM(folder, tensor_parallel_size=2, **SMALL) as llm:
             assert_same(answers(llm), expected)
+            ranks()[0].kill()
+            assert_same(answers(llm), expected)
+            assert llm.get_stats().worker_restarts == 1
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("drafter", ["mtp", "eagle3", "draft_model"])
+    def test_two_ranks_draft_as_one_does_also_after_the_loss_of_one(self, drafter, tmp_path):
+        family = "qwen3_5_moe_text" if drafter == "mtp" else "llama"
+        folder, config, _ = save_with_head(tmp_path, family)
+        if drafter == "draft_model":  # Its ranks' slices of the vocabulary differ from the model's.
+            config = {"model": save_tiny(tmp_path / "small", "qwen3", vocab_size=280)}
+        with LLM(folder, **SMALL) as llm:
+            expected = answers(llm)
+        settings = SMALL | {"speculative_config": speculating(**config)}
+        with LLM(folder, **settings) as llm:
+            answers(llm)
+            accepted = llm.get_stats().accepted_tokens
+        with LLM(folder, tensor_parallel_size=2, **settings) as llm:
+            assert_same(answers(llm), expected)
+            assert llm.get_stats().accepted_tokens == accepted > 0
             ranks()[0].kill()
             assert_same(answers(llm), expected)
             assert llm.get_stats().worker_restarts == 1

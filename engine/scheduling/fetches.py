@@ -7,7 +7,7 @@ last owner, it is parked: it has no row until the workers report that copy.
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.protocol.steps import NO_PAGE, NO_STATE
+from engine.protocol.steps import NO_PAGE, NO_STATE, Copies
 from engine.scheduling.cache import Cache, Hit
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.tier import TieredPool
@@ -19,10 +19,34 @@ class Wait(NamedTuple):
     next_page: bytes | None  # The hash of their first page, if they fill it.
 
 
+class NoFetches:
+    """Without a host tier, a sequence enters the cache at once."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.parked: dict[Sequence, Wait] = {}
+        self.counts: dict[str, int] = {}
+        self.enter = cache.enter
+
+    def holds_up(self, sequence: Sequence, hit: Hit) -> bool:
+        return False
+
+    def take_ready(self) -> list[Sequence]:
+        return []
+
+    def take_first(self) -> Sequence | None:
+        return None
+
+    def take_copies(self) -> Copies | None:
+        return None
+
+    def note_copied(self, number: int) -> None:
+        pass
+
+
 class Fetches:
     def __init__(self, cache: Cache, pool: TieredPool, token_budget: int) -> None:
         self.parked: dict[Sequence, Wait] = {}
-        self.copies = pool.copies
+        self._copies = pool.copies
         self._found_tokens = 0
         self._cache = cache
         self._pool = pool
@@ -51,7 +75,7 @@ class Fetches:
     def enter(self, slot: int, sequence: Sequence, hit: Hit, end: int) -> list[list[int]]:
         """`Cache.enter` for a hit in either tier. It may leave the sequence parked."""
         pool = self._pool
-        self.copies.advance(self.copies.take_due())  # What the step's rows have taken so far.
+        self._copies.advance(self._copies.take_due())  # What the step's rows have taken so far.
         self._found_tokens += self._tokens_in_host(hit)
         slack = -self._cache.lacking(hit, end, chunk=end - hit.length)
         by_place = [page for pages in zip(*hit.pages, strict=True) for page in pages]
@@ -64,7 +88,7 @@ class Fetches:
         held = pool.load(found)
         pages = self._cache.enter(slot, sequence, self._moved(hit, found, held), end)
         pool.release(held + spare)
-        if (due := self.copies.take_due()) > self.copies.done:
+        if (due := self._copies.take_due()) > self._copies.done:
             tokens = len(sequence.tokens) - hit.length
             self.parked[sequence] = Wait(due, tokens, self._next_page(sequence, hit))
         return pages
@@ -72,16 +96,26 @@ class Fetches:
     def take_ready(self) -> list[Sequence]:
         """Begin a step. Returns those that needn't wait any longer."""
         self._pool.save_ahead()
-        ready = [each for each, wait in self.parked.items() if wait.copy <= self.copies.done]
+        ready = [each for each, wait in self.parked.items() if wait.copy <= self._copies.done]
         for sequence in ready:
             del self.parked[sequence]
         return ready
 
-    def take_first(self) -> Sequence:
-        """The one whose copy ends first. The step will wait for that."""
+    def take_first(self) -> Sequence | None:
+        """The parked one whose copy ends first. The step will wait for that."""
+        if not self.parked:
+            return None
         first = min(self.parked, key=lambda sequence: self.parked[sequence].copy)
-        self.copies.advance(self.parked.pop(first).copy)
+        self._copies.advance(self.parked.pop(first).copy)
         return first
+
+    def take_copies(self) -> Copies:
+        """For a step that has all its pages."""
+        return self._copies.take()
+
+    def note_copied(self, number: int) -> None:
+        """The workers report that copy as over."""
+        self._copies.advance(number)
 
     def _moved(self, hit: Hit, found: list[int], held: list[int]) -> Hit:
         moves = dict(zip(found, held, strict=True))
@@ -104,3 +138,8 @@ class Fetches:
         if hit.length + size >= len(sequence.tokens):  # Its last token is always computed.
             return None
         return sequence.chain.covering(sequence.tokens)[hit.length // size]
+
+
+def make_fetches(cache: Cache, token_budget: int) -> Fetches | NoFetches:
+    pool = cache.pool
+    return Fetches(cache, pool, token_budget) if isinstance(pool, TieredPool) else NoFetches(cache)

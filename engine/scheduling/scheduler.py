@@ -9,7 +9,7 @@ Within one priority, `Turns` says whose prompt comes next, and `Shares` says who
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, takewhile
 
 import numpy as np
@@ -26,7 +26,7 @@ from engine.scheduling.drafts import (
     drop_wrong_guesses,
     fit_drafts,
 )
-from engine.scheduling.fetches import Fetches
+from engine.scheduling.fetches import make_fetches
 from engine.scheduling.hashes import Chain, PromptHashes, Scope
 from engine.scheduling.line import Line
 from engine.scheduling.plan import Committed, Outline, Plan
@@ -36,7 +36,6 @@ from engine.scheduling.regimes import Regimes
 from engine.scheduling.seats import Seating
 from engine.scheduling.sequence import Sequence, Slots, Urgency
 from engine.scheduling.shares import Shares
-from engine.scheduling.tier import TieredPool
 from engine.scheduling.turns import Turns
 
 LEAST_CHUNK = 512  # A prompt's chunk shrinks to the free pages, but below this a step is wasteful.
@@ -65,8 +64,7 @@ class Scheduler:
         self.seating = Seating(max_loras, self.waiting, slots)
         self._scores = PromptScores(cache)
         self._states = cache.states
-        pool = cache.pool
-        self.fetches = Fetches(cache, pool, token_budget) if isinstance(pool, TieredPool) else None
+        self.fetches = make_fetches(cache, token_budget)
         self._regimes = Regimes(long_rope_after)
         self._token_budget = token_budget
         self._least_chunk = min(LEAST_CHUNK, token_budget)
@@ -185,9 +183,10 @@ class Scheduler:
             for slot in self._states.writers:
                 self._publish_settled(slot)
             self._states.release_unwanted()
-        parked = self._wake(self.fetches) if self.fetches else ()
+        for sequence in self.fetches.take_ready():  # They now take turns as prefills.
+            self.waiting.charge(sequence, 0, is_done=False)
         outline = Outline(self._token_budget, self.slots.order)
-        for prefill in (*self.waiting.prefills, *parked):
+        for prefill in (*self.waiting.prefills, *self.fetches.parked):
             outline.unplanned = outline.unplanned[outline.unplanned != prefill.slot]
         while sequence := self._turns.next(outline):
             if tier := self._count_unplanned(outline, up_to=sequence.request.priority):
@@ -202,8 +201,8 @@ class Scheduler:
             self.waiting.add(sequence)
         self.waiting.is_short_of_room = bool(outline.refused) or not self.slots.vacant
         self._continue(outline, drafts, len(outline.unplanned))
-        if self.fetches and self.fetches.parked and not outline.size:
-            self._await_copy(outline, self.fetches.take_first())
+        if not outline.size and (parked := self.fetches.take_first()):
+            self._await_copy(outline, parked)
         return self._finish(outline, drafts) if outline.size else None
 
     def commit(self, plan: Plan, result: StepResult) -> Iterator[Committed]:
@@ -212,8 +211,7 @@ class Scheduler:
         step = plan.step
         plan.score_moves.finish(result.prompt_scores)
         plan.poolings.finish(result.pooled)
-        if self.fetches:
-            self.fetches.copies.advance(result.copied)
+        self.fetches.note_copied(result.copied)
         sampled = result.samples["token"][:, 0]
         first_samples = np.cumsum(step.samples) - step.samples
         first_positions = step.first_sampled
@@ -264,12 +262,6 @@ class Scheduler:
             count = self._grow(outline, slot, count)
         if sequence.slot is not None:
             self._add_chunk(outline, sequence, slot, count)
-
-    def _wake(self, fetches: Fetches) -> Iterable[Sequence]:
-        """Those whose pages have come take turns as prefills. Returns the rest."""
-        for sequence in fetches.take_ready():
-            self.waiting.charge(sequence, 0, is_done=False)
-        return fetches.parked
 
     def _await_copy(self, outline: Outline, sequence: Sequence) -> None:
         """Plan a parked sequence, in the pages that it has, since no other would be held up."""
@@ -333,10 +325,10 @@ class Scheduler:
         self._callers.hold(sequence)
         self.seating.enter(sequence, slot)
         end = min(len(sequence.tokens), hit.length + outline.budget)
-        pages = (self.fetches or self.cache).enter(slot, sequence, hit, end)
+        pages = self.fetches.enter(slot, sequence, hit, end)
         count = min(end, int(self.cache.capacity[slot])) - hit.length
         outline.admissions.append(_admission(sequence, slot, hit.length, pages))
-        if self.fetches and sequence in self.fetches.parked:
+        if sequence in self.fetches.parked:
             outline.fixed.add(sequence)
         else:
             self._add_chunk(outline, sequence, slot, count)
@@ -363,7 +355,7 @@ class Scheduler:
         if not (has_seat or next(self._victims(outline, sequence), None)):
             return None
         hit = self._recall(sequence)
-        if self.fetches and self.fetches.holds_up(sequence, hit):
+        if self.fetches.holds_up(sequence, hit):
             return None
         lacking = self.cache.lacking(hit, len(sequence.tokens), self._least_chunk)
         if has_seat and lacking <= 0:
@@ -427,7 +419,7 @@ class Scheduler:
             poolings=outline.poolings.asked,
             adapters=self.seating.adapters_of(slots),
             states=self._states.move(slots, without_guesses) if self._states else None,
-            copies=self.fetches.copies.take() if self.fetches else None,
+            copies=self.fetches.take_copies(),
         )
         self._new_tokens.clear()
         return Plan(step, self.slots.epoch[slots], row_drafts, score_moves, outline.poolings)
@@ -454,14 +446,14 @@ class Scheduler:
     # Giving up a slot.
 
     def _release(self, slot: int) -> None:
+        sequence = self.slots.sequences[slot]
         self._publish_settled(slot)
         self.cache.release(slot)
         self._blocked.clear()
-        if self.fetches:
-            self.fetches.parked.pop(self.slots.sequences[slot], None)
-        self.waiting.end_prefill(self.slots.sequences[slot])
-        self._callers.release(self.slots.sequences[slot])
-        self.seating.release(self.slots.sequences[slot])
+        self.fetches.parked.pop(sequence, None)
+        self.waiting.end_prefill(sequence)
+        self._callers.release(sequence)
+        self.seating.release(sequence)
         self._new_tokens.pop(slot, None)
         self.slots.leave(slot)
 

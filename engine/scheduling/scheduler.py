@@ -57,8 +57,8 @@ class Scheduler:
         self.preemptions = 0
         self._callers = Callers()
         pool_tokens = cache.blocks * cache.page_size
-        seats = min(len(slots.vacant), cache.pool.most_states or len(slots.vacant))
-        self._shares = Shares(self._callers, slots=seats, pool_tokens=pool_tokens)
+        most_running = min(len(slots.vacant), cache.pool.most_states or len(slots.vacant))
+        self._shares = Shares(self._callers, slots=most_running, pool_tokens=pool_tokens)
         self.waiting = Line(self._callers, self._shares, turn_tokens=token_budget)
         self._turns = Turns(self.waiting, self._callers, self._shares, slots)
         self.seating = Seating(max_loras, self.waiting, slots)
@@ -172,25 +172,13 @@ class Scheduler:
 
     def plan(self, drafts: Drafts) -> Plan | None:
         """The next step. Within one priority, those that are up to date come before prompts."""
-        for slot in self._regimes.outgrown(self.slots):
-            self._requeue(slot)
-        for slot in map(_slot_of, self.seating.outranked()):
-            self.preemptions += 1
-            self._requeue(slot)
-        self.seating.review()
-        self._trim()
-        if self._states:
-            for slot in self._states.writers:
-                self._publish_settled(slot)
-            self._states.release_unwanted()
-        for sequence in self.fetches.take_ready():  # They now take turns as prefills.
-            self.waiting.charge(sequence, 0, is_done=False)
+        self._tidy_up()
         outline = Outline(self._token_budget, self.slots.order)
         for prefill in (*self.waiting.prefills, *self.fetches.parked):
             outline.unplanned = outline.unplanned[outline.unplanned != prefill.slot]
         while sequence := self._turns.next(outline):
-            if tier := self._count_unplanned(outline, up_to=sequence.request.priority):
-                self._continue(outline, drafts, tier)  # This may change whose turn it is.
+            if ahead := self._count_unplanned(outline, up_to=sequence.request.priority):
+                self._continue(outline, drafts, ahead)  # This may change whose turn it is.
             elif not outline.budget and not self._is_packed(outline):
                 break
             elif sequence.slot is not None:
@@ -228,6 +216,22 @@ class Scheduler:
 
     # Sequences that run.
 
+    def _tidy_up(self) -> None:
+        """Before a step is outlined: settle who runs, and free the pages that nobody needs."""
+        for slot in self._regimes.outgrown(self.slots):
+            self._requeue(slot)
+        for slot in map(_slot_of, self.seating.outranked()):
+            self.preemptions += 1
+            self._requeue(slot)
+        self.seating.review()
+        self._trim()
+        if self._states:
+            for slot in self._states.writers:
+                self._publish_settled(slot)
+            self._states.release_unwanted()
+        for sequence in self.fetches.take_ready():  # They now take turns as prefills.
+            self.waiting.charge(sequence, 0, is_done=False)
+
     def _trim(self) -> None:
         """Free the pages that have fallen behind a window."""
         running = self.slots.order
@@ -242,18 +246,18 @@ class Scheduler:
         """Plan the `size` most urgent sequences that are past their prefill."""
         if size == 0:
             return
-        tier = outline.unplanned[:size]
+        ranked = outline.unplanned[:size]
         outline.unplanned = outline.unplanned[size:]
-        counts = self._share_budget(tier, outline.budget, drafts)
-        short_of_pages = self.slots.computed[tier] + counts > self.cache.capacity[tier]
+        counts = self._share_budget(ranked, outline.budget, drafts)
+        short_of_pages = self.slots.computed[ranked] + counts > self.cache.capacity[ranked]
         preemptions = self.preemptions
         for index in np.flatnonzero(short_of_pages).tolist():
-            if (slot := int(tier[index])) in self.slots.sequences:  # Unless it was preempted.
+            if (slot := int(ranked[index])) in self.slots.sequences:  # Unless it was preempted.
                 counts[index] = self._grow(outline, slot, int(counts[index]))
         if self.preemptions > preemptions:
-            counts[np.isin(tier, self.slots.vacant)] = 0
+            counts[np.isin(ranked, self.slots.vacant)] = 0
         chosen = np.flatnonzero(counts)
-        outline.add(tier[chosen], counts[chosen])
+        outline.add(ranked[chosen], counts[chosen])
 
     def _catch_up(self, outline: Outline, sequence: Sequence, slot: int) -> None:
         """Plan the next chunk of a prefill."""
@@ -273,12 +277,14 @@ class Scheduler:
     def _priority_at(self, slot: int) -> int:
         return self.slots.sequences[slot].request.priority
 
-    def _share_budget(self, tier: np.ndarray, budget: int, drafts: Drafts) -> np.ndarray:
+    def _share_budget(self, ranked: np.ndarray, budget: int, drafts: Drafts) -> np.ndarray:
         """Each takes what it wants of what the more urgent have left."""
         slots = self.slots
-        length = slots.length[tier]
-        longest = slots.longest[tier]
-        wanted = np.minimum(length + draft_lengths(drafts, tier), longest) - slots.computed[tier]
+        length = slots.length[ranked]
+        longest = slots.longest[ranked]
+        wanted = (
+            np.minimum(length + draft_lengths(drafts, ranked), longest) - slots.computed[ranked]
+        )
         wanted[length > longest] = 0
         left = budget - (np.cumsum(wanted) - wanted)
         return np.minimum(wanted, np.maximum(left, 0))
@@ -351,14 +357,14 @@ class Scheduler:
 
     def _make_way(self, outline: Outline, sequence: Sequence) -> Hit | None:
         """Free a slot and enough pages, or leave all as it is: nobody loses work for nothing."""
-        has_seat = bool(self.slots.vacant and outline.budget)
-        if not (has_seat or next(self._victims(outline, sequence), None)):
+        has_place = bool(self.slots.vacant and outline.budget)
+        if not (has_place or next(self._victims(outline, sequence), None)):
             return None
         hit = self._recall(sequence)
         if self.fetches.holds_up(sequence, hit):
             return None
         lacking = self.cache.lacking(hit, len(sequence.tokens), self._least_chunk)
-        if has_seat and lacking <= 0:
+        if has_place and lacking <= 0:
             return hit
         victims = map(_slot_of, self._victims(outline, sequence))
         enough = self.cache.enough_to_free(lacking, victims, hit)

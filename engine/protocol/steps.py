@@ -162,7 +162,7 @@ class StateMoves:
     new_states: dict[int, list[int]]  # The pages of those that no earlier step has used.
 
 
-class Copy(NamedTuple):
+class PageCopy(NamedTuple):
     """Whole pages, between the pool and the host tier. None is written twice."""
 
     number: int
@@ -174,7 +174,7 @@ class Copy(NamedTuple):
 class Copies(NamedTuple):
     """They run in order, once the steps before theirs have ended, and beside that and the next."""
 
-    new: list[Copy]
+    new: list[PageCopy]
     awaited: int  # The step starts only when those up to this number are over.
 
 
@@ -202,13 +202,12 @@ class Step:
     states: StateMoves | None = None  # None if no row has a state.
     adapters: np.ndarray | None = None  # [rows] Their numbers. None if no row has one.
     drafting: Drafting | None = None
+    copies: Copies | None = None  # None without a host tier.
 
     @property
     def first_sampled(self) -> np.ndarray:
         """By row, the position of its first sample's token."""
         return self.starts + self.counts - self.samples + 1
-
-    copies: Copies | None = None  # None without a host tier.
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +228,7 @@ class StepResult:
     pooled: list[np.ndarray] = field(default_factory=list)  # For each `PromptPooling`, in float64.
     # By row. A step that checks a drafter's guesses first gives a result with only these.
     drafts: dict[int, np.ndarray] = field(default_factory=dict)
-    copied: int = 0  # The number of the last `Copy` that is over, on the first rank.
+    copied: int = 0  # The number of the last `PageCopy` that is over, on the first rank.
 
 
 class WorkersLost(Exception):

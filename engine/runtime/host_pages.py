@@ -14,7 +14,7 @@ from engine.errors import StartupError
 from engine.kernels.choose import choose_page_copy
 from engine.kernels.pinning import own_pages, pin
 from engine.models.parallel import Group
-from engine.protocol.steps import Copies, Copy, WorkerSetup
+from engine.protocol.steps import Copies, PageCopy, WorkerSetup
 from engine.runtime.cache import OWN_PAGES, block_bytes
 from engine.runtime.memory import GIB
 
@@ -47,7 +47,7 @@ class HostPages:
     def warm_up(self, pool: Tensor) -> None:
         """Compile both directions, on the page that padding writes to."""
         for to_host in (True, False):
-            self._start(pool, Copy(0, to_host, pages=[-OWN_PAGES], host_pages=[0]))
+            self._start(pool, PageCopy(0, to_host, pages=[-OWN_PAGES], host_pages=[0]))
         self.wait()
 
     def follow(self, copies: Copies, pool: Tensor) -> None:
@@ -71,7 +71,7 @@ class HostPages:
         if self._stream:
             self._stream.synchronize()
 
-    def _start(self, pool: Tensor, copy: Copy) -> None:
+    def _start(self, pool: Tensor, copy: PageCopy) -> None:
         pairs = torch.empty(len(copy.pages), 2, dtype=torch.int32, pin_memory=pool.is_cuda)
         pairs.numpy()[:] = np.column_stack([np.add(copy.pages, OWN_PAGES), copy.host_pages])
         words = pool.view(self._memory.dtype)

@@ -7,7 +7,7 @@ not over, and so each page remembers its last one.
 
 from collections.abc import Iterable
 
-from engine.protocol.steps import Copies, Copy
+from engine.protocol.steps import Copies, PageCopy
 
 
 class CopyQueue:
@@ -17,7 +17,7 @@ class CopyQueue:
         self.done = 0  # Up to this one they are over, or the next step waits until they are.
         self._last = 0
         self._longest_save = longest_save  # Whoever needs one of its pages waits for them all.
-        self._unsent: list[Copy] = []
+        self._unsent: list[PageCopy] = []
         self._last_copy = [0] * pages
         self._last_load = [0] * pages
         self._last_host_copy = [0] * host_pages
@@ -68,7 +68,7 @@ class CopyQueue:
 
     def _begin(self, *, to_host: bool) -> None:
         self._last += 1
-        self._unsent.append(Copy(self._last, to_host, pages=[], host_pages=[]))
+        self._unsent.append(PageCopy(self._last, to_host, pages=[], host_pages=[]))
 
     def _extend(self, pages: list[int], host_pages: list[int]) -> None:
         copy = self._unsent[-1]

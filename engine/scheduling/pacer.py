@@ -28,7 +28,7 @@ class Timing:
     step: int = 0  # The latest's.
 
 
-class Pacer:
+class DraftPacer:
     def __init__(self) -> None:
         self._steps = 0
         self._tried = 0.0  # Guesses that followed no wrong one.

@@ -8,7 +8,7 @@ import numpy as np
 from engine.protocol.speculation import Speculation
 from engine.protocol.steps import Drafting, Step
 from engine.scheduling.drafts import UNSEEN, Drafts, count_held
-from engine.scheduling.pacer import Pacer
+from engine.scheduling.pacer import DraftPacer
 from engine.scheduling.plan import Plan
 from engine.scheduling.scheduler import Scheduler
 
@@ -23,7 +23,7 @@ class Speculator:
         self._speculation = speculation
         self._max_guesses = max_guesses
         self._max_length = max_length
-        self._pacer = Pacer()
+        self._pacer = DraftPacer()
         self._drafted: dict[int, int] = {}  # The epoch of each slot with a draft on the device.
         self._drafted_length = 0
         self._committed_at = 0.0

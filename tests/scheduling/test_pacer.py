@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.scheduling.pacer import Pacer
+from engine.scheduling.pacer import DraftPacer
 
 COSTS = {
     "cheap": lambda length: 1 + 0.1 * length,
@@ -34,12 +34,12 @@ def best_speed(rate, cost):
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8])
 @pytest.mark.parametrize("cost", COSTS)
 def test_it_comes_near_the_best_length_and_never_loses_two_percent(cost, rate, sequences):
-    achieved = speed(Pacer(), rate, COSTS[cost], sequences)
+    achieved = speed(DraftPacer(), rate, COSTS[cost], sequences)
     assert achieved > max(0.98, 0.95 * best_speed(rate, COSTS[cost]))
 
 
 def test_it_follows_a_change_of_acceptance_or_of_load():
-    pacer, cheap = Pacer(), COSTS["cheap"]
+    pacer, cheap = DraftPacer(), COSTS["cheap"]
     assert speed(pacer, 0.9, cheap, steps=1000) > 0.95 * best_speed(0.9, cheap)
     assert speed(pacer, 0.5, COSTS["dear"], sequences=64, steps=1000) > 0.98
     assert speed(pacer, 0, cheap, steps=2000) > 0.97

@@ -19,11 +19,12 @@ from engine.models.embedding import Embedding
 from engine.models.latent import LatentAttention
 from engine.models.layer_inputs import LayerInput, LayerInputs
 from engine.models.mlp import Mixture, Mlp, SideExperts
+from engine.models.modules import Norm
 from engine.models.ngrams import Ngrams
 from engine.models.parallel import Group
 from engine.models.recurrence import DeltaNet, Mamba
 from engine.models.residual import Residual
-from engine.models.shard import Norm, Shard
+from engine.models.shard import Shard
 from engine.models.streams import StreamNorm, Streams
 from engine.protocol.spec import (
     AttentionSpec,

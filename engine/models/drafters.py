@@ -14,8 +14,9 @@ from engine.kernels.attention import LayerCache
 from engine.kernels.packed import Activations, Rounding, wide
 from engine.models.decoder import Decoder, Layer, Past
 from engine.models.embedding import Embedding
+from engine.models.modules import Norm
 from engine.models.residual import Residual
-from engine.models.shard import Norm, Shard
+from engine.models.shard import Shard
 from engine.protocol.speculation import DraftSpec, EagleSpec, MtpSpec
 
 

@@ -14,8 +14,9 @@ from engine.kernels.attention import NOTHING_LEARNED, LayerCache, LongRun
 from engine.kernels.heads import LatentNorm
 from engine.kernels.packed import Activations
 from engine.models.adapted import ByHead, Site
+from engine.models.modules import Norm
 from engine.models.parts import Part, Piece, side_by_side
-from engine.models.shard import Norm, Shard
+from engine.models.shard import Shard
 from engine.protocol.spec import LatentSpec
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from engine.kernels.packed import Activations, wide
 from engine.models.embedding import Embedding
-from engine.models.shard import Norm, Shard
+from engine.models.modules import Norm
+from engine.models.shard import Shard
 from engine.protocol.spec import LayerInputsSpec
 
 

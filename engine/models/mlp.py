@@ -5,8 +5,9 @@ from torch import Tensor
 
 from engine.kernels.packed import Activations, also_wide, rounding_for, wide
 from engine.kernels.routing import Routing
+from engine.models.modules import Norm
 from engine.models.parts import Part, in_a_row
-from engine.models.shard import Norm, Shard
+from engine.models.shard import Shard
 from engine.protocol.spec import MixtureSpec, MlpSpec
 
 

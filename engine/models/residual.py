@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.packed import Activations, Rounding
-from engine.models.shard import Norm
+from engine.models.modules import Norm
 
 
 class Residual:

@@ -20,7 +20,7 @@ from engine.kernels.staging import Staging
 from engine.models.decoder import Tap
 from engine.models.drafters import Drafter
 from engine.protocol.messages import SCORE
-from engine.protocol.speculation import EagleSpec
+from engine.protocol.speculation import EagleSpec, MtpSpec
 from engine.protocol.steps import Step, StepResult, WorkerSetup
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs
@@ -77,6 +77,7 @@ class Proposer:
         self,
         setup: WorkerSetup,
         drafter: Drafter,
+        *,
         table: SlotTable,
         cache: KvCache,
         sampler: Sampler,
@@ -96,7 +97,8 @@ class Proposer:
         self._shapes = shapes
         self._graphs = graphs
         self._lead = setup.draft.lead
-        self.most_rows = rows = shapes.fit_samples(max(min(setup.max_guesses, setup.slots), 1))
+        most_drafts = min(setup.max_guesses, setup.slots)
+        self.most_rows = rows = shapes.fit_samples(max(most_drafts, 1))
 
         self.taps: list[Tap] = []
         self._features = hidden
@@ -104,9 +106,9 @@ class Proposer:
             tapped = hidden.new_zeros(budget, len(head.taps), hidden.shape[1])
             self.taps = list(map(Tap, head.taps, tapped.unbind(1)))
             self._features = tapped.flatten(1)
-        self.reads_all_hidden = bool(self._lead) and (
-            not self.taps or any(tap.layer == len(setup.spec.layers) for tap in self.taps)
-        )
+        taps_last_layer = any(tap.layer == len(setup.spec.layers) for tap in self.taps)
+        # Then the model's last MLP must run for every token, and not only for those that sample.
+        self.reads_all_hidden = isinstance(head, MtpSpec) or taps_last_layer
         self._condensed = hidden.new_zeros(budget, drafter.carried_size)
         self._carried = hidden.new_zeros(rows, drafter.carried_size)
         self._batch = table.rows.new_zeros(budget + longest)  # Its tokens, before any is sampled.
@@ -143,7 +145,7 @@ class Proposer:
         return PendingDrafts(step, first_tokens, on_host, copied)
 
     def propose(self, proposal: Proposal, length: int) -> None:
-        """The drafter gets keys and values for the step's tokens even if it drafts none."""
+        """The drafter must follow every step, even if it drafts nothing."""
         shape, slots, positions, drafted = proposal
         self._graphs.run(("follow", shape), partial(self._follow, slots, positions))
         if length:
@@ -153,6 +155,7 @@ class Proposer:
                 self._graphs.run(("guess", rows), partial(self._guess, drafted.slots))
 
     def _follow(self, slots: Tensor, positions: Tensor) -> None:
+        """Give the drafter keys and values for the step's tokens."""
         entries = self._ops.gather(self._table, slots, positions)
         tokens = self._ops.gather(self._table, slots, positions + self._lead).tokens
         condensed = self._drafter.condense(self._features[: len(slots)])
@@ -172,6 +175,7 @@ class Proposer:
         torch.index_select(self._condensed, 0, drafted.tokens + held, out=self._carried[:rows])
 
     def _guess(self, slots: Tensor) -> None:
+        """Draw one more token for each row, into its slot."""
         rows = len(slots)
         entry_at, token_at, guess_at = self._positions[:, :rows]
         self._cache.plan_guesses(slots, entry_at)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,15 @@ STAGED_A_TOKEN = 32
 STAGED_A_SAMPLE = 256
 STAGED_ANYWAY = 1 << 16
 STAGED_CHANGES = 3 << 19  # More slot writes than this take a copy of their own.
+
+
+class Unsampled(NamedTuple):
+    """What a step's first half leaves for its second, which may wait for a `Guidance`."""
+
+    step: Step
+    samples: Targets
+    pooled: Tensor | None
+    proposal: Proposal | None
 
 
 class Runner:
@@ -66,9 +76,17 @@ class Runner:
         self._pooler = Pooler(decoder, self._hidden, setup.verdict_ids)
         self.proposer = None
         if drafter is not None:
-            parts = self.table, self.cache, self.sampler, self._hidden, self.shapes, self.graphs
-            self.proposer = Proposer(setup, drafter, *parts)
-        self._unsampled: tuple[Step, Targets, Tensor | None, Proposal | None] | None = None
+            self.proposer = Proposer(
+                setup,
+                drafter,
+                table=self.table,
+                cache=self.cache,
+                sampler=self.sampler,
+                hidden=self._hidden,
+                shapes=self.shapes,
+                graphs=self.graphs,
+            )
+        self._unsampled: Unsampled | None = None
         self._pending: deque[Pending | PendingDrafts] = deque()
 
     def forward(self, step: Step, forced_layout: Layout | None = None) -> None:
@@ -108,15 +126,15 @@ class Runner:
         wanted = self._wanted_rows(layout.shape, samples) if reads_few else None
         if self.usher:
             self.usher.prepare(step, first_tokens, layout.shape.tokens, wanted)
-        graph = layout.shape, step.adapters is None  # A step without any pays nothing for them.
-        self.graphs.run(graph, partial(self._forward, slots, positions, wanted))
+        key = layout.shape, step.adapters is None  # A step without adapters pays nothing for them.
+        self.graphs.run(key, partial(self._forward, slots, positions, wanted))
         if not is_guided:
             self._report_drafts(step, first_tokens, slots, positions)
         if scorings is not None:
             sampler.score_prompts(scorings)
         pooled = None if firsts is None else self._pooler.pool(step, first_tokens, firsts)
         proposal = Proposal(layout.shape, slots, positions, drafted) if drafted else None
-        self._unsampled = step, samples, pooled, proposal
+        self._unsampled = Unsampled(step, samples, pooled, proposal)
         if not is_guided:
             self.sample(guidance=None)
 

@@ -40,7 +40,8 @@ def mask_guesses(
         masks = table.masks
         walks = [walk for walk in walks if _may_go_on(walk, masks[mask_rows[walk.sample]])]
         for walk in walks:
-            walk.cursor = walk.cursor if walk.depth else walk.cursor.fork()
+            if walk.depth == 0:  # It still holds its choice's own cursor.
+                walk.cursor = walk.cursor.fork()
         advance_all([(walk.cursor, walk.guess) for walk in walks])
         if not (walks := [walk for walk in walks if _is_open(walk.cursor)]):
             break

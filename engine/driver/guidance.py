@@ -42,63 +42,78 @@ class Guide:
                 self._jump(choice, choice.cursor)
 
     def guidance(self, plan: Plan) -> tuple[Guidance, dict[Choice, int]]:
-        """For a step whose predecessor is committed. Also returns each choice's row of masks."""
+        """For a step whose predecessor is committed. Also returns each choice's row of masks.
+
+        A place is a row's number among the step's guided rows.
+        """
+        step = plan.step
         awaited = self._awaited(plan)
-        masked: list[int] = []
-        table_rows: list[int] = []
-        self._table.clear()
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for rows in _in_rounds(awaited):
-            if masked and time.monotonic() > deadline:
-                for row in rows:
-                    self._scheduler.postpone(awaited.pop(row).sequence)
-                continue
-            choices = [awaited[row] for row in rows]
-            cursors = [choice.cursor for choice in choices if choice.cursor]
-            may_stop = [choice.may_stop for choice in choices]
-            table_rows += self._table.add(cursors, may_stop)
-            masked += rows
-        samples = plan.step.samples[plan.step.guided]
+        masked, table_rows = self._fill_table(awaited, deadline)
+        samples = step.samples[step.guided]
         firsts = np.cumsum(samples) - samples
         mask_rows = np.full(samples.sum(), -1, np.int32)
         mask_rows[firsts[masked]] = table_rows
         if plan.drafts:
-            rows = np.flatnonzero(plan.step.guided).tolist()
+            rows = np.flatnonzero(step.guided).tolist()
             walks = [
-                Walk(awaited[row], cursor, plan.drafts[rows[row]], int(firsts[row]))
-                for row in masked
-                if samples[row] > 1 and (cursor := awaited[row].cursor)
+                Walk(awaited[place], cursor, plan.drafts[rows[place]], int(firsts[place]))
+                for place in masked
+                if samples[place] > 1 and (cursor := awaited[place].cursor)
             ]
             mask_guesses(walks, self._table, mask_rows, deadline)
+        tokens_of = self._scheduler.slots.tokens_of
         processors = {
-            int(firsts[row]): choice.bind_processors(
-                self._scheduler.slots.tokens_of(choice.sequence)
-            )
-            for row, choice in awaited.items()
+            int(firsts[place]): choice.bind_processors(tokens_of(choice.sequence))
+            for place, choice in awaited.items()
             if choice.processors
         }
-        guidance = Guidance(self._table.masks, mask_rows, processors)
-        return guidance, {awaited[row]: at for row, at in zip(masked, table_rows, strict=True)}
+        by_choice = {awaited[place]: row for place, row in zip(masked, table_rows, strict=True)}
+        return Guidance(self._table.masks, mask_rows, processors), by_choice
 
     def jump_forward(self, plan: Plan, masked: dict[Choice, int], masks: np.ndarray) -> None:
         """Append forced tokens, which only a mask with a single token can begin."""
         sparse = np.flatnonzero(np.count_nonzero(masks[:, :SIEVE_WORDS], axis=1) <= 1)
         if not (singles := {row for row in sparse.tolist() if np.count_nonzero(masks[row]) == 1}):
             return
-        drafts = {int(plan.step.slots[row]): draft for row, draft in plan.drafts.items()}
+        drafts: dict[int | None, np.ndarray] = {
+            int(plan.step.slots[row]): draft for row, draft in plan.drafts.items()
+        }
         deadline = time.monotonic() + PATIENCE_SECONDS
         for choice in [choice for choice, row in masked.items() if row in singles]:
             cursor = choice.cursor
             if cursor and (cursor.next_forced is not None or time.monotonic() <= deadline):
-                self._jump(choice, cursor, drafts.get(choice.sequence.slot or 0))
+                self._jump(choice, cursor, drafts.get(choice.sequence.slot))
 
     def _awaited(self, plan: Plan) -> dict[int, Choice]:
         """By place among the guided rows, the choices whose sample will still be wanted."""
         step = plan.step
         is_awaited = plan.is_awaited(self._scheduler.slots, step.first_sampled)
-        rows = np.flatnonzero(is_awaited[step.guided])
-        choices = self._reporter.choices_in(step.slots[step.guided][rows])
-        return dict(zip(rows.tolist(), choices, strict=True))
+        places = np.flatnonzero(is_awaited[step.guided])
+        choices = self._reporter.choices_in(step.slots[step.guided][places])
+        return dict(zip(places.tolist(), choices, strict=True))
+
+    def _fill_table(
+        self, awaited: dict[int, Choice], deadline: float
+    ) -> tuple[list[int], list[int]]:
+        """Returns the places that got a mask, and each one's row of the table.
+
+        Those that the deadline cuts off are postponed, and leave `awaited`.
+        """
+        masked: list[int] = []
+        table_rows: list[int] = []
+        self._table.clear()
+        for places in _in_rounds(awaited):
+            if masked and time.monotonic() > deadline:
+                for place in places:
+                    self._scheduler.postpone(awaited.pop(place).sequence)
+                continue
+            choices = [awaited[place] for place in places]
+            cursors = [choice.cursor for choice in choices if choice.cursor]
+            may_stop = [choice.may_stop for choice in choices]
+            table_rows += self._table.add(cursors, may_stop)
+            masked += places
+        return masked, table_rows
 
     def _jump(self, choice: Choice, cursor: Cursor, draft: np.ndarray | None = None) -> None:
         """Even a cursor that takes none remembers its forced tokens, and needs no mask for them."""
@@ -110,15 +125,15 @@ class Guide:
 
 
 def _in_rounds(choices: dict[int, Choice]) -> list[list[int]]:
-    """The rows that need a mask. The first round has some of every grammar."""
-    grammars = {row: choice.grammar for row, choice in choices.items() if choice.grammar}
+    """The places that need a mask. The first round has some of every grammar."""
+    grammars = {place: choice.grammar for place, choice in choices.items() if choice.grammar}
     if max(Counter(grammars.values()).values(), default=0) <= ROUND:
         return [list(grammars)]
     rounds: dict[int, list[int]] = defaultdict(list)
     seen: dict[str, int] = defaultdict(int)
-    for row, grammar in grammars.items():
-        rounds[seen[grammar] // ROUND].append(row)
-        cursor = choices[row].cursor
+    for place, grammar in grammars.items():
+        rounds[seen[grammar] // ROUND].append(place)
+        cursor = choices[place].cursor
         if cursor and cursor.next_forced is None:  # A mask that is known costs nothing.
             seen[grammar] += 1
     return list(rounds.values())

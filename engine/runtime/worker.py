@@ -13,7 +13,7 @@ from engine.models.adapted import Seats
 from engine.models.checkpoint.drafts import load_drafter
 from engine.models.checkpoint.weights import load_weights
 from engine.models.decoder import Decoder
-from engine.models.drafters import make_drafter
+from engine.models.drafters import Drafter, make_drafter
 from engine.models.parallel import Group
 from engine.protocol.commands import Command, DropAdapter, HoldAdapter, Receipt, Sleep, WakeUp
 from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
@@ -102,42 +102,48 @@ class Worker:
         ops = checked_ops(setup)
         memory = Memory(setup, uses_nccl=group.backend == "nccl")
         self._host = HostPages(setup, group) if config.kv_offloading_size else None
-        dtype = getattr(torch, setup.dtype)
-        draft = setup.draft
-        length = setup.max_model_len
-        self._sleeper = sleeper = Sleeper(setup)
-        seats = Seats.of(config)
-        with sleeper.weights.holding():
-            self._decoder = Decoder(setup.spec, ops, group, setup.device, dtype, length, seats)
-            drafter = make_drafter(draft, self._decoder, length) if draft else None
+        self._sleeper = Sleeper(setup)
+        with self._sleeper.weights.holding():
+            self._decoder, drafter = _make_models(setup, ops, group)
         self._device = self._decoder.embedding.device
         self._updater = Updater(self._decoder, config)
 
         self.slots = group.minimum(config.max_num_seqs or count_slots(setup, memory.unused_bytes()))
         setup = setup.with_settings(max_num_seqs=self.slots)
-        with sleeper.weights.holding():
-            self.runner = runner = Runner(setup, self._decoder, self._device, drafter)
-        log.info("Loading the weights of %s", config.model)
-        load_weights(self._decoder, config)
-        if draft and drafter:
-            load_drafter(drafter, draft, config.load_format)
+        with self._sleeper.weights.holding():
+            self.runner = Runner(setup, self._decoder, self._device, drafter)
+        self._load(setup, drafter)
         if setup.device == "cuda":
-            log.info("Warming up; the first start also compiles kernels, for up to a minute")
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            run_largest_steps(runner, setup)
+            self._warm_up(setup)
 
         self.blocks = group.minimum(
             config.num_gpu_blocks_override
-            or count_blocks(setup, memory.pool_bytes(graphs=bool(runner.shapes.samples)))
+            or count_blocks(setup, memory.pool_bytes(graphs=bool(self.runner.shapes.samples)))
         )
-        with sleeper.kv_cache.holding():
-            runner.cache.allocate(self.blocks)
-        sleeper.kv_cache.hold_graphs(runner.graphs)
-        if self._host:
-            self._host.warm_up(runner.cache.pool)
-        record_graphs(runner)
+        self._allocate_pool()
+        record_graphs(self.runner)
         self._announce(setup)
+
+    def _load(self, setup: WorkerSetup, drafter: Drafter | None) -> None:
+        log.info("Loading the weights of %s", setup.config.model)
+        load_weights(self._decoder, setup.config)
+        if setup.draft and drafter:
+            load_drafter(drafter, setup.draft, setup.config.load_format)
+
+    def _warm_up(self, setup: WorkerSetup) -> None:
+        """The pool is sized by the peak of memory that this leaves on record."""
+        log.info("Warming up; the first start also compiles kernels, for up to a minute")
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        run_largest_steps(self.runner, setup)
+
+    def _allocate_pool(self) -> None:
+        region = self._sleeper.kv_cache
+        with region.holding():
+            self.runner.cache.allocate(self.blocks)
+        region.hold_graphs(self.runner.graphs)
+        if self._host:
+            self._host.warm_up(self.runner.cache.pool)
 
     def _announce(self, setup: WorkerSetup) -> None:
         longest = setup.cache_layout.longest_sequence(self.blocks, setup.max_model_len)
@@ -154,3 +160,11 @@ class Worker:
         if self._host:
             tokens = setup.host_blocks * setup.config.block_size
             log.info("The prefix cache has a host tier of %s tokens", f"{tokens:,}")
+
+
+def _make_models(setup: WorkerSetup, ops: Ops, group: Group) -> tuple[Decoder, Drafter | None]:
+    """Their weights have room, and no values yet."""
+    dtype = getattr(torch, setup.dtype)
+    length = setup.max_model_len
+    decoder = Decoder(setup.spec, ops, group, setup.device, dtype, length, Seats.of(setup.config))
+    return decoder, make_drafter(setup.draft, decoder, length) if setup.draft else None

@@ -20,17 +20,9 @@ import zmq
 
 from engine.driver.loop import Driver, DriverSetup
 from engine.errors import EngineError, RequestError, StartupError
-from engine.protocol.commands import (
-    STARTED,
-    Abort,
-    AbortRequests,
-    Answer,
-    Close,
-    Control,
-    DriverReport,
-    Submit,
-)
+from engine.protocol.commands import AbortRequests
 from engine.protocol.messages import Request
+from engine.protocol.orders import STARTED, Abort, Answer, Close, Control, DriverReport, Submit
 from engine.protocol.pulse import Phase, Pulse
 from engine.protocol.steps import Launcher, Workers, WorkerSetup
 

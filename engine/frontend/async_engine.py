@@ -23,17 +23,9 @@ from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.pacing import Pacer
 from engine.protocol.adapters import AdapterCard, Roster
-from engine.protocol.commands import (
-    STARTED,
-    Abort,
-    Close,
-    Command,
-    Control,
-    DriverReport,
-    Order,
-    Submit,
-)
+from engine.protocol.commands import Command
 from engine.protocol.messages import Delta, Limits, Request, Stats
+from engine.protocol.orders import STARTED, Abort, Close, Control, DriverReport, Order, Submit
 from engine.protocol.pulse import Phase, Pulse
 
 log = logging.getLogger("quire")

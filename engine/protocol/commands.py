@@ -1,4 +1,4 @@
-"""What a front end tells its driver, and what the driver answers.
+"""The commands that steer an engine, and their answers.
 
 A `Command` takes one road, `control`, from a client to the driver and on to the ranks. A new one is
 a class here and a case wherever it has work to do.
@@ -11,8 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 import msgspec
 
 from engine.errors import RequestError
-from engine.protocol.adapters import Adapter, AdapterWeights, Roster
-from engine.protocol.messages import Delta, Limits, Request, Stats
+from engine.protocol.adapters import Adapter, AdapterWeights
 from engine.protocol.transfers import Rendezvous, Transfer
 
 PauseMode = Literal["abort", "wait", "keep"]
@@ -299,43 +298,3 @@ class Receipt(NamedTuple):
 
     written: list[str]  # Weights, by their names in a checkpoint.
     refusal: str | None = None  # Why they went no further.
-
-
-@dataclass(frozen=True)
-class Submit:
-    requests: list[Request]
-
-
-@dataclass(frozen=True)
-class Abort:
-    request_ids: set[str]
-
-
-@dataclass(frozen=True)
-class Control:
-    """A command, and the number that its `Answer` will carry."""
-
-    number: int
-    command: Command
-
-
-@dataclass(frozen=True)
-class Close:
-    """Stop the workers and end."""
-
-
-Order = Submit | Abort | Control | Close
-STARTED = 0  # The number of the answer to the start itself, which holds the `Limits`.
-
-
-class Answer(msgspec.Struct, array_like=True):
-    number: int
-    value: Limits | Standing | Roster | int | None = None
-    error: str | None = None
-    refused: bool = False  # The error is the caller's.
-
-
-class DriverReport(msgspec.Struct, array_like=True):
-    deltas: list[Delta] = []
-    stats: Stats | None = None
-    answer: Answer | None = None

@@ -41,6 +41,7 @@ class Fleet:
         self.turn = asyncio.Lock()
         self._updating: list[Member] = []  # Those that began the open update.
         self._trainer_id: str | None = None  # Whose that is.
+        self._grouped: set[str] = set()  # The ids of those that joined the last group.
 
     async def obey(self, command: Command) -> Any:
         match command:
@@ -101,16 +102,20 @@ class Fleet:
         offsets = accumulate(sizes, initial=place.rank_offset)
         places = [msgspec.structs.replace(place, rank_offset=each) for each in offsets]
         joins = [replace(join, place=each) for each in places]
+        self._grouped = {member.id for member in members}
         pairs = zip(members, joins, strict=False)
         _checked(await _gather(member.call("control", join) for member, join in pairs))
 
     async def _start(self, start: StartUpdate) -> None:
         members = await self._awake()
         _checked(await _call(members, "catch_up"))
-        if len({standing.is_in_group for standing in await _tell(members, Inspect())}) > 1:
+        in_group = [standing.is_in_group for standing in await _tell(members, Inspect())]
+        # A broadcast would wait for a member that is gone, until its timeout.
+        is_whole = all(in_group) and self._grouped <= {member.id for member in members}
+        if any(in_group) and not is_whole:
             await _tell(members, LeaveGroup())
             raise RequestError(
-                "a replica has started since the trainer's group was formed; "
+                "a replica has started or stopped since the trainer's group was formed; "
                 "call init_weight_transfer_engine again"
             )
         self._updating = members

@@ -163,3 +163,13 @@ def test_a_sleep_outlasts_the_loss_of_a_rank_and_of_a_replica(server, checkpoint
         server.client.wake_up(["kv_cache"])
         assert waiting.result()["choices"][0]["token_versions"] == [version] * 4
     assert_serves(server, checkpoints[1], version)
+
+
+def test_an_update_does_not_wait_for_a_replica_that_is_gone(server, tensors):
+    with GroupSender(server.admin, backend="gloo") as sender:
+        sender.send(tensors[1])
+        before = replicas(server).keys()
+        server.running.processes("ray::DriverActor")[0].kill()
+        eventually(lambda: replicas(server).keys() != before)
+        with pytest.raises(RequestError, match="call init_weight_transfer_engine again"):
+            sender.send(tensors[0])

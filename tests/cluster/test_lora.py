@@ -92,25 +92,28 @@ def test_a_batch_may_name_an_adapter_as_soon_as_it_is_loaded(server, root):
         assert_is_pefts(json.loads(row)["response"]["body"], root, folder)
 
 
-def test_a_batch_keeps_no_line_that_ran_after_its_adapter_was_replaced(server, root):
+def test_a_batch_keeps_no_line_that_ran_after_its_adapter_had_gone(server, root):
     def state():
         return client.batches.retrieve(batch.id)
 
     client = server.openai
-    lines = (json.dumps(json.loads(line("policy")) | {"custom_id": str(n)}) for n in range(20_000))
+    quick = json.loads(line("policy", max_tokens=1))
+    lines = (json.dumps(quick | {"custom_id": str(n)}) for n in range(20_000))
     file = client.files.create(file=("in.jsonl", "\n".join(lines).encode()), purpose="batch")
     server.client.add_lora(LoRARequest("policy", 60, root / "a"))
     batch = client.batches.create(
         input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
     )
     eventually(lambda: state().request_counts.completed)
-    server.client.add_lora(LoRARequest("policy", 61, root / "b"))
+    server.client.remove_lora(60)
+    server.client.add_lora(LoRARequest("policy", 60, root / "b"))
     eventually(lambda: state().errors)
     client.batches.cancel(batch.id)
     eventually(lambda: state().status == "cancelled")
     rows = client.files.content(state().output_file_id).iter_lines()
     bodies = [json.loads(row)["response"]["body"] for row in rows]
-    assert len({tuple(body["choices"][0]["token_ids"]) for body in bodies}) == 1
+    scores = [body["choices"][0]["logprobs"]["token_logprobs"][0] for body in bodies]
+    assert max(scores) - min(scores) < 1e-4
     assert_is_pefts(bodies[-1], root, "a")
     assert state().request_counts.failed == 0
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from cluster.logs import show_logs
 from cluster.settings import load_settings
-from engine.api.batches.file import BatchError, BatchFile
+from engine.api.batches.errors import BatchError
+from engine.api.batches.file import BatchFile
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.frontend.first_adapters import first_loads

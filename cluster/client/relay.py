@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from cluster.keeper import steer
 from cluster.link.jobs import Prompt
 from cluster.ray_support.core import HEAD, read_record
 from cluster.routing.mover import Move
-from cluster.weights import steer
 from engine.api.call import answer_line
 from engine.api.drain import Drain
 from engine.api.errors import ApiError

@@ -11,8 +11,8 @@ from cluster.link.wire import (
     BEAT_S,
     MISSED_BEATS,
     READ_BYTES,
-    Endpoint,
     Kind,
+    LinkEndpoint,
     LostError,
     NotTakenError,
     Wire,
@@ -37,7 +37,7 @@ class _Inbox:
 
 class Link:
     def __init__(
-        self, locate: Callable[[], Awaitable[Endpoint]], pacer: Pacer, on_up: Callable[[], None]
+        self, locate: Callable[[], Awaitable[LinkEndpoint]], pacer: Pacer, on_up: Callable[[], None]
     ) -> None:
         self._locate = locate
         self._pacer = pacer
@@ -92,7 +92,7 @@ class Link:
                 await self._use(endpoint)
             await asyncio.sleep(RECONNECT_S)
 
-    async def _use(self, endpoint: Endpoint) -> None:
+    async def _use(self, endpoint: LinkEndpoint) -> None:
         async with asyncio.timeout(MISSED_BEATS * BEAT_S):
             ends = await asyncio.open_connection(endpoint.host, endpoint.port, limit=READ_BYTES)
         wire = Wire(*ends)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cluster.link.wire import READ_BYTES, Endpoint, Kind, Wire
+from cluster.link.wire import READ_BYTES, Kind, LinkEndpoint, Wire
 from cluster.logs import logger
 from engine.api.errors import ApiError
 from engine.errors import EngineError, RequestError
@@ -19,7 +19,7 @@ Answer = Callable[[Any, Emit], Awaitable[Any]]
 
 
 class LinkServer:
-    endpoint: Endpoint
+    endpoint: LinkEndpoint
 
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
@@ -28,7 +28,7 @@ class LinkServer:
     async def start(self, host: str) -> None:
         self._server = await asyncio.start_server(self._serve, host, 0, limit=READ_BYTES)
         port = self._server.sockets[0].getsockname()[1]
-        self.endpoint = Endpoint(host, port, secrets.token_bytes(), secrets.token_bytes())
+        self.endpoint = LinkEndpoint(host, port, secrets.token_bytes(), secrets.token_bytes())
 
     def hang_up(self) -> None:
         """The callers find their running calls lost, and can't connect again."""

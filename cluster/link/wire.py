@@ -36,7 +36,7 @@ class NotTakenError(LostError):
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class LinkEndpoint:
     """Messages are pickles, so each end proves itself before the other reads one."""
 
     host: str

@@ -6,7 +6,7 @@ from ray.exceptions import RayError
 
 from cluster.adapters import AdapterRecord, Entry, agree_on_cards, read_adapters, write_adapters
 from cluster.logs import logger
-from cluster.weights import keeper
+from cluster.weights import find_keeper
 from engine.errors import RequestError
 from engine.frontend.async_engine import AsyncEngine
 from engine.protocol.adapters import AdapterCard
@@ -75,7 +75,7 @@ class AdapterFollower:
     async def _load(self, card: AdapterCard, key: str) -> None:
         """A lost adapter costs its own requests. The replica goes on serving the others."""
         try:
-            actor = await asyncio.to_thread(keeper, create=False)
+            actor = await asyncio.to_thread(find_keeper)
             load = await actor.adapter_load.remote(key, card)
         except (ValueError, RayError) as error:
             logger.error("Can't get adapter %s; load it again: %s", card.name, error)

@@ -10,9 +10,10 @@ from typing import Any
 import ray
 
 from cluster.adapters import AdapterRecord, agree_on_modules
+from cluster.keeper import steer
 from cluster.link.jobs import Job
 from cluster.link.server import Emit, LinkServer
-from cluster.link.wire import Endpoint
+from cluster.link.wire import LinkEndpoint
 from cluster.logs import logger, show_logs
 from cluster.ranks.placement import is_short_of_a_node
 from cluster.ray_support.serve_internals import OneRequestId, OwnApp, bind_to_node_address
@@ -27,7 +28,6 @@ from cluster.weights import (
     Version,
     agree_on_commits,
     read_version,
-    steer,
     write_unkept,
     write_version,
 )
@@ -181,7 +181,7 @@ class Replica(OwnApp):
     async def metrics(self) -> list[Any]:
         return self._service.metrics.snapshot()
 
-    async def endpoint(self) -> Endpoint:
+    async def endpoint(self) -> LinkEndpoint:
         return self._link.endpoint
 
     async def control(self, command: Command) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fastapi import Depends, Response
 
+from cluster.keeper import steer
 from cluster.logs import show_logs
 from cluster.ray_support.serve_internals import (
     OneRequestId,
@@ -19,7 +20,6 @@ from cluster.ray_support.serve_internals import (
     bind_to_node_address,
 )
 from cluster.routing.directory import Directory
-from cluster.weights import steer
 from engine.api.admin.routes import admin_router
 from engine.api.app import add_model_routes, bare_app, line_answerer
 from engine.api.batches.routes import batches_router
@@ -30,7 +30,7 @@ from engine.api.endpoints import ENDPOINTS
 from engine.api.errors import ApiError
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import model_card, models_router
-from engine.api.responses.memory import Memory
+from engine.api.responses.memory import ResponseMemory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.tenants import Keys
 
@@ -51,14 +51,14 @@ class Gateway(OwnApp):
         self._app = app = bare_app(keys, self._drain, allowed_origins)
         app.add_middleware(OneRequestId)
         store = ResponseStore(batch_dir, retention)
-        add_model_routes(app, Memory(store, self._run))
+        add_model_routes(app, ResponseMemory(store, self._run))
         app.head("/health", include_in_schema=False)(self._health)
         app.get("/health")(self._health)
         app.get("/metrics", response_class=Response)(self._metrics)
         app.include_router(models_router(self._cards))
         if keys.admin:
             app.include_router(admin_router(keys.admin, steer))
-        answer = line_answerer(Memory(store, self._run_line).run, keys, self._drain)
+        answer = line_answerer(ResponseMemory(store, self._run_line).run, keys, self._drain)
         app.include_router(
             batches_router(batch_dir, answer, directory.checkpoints, aliases=directory.aliases),
             dependencies=[Depends(directory.look_up_adapters)],  # One may have just been loaded.

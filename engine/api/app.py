@@ -23,7 +23,7 @@ from engine.api.http.exchange import exchange
 from engine.api.http.gate import Gate, error_response, public_path
 from engine.api.metrics import CONTENT_TYPE, render_metrics
 from engine.api.openai.models import models_router
-from engine.api.responses.memory import Memory
+from engine.api.responses.memory import ResponseMemory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys
@@ -87,7 +87,7 @@ def build_app(
     """
     drain = drain or Drain()
     app = bare_app(keys, drain, allowed_origins)
-    memory = Memory(ResponseStore(batch_dir, retention) if batch_dir else None, service.run)
+    memory = ResponseMemory(ResponseStore(batch_dir, retention) if batch_dir else None, service.run)
     add_model_routes(app, memory)
     app.include_router(models_router(service.cards))
     if keys.admin:
@@ -112,7 +112,7 @@ def build_app(
     return app
 
 
-def add_model_routes(app: FastAPI, memory: Memory) -> None:
+def add_model_routes(app: FastAPI, memory: ResponseMemory) -> None:
     """The routes that a model answers. They parse nothing, so their schemas are added here."""
 
     async def route(request: Request) -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from cluster.weights import Keeper
+from cluster.keeper import Keeper
 from engine.protocol.commands import Pause, Resume
 
 

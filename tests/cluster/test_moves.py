@@ -13,7 +13,7 @@ from cluster.link import wire
 from cluster.link.client import Link
 from cluster.link.jobs import Job, Prompt
 from cluster.link.server import LinkServer
-from cluster.link.wire import Endpoint, LostError
+from cluster.link.wire import LinkEndpoint, LostError
 from cluster.replica.answers import Answers
 from cluster.routing.bans import Bans, GivenUpError
 from cluster.routing.mover import Move
@@ -21,7 +21,7 @@ from cluster.routing.picker import Report
 from engine import SamplingParams
 from engine.api.call import Call
 from engine.api.errors import ApiError, as_api_error
-from engine.api.responses.memory import Memory
+from engine.api.responses.memory import ResponseMemory
 from engine.api.responses.store import ResponseStore, Retention
 from engine.api.service import Service
 from engine.api.tenants import NO_KEYS, Keys, Tenant
@@ -177,7 +177,7 @@ def test_a_key_that_only_the_replica_knows_guards_the_stored_response(thread, tm
             thread.run(gateway.run(Call("/v1/responses", data, "", credentials=(key,))))
         )
 
-    gateway = Memory(ResponseStore(tmp_path, Retention()), on_replica)
+    gateway = ResponseMemory(ResponseStore(tmp_path, Retention()), on_replica)
     id = ask(b"a")["id"]
     assert ask(b"a", previous_response_id=id)["previous_response_id"] == id
     with pytest.raises(ApiError, match="not stored for this key"):
@@ -226,7 +226,9 @@ def test_replicas_that_fell_silent_with_the_lost_one_are_not_held_against_a_requ
 
     async def main():
         async def locate():
-            return Endpoint("127.0.0.1", server.sockets[0].getsockname()[1], b"caller", b"replica")
+            return LinkEndpoint(
+                "127.0.0.1", server.sockets[0].getsockname()[1], b"caller", b"replica"
+            )
 
         async def on_loss():
             assert not replicas.dead

@@ -16,6 +16,7 @@ import ray
 from ray import serve
 
 import serve_app
+from cluster.keeper import SWEEP_S, start_keeper
 from cluster.link.server import LinkServer
 from cluster.ray_support.core import serve_controller
 from cluster.ray_support.embedded import embedded_ray
@@ -23,10 +24,9 @@ from cluster.ray_support.endpoint import ProxyOptions, open_endpoint
 from cluster.ray_support.environment import CONTROLLER_HOOK, HAPROXY, private_places
 from cluster.routing.model import DEPLOYMENT
 from cluster.weights import (
-    SWEEP_S,
     StoredTensors,
     agree_on_commits,
-    keeper,
+    find_keeper,
     read_version,
     write_version,
 )
@@ -94,7 +94,7 @@ def deploy_model():
 
 def update(origin):
     """Returns the key of the tensors."""
-    assert ray.get(keeper(create=True).update.remote("m", TENSORS), timeout=120) == 1
+    assert ray.get(start_keeper().update.remote("m", TENSORS), timeout=120) == 1
     return read_version(origin).tensors
 
 
@@ -118,7 +118,7 @@ def test_tensors_last_as_long_as_their_deployment_and_the_keeper_as_long_as_serv
     eventually(lambda: not is_kept(key), 60)
 
     update(origin)
-    pid = ray.get(keeper(create=False).__ray_call__.remote(lambda _: os.getpid()))
+    pid = ray.get(find_keeper().__ray_call__.remote(lambda _: os.getpid()))
     serve.shutdown()
     start_serve()
     assert is_kept(update(deploy_model()))

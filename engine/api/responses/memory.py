@@ -38,7 +38,7 @@ class _LastEvent(msgspec.Struct):
     response: msgspec.Raw
 
 
-class Memory:
+class ResponseMemory:
     def __init__(self, store: ResponseStore | None, run: Run) -> None:
         self._store = store
         self._run = run

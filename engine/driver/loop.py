@@ -45,11 +45,10 @@ from engine.protocol.commands import (
 from engine.protocol.messages import Delta, Limits, Request, Stats
 from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
 from engine.scheduling.cache import Cache
+from engine.scheduling.guessers import choose_guesser
 from engine.scheduling.plan import Plan
-from engine.scheduling.prompt_lookup import PromptLookup
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Slots
-from engine.scheduling.speculator import Speculator
 
 log = logging.getLogger("quire")
 
@@ -86,18 +85,8 @@ class Driver:
         self._keeps_requests = False  # Of the latest pause or sleep.
         self._oldest_version = 0  # Running requests have been kept through every update since.
 
-        # Each running sequence needs a token of every step.
-        slots = Slots(min(workers.slots, settled.token_budget), longest)
-        tier = {"host_blocks": settled.host_blocks, "chunk": settled.token_budget}
-        self.scheduler = Scheduler(
-            Cache(layout, workers.blocks, workers.slots, **tier),
-            slots,
-            token_budget=settled.token_budget,
-            prefix_caching=config.enable_prefix_caching,
-            long_rope_after=settled.spec.long_rope_after,
-            max_loras=config.max_loras,
-        )
-        self._guesser = _choose_guesser(self.scheduler, settled)
+        self.scheduler = _make_scheduler(settled, workers.blocks, longest)
+        self._guesser = choose_guesser(self.scheduler, settled)
         text = setup.tokenizer_json
         tokenizer = tokenizers.Tokenizer.from_str(text) if text else None
         self._reporter = Reporter(self.scheduler, tokenizer, setup.eos_ids, settled.spec.vocab_size)
@@ -197,7 +186,7 @@ class Driver:
             weights_version=self._reporter.weights_version,
             weights_owed=len(self._ledger.owed),
             **self._reporter.counts,
-            **(scheduler.fetches.counts if scheduler.fetches else {}),
+            **scheduler.fetches.counts,
         )
 
     def close(self) -> None:
@@ -214,6 +203,8 @@ class Driver:
             return 0
         blocks = len(waiting) * self._layout.blocks_for(ceil_div(waiting.tokens, len(waiting)))
         return max(waiting.tokens - blocks * self._layout.page_size, 0)
+
+    # Requests that arrive.
 
     def _refusal(self, request: Request) -> EngineError | None:
         """Why a request that another engine accepted can't run here."""
@@ -232,6 +223,14 @@ class Driver:
     def _start(self, request: Request, cursors: dict[int, Cursor]) -> None:
         self._guide.open(self._reporter.start(request, cursors))
 
+    # The stages of a turn.
+
+    def _refuse_if_incomplete(self) -> None:
+        if fault := self._ledger.fault:
+            for request in self._requests():
+                self._cursors.cancel(request.id)
+                self._reporter.fail(request.id, fault)
+
     def _start_compiled(self) -> None:
         for request, cursors in self._cursors.take_finished(may_wait=not self._is_stepping):
             if error := cursors.exception():
@@ -241,8 +240,6 @@ class Driver:
                 self._start(request, cursors.result())
 
     def _plan(self) -> Plan | None:
-        if self._guesser is None:
-            return self.scheduler.plan({})
         if self._flying and self._guesser.awaits(self._flying):
             self._commit()
         return self._guesser.plan(is_settled=self._flying is None)
@@ -258,8 +255,7 @@ class Driver:
         if plan := self._flying:
             self._reporter.commit(plan, self._workers.collect())
             self._flying = None
-            if self._guesser is not None:
-                self._guesser.review(plan)
+            self._guesser.review(plan)
 
     def _read_drafts(self, plan: Plan | None) -> None:
         """A drafter's guesses arrive while the step that checks them runs."""
@@ -271,6 +267,14 @@ class Driver:
             guidance, masked = self._guide.guidance(plan)
             self._workers.send(guidance)
             self._guide.jump_forward(plan, masked, guidance.masks)
+
+    def _discard_retired_adapters(self) -> None:
+        if self._adapters.retired:
+            compiling = {request.adapter_number for request in self._cursors.requests}
+            in_use = self.scheduler.seating.parties.keys() | compiling
+            self._adapters.discard_retired(in_use, self._workers)
+
+    # Commands.
 
     def _update(self, command: Command) -> int:
         try:
@@ -298,12 +302,6 @@ class Driver:
                 f"a rank was lost as the adapters changed; try again: {loss}"
             ) from None
         return self._adapters.roster
-
-    def _discard_retired_adapters(self) -> None:
-        if self._adapters.retired:
-            compiling = {request.adapter_number for request in self._cursors.requests}
-            in_use = self.scheduler.seating.parties.keys() | compiling
-            self._adapters.discard_retired(in_use, self._workers)
 
     def _land(self) -> None:
         """Leave no step under way."""
@@ -355,12 +353,6 @@ class Driver:
             self._reporter.abort(request)
         return len(requests)
 
-    def _refuse_if_incomplete(self) -> None:
-        if fault := self._ledger.fault:
-            for request in self._requests():
-                self._cursors.cancel(request.id)
-                self._reporter.fail(request.id, fault)
-
     def _requests(self) -> list[Request]:
         return self._reporter.requests + self._cursors.requests
 
@@ -383,6 +375,8 @@ class Driver:
             unkept=sorted(ledger.unkept) if with_names else [],
         )
 
+    # Lost ranks.
+
     def _recover(self, loss: WorkersLost) -> None:
         """Replace every rank. Sequences go on from their tokens, with their cursors untouched."""
         when = " at wake_up" if self.is_asleep else ""
@@ -402,9 +396,17 @@ class Driver:
             self._workers = self._recovery.replace_workers()
 
 
-def _choose_guesser(scheduler: Scheduler, setup: WorkerSetup) -> Speculator | PromptLookup | None:
-    if setup.speculation is None:
-        return None
-    if setup.draft is None:
-        return PromptLookup(scheduler, setup.speculation, setup.max_samples)
-    return Speculator(scheduler, setup.speculation, setup.max_guesses, setup.max_model_len)
+def _make_scheduler(setup: WorkerSetup, blocks: int, longest: int) -> Scheduler:
+    budget = setup.token_budget
+    cache = Cache(
+        setup.cache_layout, blocks, setup.slots, host_blocks=setup.host_blocks, chunk=budget
+    )
+    slots = Slots(min(setup.slots, budget), longest)  # Each needs a token of every step.
+    return Scheduler(
+        cache,
+        slots,
+        token_budget=budget,
+        prefix_caching=setup.config.enable_prefix_caching,
+        long_rope_after=setup.spec.long_rope_after,
+        max_loras=setup.config.max_loras,
+    )

@@ -19,7 +19,8 @@ from engine.frontend.intake import Intake
 from engine.frontend.model_info import ModelInfo
 from engine.protocol.commands import Command, Receipt
 from engine.protocol.messages import SCORE, Request
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import Guidance, Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 
 SLOTS = 256
 ROOMY_BLOCKS = 60_000

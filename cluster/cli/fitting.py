@@ -10,7 +10,7 @@ from cluster.cli.findings import FAIL, GIB, MOST_RANKS, NOTE, OK, Finding
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.frontend.model_info import ModelInfo
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.estimate import Estimate, estimate
 from engine.runtime.worker import checked_ops
 

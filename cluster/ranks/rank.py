@@ -17,7 +17,8 @@ from cluster.ranks.sentry import post_sentry
 from cluster.ray_support.forwarding import adopt_variables
 from engine.protocol.commands import Command
 from engine.protocol.pulse import Phase
-from engine.protocol.steps import Guidance, Step, WorkerSetup
+from engine.protocol.steps import Guidance, Step
+from engine.protocol.worker_setup import WorkerSetup
 
 # Long enough for the slowest rank to download its weights. The driver notices a lost rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)

@@ -25,7 +25,8 @@ from cluster.ray_support.forwarding import forwarded_variables
 from engine.errors import StartupError
 from engine.protocol.commands import REFUSED_ELSEWHERE, Command, Receipt
 from engine.protocol.pulse import Pulse
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup, WorkersLost
+from engine.protocol.steps import Guidance, Step, StepResult, WorkersLost
+from engine.protocol.worker_setup import WorkerSetup
 
 SHARERS = 64  # A private Ray hands out each core this often, so that no `LLM` waits for one.
 NODE_LOSS_S = 90  # Longer than Ray takes to notice one.

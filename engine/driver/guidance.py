@@ -14,7 +14,8 @@ from engine.driver.guess_masks import Walk, mask_guesses
 from engine.driver.reporter import Reporter
 from engine.grammar.cursor import Cursor
 from engine.grammar.masks import MaskTable
-from engine.protocol.steps import Guidance, WorkerSetup
+from engine.protocol.steps import Guidance
+from engine.protocol.worker_setup import WorkerSetup
 from engine.scheduling.plan import Plan
 from engine.scheduling.scheduler import Scheduler
 

@@ -43,7 +43,8 @@ from engine.protocol.commands import (
     WakeUp,
 )
 from engine.protocol.messages import Delta, Limits, Request, Stats
-from engine.protocol.steps import Launcher, WorkerSetup, WorkersLost
+from engine.protocol.steps import Launcher, WorkersLost
+from engine.protocol.worker_setup import WorkerSetup
 from engine.scheduling.cache import Cache
 from engine.scheduling.guessers import choose_guesser
 from engine.scheduling.plan import Plan

@@ -24,7 +24,8 @@ from engine.protocol.commands import AbortRequests
 from engine.protocol.messages import Request
 from engine.protocol.orders import STARTED, Abort, Answer, Close, Control, DriverReport, Submit
 from engine.protocol.pulse import Phase, Pulse
-from engine.protocol.steps import Launcher, Workers, WorkerSetup
+from engine.protocol.steps import Launcher, Workers
+from engine.protocol.worker_setup import WorkerSetup
 
 STATS_SECONDS = 0.05
 IDLE_POLL_MS = 250

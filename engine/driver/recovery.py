@@ -6,7 +6,8 @@ from typing import Any
 
 from engine.errors import StartupError
 from engine.protocol.commands import ReloadWeights, UpdateWeights
-from engine.protocol.steps import Launcher, Workers, WorkerSetup, WorkersLost
+from engine.protocol.steps import Launcher, Workers, WorkersLost
+from engine.protocol.worker_setup import WorkerSetup
 
 log = logging.getLogger("quire")
 ATTEMPTS = 3  # In a row. After that the driver ends, so that its replica can be placed anew.

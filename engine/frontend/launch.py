@@ -8,7 +8,8 @@ from importlib.metadata import entry_points
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.frontend.model_info import ModelInfo
-from engine.protocol.steps import Launcher, WorkerSetup
+from engine.protocol.steps import Launcher
+from engine.protocol.worker_setup import WorkerSetup
 
 
 def find_launcher(config: EngineConfig) -> Launcher:

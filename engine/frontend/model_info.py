@@ -19,7 +19,7 @@ from engine.models.families import read_spec
 from engine.models.families.config_json import ConfigJson
 from engine.params import SamplingParams
 from engine.protocol.spec import ModelSpec
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger("quire")

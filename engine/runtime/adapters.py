@@ -10,7 +10,8 @@ from engine.models.adapted import Image, Seats
 from engine.models.checkpoint.adapter_images import make_image
 from engine.protocol.adapters import NO_ADAPTER
 from engine.protocol.commands import DropAdapter, HoldAdapter, Receipt
-from engine.protocol.steps import Step, WorkerSetup
+from engine.protocol.steps import Step
+from engine.protocol.worker_setup import WorkerSetup
 
 
 class Usher:

@@ -21,7 +21,8 @@ from engine.kernels.sparse_attention import IndexedCache, SparseBackend
 from engine.kernels.staging import Staging
 from engine.models.decoder import Past
 from engine.protocol.spec import AttentionSpec
-from engine.protocol.steps import Step, WorkerSetup
+from engine.protocol.steps import Step
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.long_runs import set_long_runs_aside
 from engine.runtime.shapes import GRAPH_TOKENS, most_decodes
 from engine.runtime.states import StateCache

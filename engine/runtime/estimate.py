@@ -15,7 +15,7 @@ from engine.models.drafters import make_drafter
 from engine.models.formats.host_table import HostTable
 from engine.models.parallel import Group
 from engine.models.shard import Shard
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime import memory
 from engine.runtime.cache import block_bytes
 

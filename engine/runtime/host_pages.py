@@ -14,7 +14,8 @@ from engine.errors import StartupError
 from engine.kernels.choose import choose_page_copy
 from engine.kernels.pinning import own_pages, pin
 from engine.models.parallel import Group
-from engine.protocol.steps import Copies, PageCopy, WorkerSetup
+from engine.protocol.steps import Copies, PageCopy
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.cache import OWN_PAGES, block_bytes
 from engine.runtime.memory import GIB
 

@@ -7,7 +7,7 @@ from engine.arithmetic import ceil_div, round_up
 from engine.config import FULL_BATCH
 from engine.errors import StartupError
 from engine.kernels.slot_table import SlotTable
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.cache import OWN_PAGES, block_bytes
 from engine.runtime.shapes import GRAPH_TOKENS
 

@@ -21,7 +21,8 @@ from engine.models.decoder import Tap
 from engine.models.drafters import Drafter
 from engine.protocol.messages import SCORE
 from engine.protocol.speculation import EagleSpec, MtpSpec
-from engine.protocol.steps import Step, StepResult, WorkerSetup
+from engine.protocol.steps import Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs
 from engine.runtime.sampler import Sampler

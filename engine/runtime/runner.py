@@ -13,7 +13,8 @@ from engine.kernels.slot_table import History, SlotTable
 from engine.kernels.staging import Staging
 from engine.models.decoder import Decoder
 from engine.models.drafters import Drafter
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import Guidance, Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.adapters import Usher
 from engine.runtime.cache import KvCache
 from engine.runtime.graphs import Graphs

@@ -13,7 +13,8 @@ from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import ALIGNMENT, Staging
 from engine.models.decoder import Decoder
 from engine.protocol.messages import SCORE
-from engine.protocol.steps import MASK_BITS, Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import MASK_BITS, Guidance, Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.graphs import Graphs
 from engine.runtime.layout import spread
 from engine.runtime.vocabulary import Need, Slices, Whole

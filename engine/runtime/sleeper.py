@@ -11,7 +11,7 @@ from engine.models.formats.host_table import HostTable
 from engine.models.parallel import Group
 from engine.models.shard import Shard
 from engine.protocol.commands import KV_CACHE, WEIGHTS, Receipt, Sleep, WakeUp
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.regions import OrdinaryRegion, Region
 from engine.runtime.runner import Runner
 

@@ -11,7 +11,8 @@ from engine.kernels.choose import choose_recurrence
 from engine.kernels.recurrence import LayerState, Runs, StatePool
 from engine.kernels.staging import Staging
 from engine.protocol.spec import STATE_ROW
-from engine.protocol.steps import NO_STATE, StateMoves, Step, WorkerSetup
+from engine.protocol.steps import NO_STATE, StateMoves, Step
+from engine.protocol.worker_setup import WorkerSetup
 
 
 class StateCache:

@@ -7,7 +7,8 @@ import numpy as np
 from engine.kernels.attention import Layout, Shape
 from engine.progress import Progress
 from engine.protocol.adapters import NO_ADAPTER
-from engine.protocol.steps import Drafting, PromptScoring, Step, TokenChange, WorkerSetup
+from engine.protocol.steps import Drafting, PromptScoring, Step, TokenChange
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.runner import Runner
 
 # A product of each size loads its own cuBLAS kernel, which no request should wait for.

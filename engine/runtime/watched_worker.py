@@ -6,7 +6,8 @@ import traceback
 
 from engine.models.parallel import Group
 from engine.protocol.pulse import Phase, Pulse
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import Guidance, Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.worker import Worker
 
 SAMPLE_SECONDS = 0.25

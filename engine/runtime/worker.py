@@ -16,7 +16,8 @@ from engine.models.decoder import Decoder
 from engine.models.drafters import Drafter, make_drafter
 from engine.models.parallel import Group
 from engine.protocol.commands import Command, DropAdapter, HoldAdapter, Receipt, Sleep, WakeUp
-from engine.protocol.steps import Guidance, Step, StepResult, WorkerSetup
+from engine.protocol.steps import Guidance, Step, StepResult
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.cache import block_bytes
 from engine.runtime.host_pages import HostPages
 from engine.runtime.memory import GIB, Memory, count_blocks, count_slots

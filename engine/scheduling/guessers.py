@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.scheduling.plan import Plan
 from engine.scheduling.prompt_lookup import PromptLookup
 from engine.scheduling.scheduler import Scheduler

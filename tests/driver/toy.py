@@ -28,14 +28,8 @@ from engine.protocol.commands import Bucket, Receipt, UpdateWeights
 from engine.protocol.messages import DEFAULT_TENANT, SCORE, Request
 from engine.protocol.spec import AttentionSpec, CacheSpec, LayerSpec, MambaSpec, ModelSpec
 from engine.protocol.speculation import DraftSpec
-from engine.protocol.steps import (
-    NO_PAGE,
-    NO_STATE,
-    Guidance,
-    StepResult,
-    WorkerSetup,
-    WorkersLost,
-)
+from engine.protocol.steps import NO_PAGE, NO_STATE, Guidance, StepResult, WorkersLost
+from engine.protocol.worker_setup import WorkerSetup
 from engine.scheduling.sequence import Sequence
 
 VOCAB, EOS = 12, 11

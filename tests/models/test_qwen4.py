@@ -17,7 +17,7 @@ from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.parallel import Group
 from engine.protocol.spec import ModelSpec
-from engine.protocol.steps import WorkerSetup
+from engine.protocol.worker_setup import WorkerSetup
 from engine.runtime.cache import KvCache
 from tests.models.harness import (
     TOKENS,

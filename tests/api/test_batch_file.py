@@ -170,7 +170,7 @@ def test_nothing_else_is_overwritten_or_resumed(tmp_path):
     [
         (None, "out", "No such file"),
         (b"\n\n", "out", "no requests"),
-        (gzip.compress(b"{}"), "out", "compressed"),
+        (gzip.compress(b"{}", mtime=0), "out", "compressed"),
         (b"{}", "missing/out", "can't write"),
         (b"{}", ".", "directory"),
     ],

@@ -23,8 +23,9 @@ serve: .venv/installed
 test: .venv/installed
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# Files with few tests would otherwise start last, and the soak would run on alone.
 test-faults: .venv/installed
-	$(PYTEST) -m fault $(ARGS)
+	$(PYTEST) -m fault --no-loadscope-reorder $(ARGS)
 
 test-all: .venv/installed
 	$(PYTEST) $(ARGS)

@@ -7,6 +7,7 @@ from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.models.checkpoint.source import find_model, list_weights, pin_commits
 from engine.models.families import draft_heads, read_spec, reading_config
+from engine.models.families.config_json import ConfigJson
 from engine.models.families.quantization_config import read_quantization
 from engine.protocol.quantization import UNQUANTIZED
 from engine.protocol.spec import ModelSpec, RecurrenceSpec, unwrapped
@@ -45,7 +46,7 @@ def _describe(source: EngineConfig, method: str | None, target: ModelSpec) -> Dr
     with reading_config(folder, source.hf_overrides) as config:
         if method == "mtp":
             spec, head = draft_heads.mtp(config, target)
-            spec = _as_stored(spec, head.prefix, source, folder)
+            spec = _as_stored(spec, head.prefix, source, config, folder)
             return DraftSpec(spec=spec, head=head, model=source.model, revision=source.revision)
         if method == "eagle3" or (method is None and draft_heads.is_eagle3(config)):
             spec, eagle = draft_heads.eagle3(config, target)
@@ -59,7 +60,9 @@ def _describe(source: EngineConfig, method: str | None, target: ModelSpec) -> Dr
     return DraftSpec(spec=spec, head=None, model=source.model, revision=source.revision)
 
 
-def _as_stored(spec: ModelSpec, prefix: str, source: EngineConfig, folder: Path) -> ModelSpec:
+def _as_stored(
+    spec: ModelSpec, prefix: str, source: EngineConfig, config: ConfigJson, folder: Path
+) -> ModelSpec:
     """Quantizers often drop an MTP head, or copy it as it is without saying so."""
     if source.load_format == "dummy":
         return spec
@@ -68,8 +71,7 @@ def _as_stored(spec: ModelSpec, prefix: str, source: EngineConfig, folder: Path)
         raise StartupError(f"the checkpoint has no MTP head: no weight's name begins {prefix!r}")
     if not any(name.endswith(QUANTIZED_PARTS) for name in own):
         return replace(spec, quantization=UNQUANTIZED)
-    with reading_config(folder, source.hf_overrides) as config:
-        return replace(spec, quantization=read_quantization(config, folder))
+    return replace(spec, quantization=read_quantization(config, folder))
 
 
 def _stored_names(source: EngineConfig) -> set[str]:

@@ -23,9 +23,7 @@ def is_eagle3(config: ConfigJson) -> bool:
 
 def eagle3(config: ConfigJson, target: ModelSpec) -> tuple[ModelSpec, EagleSpec]:
     """The `speculators` library nests the layer's config, and norms before the residual."""
-    ConfigJson(speculators_model_type=config.get("speculators_model_type", "eagle3")).require(
-        speculators_model_type="eagle3"
-    )
+    config.require(speculators_model_type="eagle3")
     inner = config.get("transformer_layer_config")
     layer = ConfigJson(inner or config)
     nested = ConfigJson(config.get("eagle_config") or {})

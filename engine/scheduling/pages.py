@@ -44,7 +44,7 @@ class PagePool:
 
     def locate(self, digest: bytes) -> int | None:
         """Like `find`, but a pool with a second tier looks there too."""
-        return self._page_of.get(digest)
+        return self.find(digest)
 
     def label(self, page: int) -> tuple[bytes, np.ndarray | None]:
         """The hash and the scores that it was published with."""
@@ -83,13 +83,13 @@ class PagePool:
             self._holders[page] = 1
         return pages
 
-    def take_state(self) -> tuple[int, list[int]]:
-        """Hold a fresh state, whose pages must be free. Returns it and them."""
+    def take_state(self) -> int:
+        """Hold a fresh state, whose pages must be free."""
         pages = self._take_blank(self.state_pages)
         state = self._unused_states.pop()
         self._pages_of[state] = pages
         self._holders[state] = 1
-        return state, pages
+        return state
 
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix outlives what follows it.

@@ -192,7 +192,7 @@ class States:
         self._due[slot] = next((at for at in holding.promised if at > position), in_answer)
 
     def _take(self) -> int:
-        state, _ = self._pool.take_state()
+        state = self._pool.take_state()
         self.announce(state)
         return state
 

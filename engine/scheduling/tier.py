@@ -55,7 +55,7 @@ class TieredPool(PagePool):
         if not (sources := self._in_host(held)):
             return held
         states = sum(source >= self.host.size for source in sources)
-        targets = [self.take_state()[0] for _ in range(states)] + self.take(len(sources) - states)
+        targets = [self.take_state() for _ in range(states)] + self.take(len(sources) - states)
         for source, target in zip(sources, targets, strict=True):
             self.publish(target, *self.host.label(source))
         pages = self.pages_in(targets)
@@ -102,7 +102,7 @@ class TieredPool(PagePool):
         if (kept := self.host.find(digest)) is not None:
             self.host.hold([kept])
         elif self.host.free >= self.weight(page):
-            kept = self.host.take(1)[0] if page < self.size else self.host.take_state()[0]
+            kept = self.host.take(1)[0] if page < self.size else self.host.take_state()
             self.copies.save(self.pages_in([page]), self.host.pages_in([kept]))
         else:  # A load holds the rest.
             return

@@ -60,7 +60,7 @@ class Choice:
 
     @property
     def may_stop(self) -> bool:
-        return self.generated >= self._min_tokens
+        return self.may_stop_after(0)
 
     def may_stop_after(self, more_tokens: int) -> bool:
         return self.generated + more_tokens >= self._min_tokens

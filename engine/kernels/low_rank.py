@@ -42,7 +42,7 @@ class Tiles(NamedTuple):
         groups[: len(seats)] = seats - NO_SEAT
         order = np.argsort(groups, kind="stable")
         counts = np.bincount(groups)
-        tiles = -(-counts // TILE)
+        tiles = ceil_div(counts, TILE)
         padding = tiles * TILE - counts
         rows = np.full(size * TILE, NO_ROW)
         rows[np.arange(tokens) + np.repeat(np.cumsum(padding) - padding, counts)] = order

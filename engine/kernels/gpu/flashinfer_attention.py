@@ -40,9 +40,7 @@ class PagedBatch:
     page_ends: Tensor  # [sequences + 1] Into the kernel's list of pages.
     last_page_lengths: Tensor
     on_host: np.ndarray  # [3, sequences + 1]: query_ends, page_ends and each sequence's length.
-    is_unpaged: bool = (
-        False  # Its keys are copied out first. Then its ends and lengths are in tokens.
-    )
+    is_unpaged: bool = False  # Its keys are copied out first, so its ends and lengths count tokens.
 
 
 class Kernel:

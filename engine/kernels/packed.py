@@ -1,6 +1,6 @@
 """What the quantized products multiply: packed weights, and inputs that are rounded to FP8."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -50,12 +50,16 @@ class Packed:
         return [tensor for tensor in held if tensor is not None]
 
     def __getitem__(self, expert: int) -> "Packed":
-        held = self.zeros, self.row_scales, self.order
-        zeros, row_scales, order = (None if stack is None else stack[expert] for stack in held)
-        codes = self.codes[expert]
-        scales = self.scales[expert]
-        return Packed(
-            self.encoding, self.block, codes, scales, zeros, row_scales, order, self.rounds_inputs
+        def own(stack: Tensor | None) -> Tensor | None:
+            return None if stack is None else stack[expert]
+
+        return replace(
+            self,
+            codes=self.codes[expert],
+            scales=self.scales[expert],
+            zeros=own(self.zeros),
+            row_scales=own(self.row_scales),
+            order=own(self.order),
         )
 
 

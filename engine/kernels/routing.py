@@ -1,4 +1,4 @@
-"""How a mixture's router turns scores into a choice of experts."""
+"""How the router of a mixture of experts (MoE) turns scores into a choice."""
 
 from typing import NamedTuple
 

@@ -28,11 +28,12 @@ class Setting(IntEnum):
     BIAS_COUNT = 12
     PENALISED = 13
     GUIDED = 14
-    ADJUSTED = 15  # Any of the last four is set, so it samples from changed logits.
+    ADJUSTED = 15  # Any of the four before it is set, so it samples from changed logits.
     PROCESSED = 16  # Its scores are those of the distribution that it sampled from.
     ROPE_OFFSET = 17
 
 
+# The columns at which the other parts of a row begin.
 STOPS = 32
 BIAS_IDS = STOPS + 2 * MAX_STOP_IDS  # The user's ids, and room for the model's.
 BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIAS

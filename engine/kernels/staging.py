@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engine.arithmetic import round_up
 
-ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not on 16 bytes.
+ALIGNMENT = 4  # Values. Triton compiles a kernel again for a pointer that is not on 16 bytes.
 
 
 class Staging:

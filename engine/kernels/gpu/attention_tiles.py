@@ -8,26 +8,31 @@ import triton
 
 from engine.errors import StartupError
 from engine.kernels.attention import AttentionSetup
-from engine.kernels.gpu.card import Card
+from engine.kernels.gpu.card import LEAST_DOT, Card, describe_card
 
-LEAST_DOT = 16  # Triton multiplies no smaller tile.
 SCRATCH_BYTES = 1 << 10  # Of shared memory, for sums across warps.
 WIDEST_HEAD = 512
 WIDEST_ROWS = 64  # The sums of more such heads would not fit the registers.
+# Triton's interpreter runs one program at a time, so it stands in for a small card.
+INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 
 
-class Tile(NamedTuple):
-    rows: int
-    keys: int
+class AttentionTile(NamedTuple):
+    rows: int  # Tokens times the query heads of one KV head.
+    keys: int  # In one step of the loop.
     warps: int
     stages: int
 
 
 LATENT_TILES = {  # On an H100, by their rows.
-    16: Tile(rows=16, keys=16, warps=2, stages=2),
-    32: Tile(rows=32, keys=32, warps=4, stages=2),
-    64: Tile(rows=64, keys=64, warps=8, stages=2),
+    16: AttentionTile(rows=16, keys=16, warps=2, stages=2),
+    32: AttentionTile(rows=32, keys=32, warps=4, stages=2),
+    64: AttentionTile(rows=64, keys=64, warps=8, stages=2),
 }
+
+
+def attention_card(device: torch.device) -> Card:
+    return INTERPRETER if device.type == "cpu" else describe_card(device)
 
 
 def with_head_groups(setup: AttentionSetup, card: Card) -> AttentionSetup:
@@ -39,7 +44,9 @@ def with_head_groups(setup: AttentionSetup, card: Card) -> AttentionSetup:
     return replace(setup, kv_heads=setup.heads // group)
 
 
-def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> tuple[Tile, Tile]:
+def choose_tiles(
+    setup: AttentionSetup, card: Card, *, deterministic: bool
+) -> tuple[AttentionTile, AttentionTile]:
     """For decodes and for prefills."""
     least_rows = max(triton.next_power_of_2(setup.heads // setup.kv_heads), LEAST_DOT)
     block = triton.next_power_of_2(setup.value_dim)
@@ -47,18 +54,19 @@ def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> t
     is_widest = block == WIDEST_HEAD and setup.dtype.itemsize == 2 and least_rows <= WIDEST_ROWS
     if card.is_hopper and key_bytes <= 512:
         keys = 128 if setup.fp8_cache and key_bytes <= 256 else 64
-        decode = Tile(least_rows, keys, warps=2 if key_bytes * keys <= 8192 else 4, stages=2)
-        prefill = Tile(max(least_rows, 128), keys=64, warps=8, stages=3)
+        warps = 2 if key_bytes * keys <= 8192 else 4
+        decode = AttentionTile(least_rows, keys, warps, stages=2)
+        prefill = AttentionTile(max(least_rows, 128), keys=64, warps=8, stages=3)
         if key_bytes <= 256:
-            prefill = Tile(max(least_rows, 64), keys=64, warps=4, stages=2)
+            prefill = AttentionTile(max(least_rows, 64), keys=64, warps=4, stages=2)
     elif card.is_hopper and is_widest and setup.latent:
         decode = LATENT_TILES[least_rows]
         prefill = LATENT_TILES[WIDEST_ROWS]
     elif card.is_hopper and is_widest:
-        decode = Tile(least_rows, keys=32, warps=4, stages=2)
-        prefill = Tile(WIDEST_ROWS, keys=32, warps=8, stages=2)
+        decode = AttentionTile(least_rows, keys=32, warps=4, stages=2)
+        prefill = AttentionTile(WIDEST_ROWS, keys=32, warps=8, stages=2)
     else:
-        decode = Tile(least_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
+        decode = AttentionTile(least_rows, keys=64 if key_bytes <= 128 else 32, warps=4, stages=2)
         prefill = decode._replace(rows=max(least_rows, 64 if key_bytes <= 512 else LEAST_DOT))
         decode = _shrunk(decode, setup, card, least_rows=least_rows)
         prefill = _shrunk(prefill, setup, card, least_rows=least_rows)
@@ -68,7 +76,9 @@ def choose_tiles(setup: AttentionSetup, card: Card, *, deterministic: bool) -> t
     return decode, prefill
 
 
-def _shrunk(tile: Tile, setup: AttentionSetup, card: Card, *, least_rows: int) -> Tile:
+def _shrunk(
+    tile: AttentionTile, setup: AttentionSetup, card: Card, *, least_rows: int
+) -> AttentionTile:
     """Halves its rows, and then its keys, until it fits the card's shared memory."""
     block = triton.next_power_of_2(setup.value_dim)
     rotated = setup.head_dim - setup.value_dim

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from triton.runtime import driver
 
+LEAST_DOT = 16  # Triton multiplies no smaller tile.
+
 
 class Card(NamedTuple):
     capability: tuple[int, int]

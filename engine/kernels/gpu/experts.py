@@ -1,4 +1,4 @@
-"""A mixture of experts as two grouped products, with no host sync and no atomics.
+"""A mixture of experts (MoE) as two grouped products, with no host sync and no atomics.
 
 A pair is one token's choice of one expert, numbered `token * top_k + choice`. A tile is up to
 `rows` pairs of the same expert, which read its weights together. Grids are sized for the worst
@@ -56,7 +56,12 @@ TILINGS = {
         math.inf: Tiling(rows=128, columns=128, depth=128, warps=4, stages=3, together=8),
     },
 }
-DETERMINISTIC_PAIRS = 64
+DETERMINISTIC_PAIRS = 64  # Stands for every batch's average, so that all get one tiling.
+# With this many experts to a pair, pairs seldom share one. Each is then its own tile, which saves a
+# launch.
+SPARSE_EXPERTS_A_PAIR = 4
+GROUPED_AT_ONCE = 512  # Tokens.
+ADDED_AT_ONCE = 1024  # Columns.
 
 
 def experts(
@@ -78,15 +83,14 @@ def experts(
     gated = gate_up.shape[1] > width
     routed = Routed(weights, ids, count, deterministic=deterministic)
     if rounding_for(gate_up) or rounding_for(down):
-        inner = activate(
-            routed.multiply(x, gate_up, up_bias), kind, gated, rounding_for(down), limit
-        )
+        product = routed.multiply(x, gate_up, up_bias)
+        inner = activate(product, kind, gated, rounding_for(down), limit)
     else:
         inner = routed.multiply(x, gate_up, up_bias, activation=kind, limit=limit, gated=gated)
     terms = routed.multiply(inner, down, down_bias, weighted=True)
     total = terms.new_empty(tokens, hidden)
-    _add_up[tokens, triton.cdiv(hidden, 1024)](
-        terms, ids, total, count, hidden, top_k, 1024, **overlapped(ids.device)
+    _add_up[tokens, triton.cdiv(hidden, ADDED_AT_ONCE)](
+        terms, ids, total, count, hidden, top_k, ADDED_AT_ONCE, **overlapped(ids.device)
     )
     return total
 
@@ -97,16 +101,16 @@ class Routed:
     def __init__(self, weights: Tensor, ids: Tensor, count: int, *, deterministic: bool) -> None:
         tokens, top_k = ids.shape
         self._weights = weights
-        self._ids = self._members = self._sizes = ids
+        self._ids = ids
+        self._members = self._sizes = ids  # The kernel reads these two only if grouped.
         self._deterministic = deterministic
-        # So few pairs seldom share an expert: each is then its own tile, which saves a launch.
-        self._grouped = tokens > 1 and 4 * ids.numel() > count
+        self._grouped = tokens > 1 and count < SPARSE_EXPERTS_A_PAIR * ids.numel()
         if self._grouped:
             self._members = ids.new_empty(count, tokens)
             self._sizes = ids.new_empty(count)
             _group[(count,)](
                 ids, self._members, self._sizes, tokens,
-                top_k, triton.next_power_of_2(top_k), 512, **overlapped(ids.device),
+                top_k, triton.next_power_of_2(top_k), GROUPED_AT_ONCE, **overlapped(ids.device),
             )  # fmt: skip
 
     def multiply(

@@ -64,15 +64,17 @@ def missing_tool() -> str | None:
 
 def load(setup: AttentionSetup) -> tuple[Any, Any | None]:
     """The `fa2` module, built if need be, and Hopper's faster `fa3` for prefills if it is built."""
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    fa3 = _module("fa3", setup) if is_hopper else None
+    fa3 = _module("fa3", setup) if _is_hopper() else None
     return _build(_module("fa2", setup)), _build(fa3) if fa3 and fa3.is_compiled else None
 
 
 def build_all(setup: AttentionSetup) -> None:
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    for kernel in ("fa2", "fa3") if is_hopper else ("fa2",):
+    for kernel in ("fa2", "fa3") if _is_hopper() else ("fa2",):
         _build(_module(kernel, setup))
+
+
+def _is_hopper() -> bool:
+    return torch.cuda.get_device_capability() == (9, 0)
 
 
 def _build(module: Any) -> Any:

@@ -36,7 +36,8 @@ EXPAND_TILE = ExpandTile(columns=128, warps=4)
 GATED_TILE = ExpandTile(columns=64, warps=4)
 
 
-def shrink(x: Tensor, bank: Bank, tiles: Tiles, tile: ShrinkTile = SHRINK_TILE) -> Tensor:
+def shrink(x: Tensor, bank: Bank, tiles: Tiles) -> Tensor:
+    tile = SHRINK_TILE
     _, bands, heads, width, inputs = bank.down.shape
     count, rows = tiles.rows.shape
     depth = tile.depth_bytes // x.itemsize
@@ -58,24 +59,16 @@ def shrink(x: Tensor, bank: Bank, tiles: Tiles, tile: ShrinkTile = SHRINK_TILE) 
     return narrow
 
 
-def expand(
-    narrow: Tensor, bank: Bank, tiles: Tiles, out: Tensor, tile: ExpandTile = EXPAND_TILE
-) -> None:
-    _launch_expand(narrow, bank, tiles, out, tile)
+def expand(narrow: Tensor, bank: Bank, tiles: Tiles, out: Tensor) -> None:
+    _launch_expand(narrow, bank, tiles, out, EXPAND_TILE)
 
 
 def expand_gated(
-    narrow: Tensor,
-    bank: Bank,
-    tiles: Tiles,
-    x: Tensor,
-    kind: str,
-    limit: float | None,
-    tile: ExpandTile = GATED_TILE,
+    narrow: Tensor, bank: Bank, tiles: Tiles, x: Tensor, kind: str, limit: float | None
 ) -> Tensor:
     """The widest tensor of a layer is then read once, as it is without adapters."""
     activated = x.new_empty(len(x), x.shape[1] // 2)
-    _launch_expand(narrow, bank, tiles, x[:, None], tile, activated, kind, limit)
+    _launch_expand(narrow, bank, tiles, x[:, None], GATED_TILE, activated, kind, limit)
     return activated
 
 

@@ -15,18 +15,20 @@ RESERVED_BYTES = 8 << 10  # Of shared memory, for what the stages leave out.
 
 
 class Operands(NamedTuple):
-    x: Tensor
+    """In the order of a kernel's first arguments. The matrix's are those of a `Packed`."""
+
+    x: Tensor  # [tokens, inputs]
     x_stride: int
-    x_scales: Tensor | None
+    x_scales: Tensor | None  # [inputs / group, tokens], if x is rounded to FP8
     x_scale_stride: int
-    codes: Tensor
+    codes: Tensor  # Or a plain matrix itself.
     scales: Tensor | None
     zeros: Tensor | None
     row_scales: Tensor | None
     encoding: str | None  # None for a plain matrix.
     inputs: int
-    block_rows: int
-    group: int
+    block_rows: int  # The rows that share a scale.
+    group: int  # The inputs that do.
 
     @classmethod
     def of(cls, x: Activations, matrix: Matrix) -> "Operands":

@@ -21,6 +21,7 @@ MOST_SPLIT_TILES = 1024
 LINES_AHEAD = tl.constexpr(4)
 WIDEN_FROM = 640  # Tokens, from which it pays to widen a whole matrix for cuBLAS.
 CUBLAS_BLOCK = (128, 128)
+LEAST_SPLIT_STEPS = 4  # Of the loop, in one split.
 
 
 class PackedTile(NamedTuple):
@@ -79,7 +80,8 @@ class PackedProducts:
             least = 64 if self._deterministic else 1
             tile = _tile_for_fp8(max(tokens, least), outputs, operands.is_grouped, card)
         depth, stages = operands.fit(tile.rows, tile.columns, tile.depth, tile.stages)
-        most = 1 if self._deterministic else min(operands.inputs // depth // 4, MOST_SPLITS.value)
+        steps = operands.inputs // depth
+        most = 1 if self._deterministic else min(steps // LEAST_SPLIT_STEPS, MOST_SPLITS.value)
         return tile._replace(depth=depth, stages=stages, splits=max(min(tile.splits, most), 1))
 
 
@@ -142,8 +144,9 @@ def vector_product(operands: Operands, bias: Tensor | None, out: Tensor) -> None
     _, outputs = out.shape
     rows = 2
     warps = 2 if operands.inputs <= 8192 else 4
+    columns = 512 * warps  # A run of 16 for each thread.
     _vector_product[(triton.cdiv(outputs, rows),)](
-        *operands, bias, out, outputs, rows, 512 * warps, num_warps=warps, **overlapped(out.device)
+        *operands, bias, out, outputs, rows, columns, num_warps=warps, **overlapped(out.device)
     )
 
 

@@ -1,4 +1,4 @@
-"""Chooses each token's experts. A program takes one token."""
+"""The router of a mixture of experts (MoE): its top-k. A program takes one token."""
 
 import torch
 import triton

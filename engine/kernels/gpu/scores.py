@@ -1,4 +1,4 @@
-"""Log-sum-exp, a token's value and rank, and the k best, from one pass over each row."""
+"""Logprobs: log-sum-exp, a token's value and rank, and the k best, from one pass over each row."""
 
 import triton
 import triton.language as tl

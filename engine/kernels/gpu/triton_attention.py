@@ -15,12 +15,12 @@ from engine.kernels.attention import LEAST_SHARERS, NOTHING_LEARNED, AttentionSe
 from engine.kernels.gpu import paged
 from engine.kernels.gpu.attention_tiles import (
     WIDEST_HEAD,
-    Tile,
+    AttentionTile,
+    attention_card,
     block_for,
     choose_tiles,
     with_head_groups,
 )
-from engine.kernels.gpu.card import Card, describe_card
 from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.staging import Staging
@@ -30,8 +30,6 @@ WHOLE = paged.WHOLE.value
 NO_WINDOW = 2**30
 PROGRAMS_A_PROCESSOR = 4  # Long decodes are cut until there are about this many.
 SHARED_PROGRAMS_A_PROCESSOR = 2
-# Triton's interpreter runs one program at a time, so it stands in for a small card.
-INTERPRETER = Card(capability=(8, 9), processors=8, shared_bytes=99 << 10)
 MERGED_HEADS = 4  # By one program.
 MOST_BLIND_CUTS = 32  # Of a decode whose length the host doesn't know.
 FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
@@ -39,10 +37,10 @@ FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    tile: Tile
-    items: Tensor
+    tile: AttentionTile
+    items: Tensor  # [items * ITEM] int32, laid out as `paged.ITEM` says
     is_decode: bool = False
-    members: Tensor | None = None
+    members: Tensor | None = None  # [decodes] int32: the tokens that share prefixes, by prefix
 
 
 class TritonAttention:
@@ -53,7 +51,7 @@ class TritonAttention:
         self, setup: AttentionSetup, table: SlotTable, deterministic: bool = False
     ) -> None:
         device = table.rows.device
-        card = INTERPRETER if device.type == "cpu" else describe_card(device)
+        card = attention_card(device)
         processors = card.processors
         setup = with_head_groups(setup, card)
         self.shares_prefixes = not deterministic and setup.window is None
@@ -204,9 +202,8 @@ class TritonAttention:
             for at in range(0, len(members), size):
                 tokens = min(size, len(members) - at)
                 for piece, start in enumerate(range(0, length, step)):
-                    items.append(
-                        (first + at, tokens, slot, start, min(start + step, length), piece)
-                    )
+                    end = min(start + step, length)
+                    items.append((first + at, tokens, slot, start, end, piece))
             low[members] = length
             shared_pieces[members] = ceil_div(length, step)
             first += len(members)
@@ -217,12 +214,13 @@ class TritonAttention:
         sharers = staging.put(order, decodes)
         self._launches.append(Launch(self.prefill_tile, staged, members=sharers))
 
-    def _window_start(self, positions: np.ndarray, tile: Tile) -> np.ndarray:
+    def _window_start(self, positions: np.ndarray, tile: AttentionTile) -> np.ndarray:
         """Rounded down, so that a position is in the same tile of keys whoever reads it."""
         return np.maximum(positions + 1 - self._window, 0) // tile.keys * tile.keys
 
 
 def _items(*columns: np.ndarray | int) -> np.ndarray:
+    """[items, ITEM]. A number stands for a whole column."""
     items = np.empty((np.size(columns[0]), ITEM), np.int32)
     for index, column in enumerate(columns):
         items[:, index] = column

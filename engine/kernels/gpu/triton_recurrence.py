@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.arithmetic import ceil_div, enumerate_parts
 from engine.kernels.attention import Shape
 from engine.kernels.gpu import convolution, linear_attention
-from engine.kernels.gpu.card import describe_card
+from engine.kernels.gpu.card import LEAST_DOT, describe_card
 from engine.kernels.gpu.overlap import overlapped
 from engine.kernels.gpu.state_rows import STOP, pool_arguments
 from engine.kernels.recurrence import Convolution, Rule, Runs, StatePool
@@ -20,36 +20,35 @@ from engine.protocol.spec import LONGEST_REACH, STATE_ROW
 
 CHUNK = linear_attention.CHUNK.value
 SPAN_TOKENS = LONGEST_REACH  # So that only a run's first span reads its source.
-LEAST_DOT = 16
 # Programs along a grid's second axis. More would mostly find no work in a padded batch.
-MOST_STEPPERS = 32
-MOST_SCANNERS = 16
-MOST_TAKERS = 256
+MOST_STEPPERS = 32  # Of `linear_attention.step`.
+MOST_SCANNERS = 16  # Of `linear_attention.scan`.
+MOST_TAKERS = 256  # Of the kernels that take spans or chunks.
 DEEP_PIPELINE_BYTES = 200 << 10  # Of shared memory.
 
 
-class Tile(NamedTuple):
-    rows: int
+class RecurrenceTile(NamedTuple):
+    rows: int  # Of a head's matrix; or for a convolution, tokens.
     warps: int
 
 
-STEP_TILE = Tile(rows=8, warps=1)
-SCAN_TILE = Tile(rows=32, warps=4)
-SHORT_SPAN_TILE = Tile(rows=1, warps=1)
-LONG_SPAN_TILE = Tile(rows=16, warps=4)
+STEP_TILE = RecurrenceTile(rows=8, warps=1)
+SCAN_TILE = RecurrenceTile(rows=32, warps=4)
+SHORT_SPAN_TILE = RecurrenceTile(rows=1, warps=1)
+LONG_SPAN_TILE = RecurrenceTile(rows=16, warps=4)
 
 
 class Table(NamedTuple):
-    entries: Tensor
+    entries: Tensor  # int32, flat: a header that holds their number, and then each entry
     programs: int  # That take turns at them.
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """The runs that take one of the two ways."""
+    """The runs that go token by token, or those that go in chunks."""
 
     runs: Table
-    spans: Table
+    spans: Table  # For the convolution.
     chunks: Table | None = None
 
 

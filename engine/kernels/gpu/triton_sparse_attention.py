@@ -14,10 +14,15 @@ from torch import Tensor
 from engine.arithmetic import ceil_div, enumerate_parts, next_power_of_2, round_up
 from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import indexer, paged, paged_sparse
-from engine.kernels.gpu.attention_tiles import LEAST_DOT, Tile, block_for, choose_tiles
-from engine.kernels.gpu.card import Card, describe_card
+from engine.kernels.gpu.attention_tiles import (
+    AttentionTile,
+    attention_card,
+    block_for,
+    choose_tiles,
+)
+from engine.kernels.gpu.card import LEAST_DOT, Card
 from engine.kernels.gpu.overlap import overlapped
-from engine.kernels.gpu.triton_attention import INTERPRETER, MERGED_HEADS, TritonAttention
+from engine.kernels.gpu.triton_attention import MERGED_HEADS, TritonAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
@@ -38,7 +43,7 @@ class TritonSparseAttention:
     ) -> None:
         assert setup.indexer is not None
         device = table.rows.device
-        card = INTERPRETER if device.type == "cpu" else describe_card(device)
+        card = attention_card(device)
         self._setup = setup
         self._indexer = setup.indexer
         self._table = table
@@ -50,7 +55,8 @@ class TritonSparseAttention:
         bundles = max(table.max_length // setup.indexer.bundle, 1)
         self._picked_at_once = min(PICKED_AT_ONCE, next_power_of_2(bundles))
         width = round_up(bundles, self._picked_at_once)
-        turn_tokens = min(max(SCORES_BYTES // (4 * width), 1), setup.max_tokens)
+        row_bytes = width * torch.float32.itemsize
+        turn_tokens = min(max(SCORES_BYTES // row_bytes, 1), setup.max_tokens)
         self._scores = torch.empty(turn_tokens, width, dtype=torch.float32, device=device)
 
     def plan(self, layout: Layout, staging: Staging) -> None:
@@ -158,9 +164,8 @@ class TritonSparseAttention:
         size = self._score_tile.rows // next_power_of_2(self._indexer.heads)
         begins = tokens % turn_tokens == 0
         begins[:1] = True
-        begins[1:] |= (np.diff(layout.slots[tokens]) != 0) | (
-            np.diff(layout.positions[tokens]) != 1
-        )
+        begins[1:] |= np.diff(layout.slots[tokens]) != 0
+        begins[1:] |= np.diff(layout.positions[tokens]) != 1
         starts = np.flatnonzero(begins)
         counts = np.diff(starts, append=len(tokens))
         run, part = enumerate_parts(ceil_div(counts, size))
@@ -173,9 +178,8 @@ class TritonSparseAttention:
     def _plan_pieces(self, tokens: int, chooses: np.ndarray, staging: Staging) -> None:
         """Few tokens would leave the card idle, so their keys are cut (flash decoding)."""
         most_keys = self._indexer.dense_length
-        wanted = (
-            1 if self._deterministic else max(self._programs // (tokens * self._setup.kv_heads), 1)
-        )
+        uncut_programs = tokens * self._setup.kv_heads
+        wanted = 1 if self._deterministic else max(self._programs // uncut_programs, 1)
         self._piece_keys = round_up(ceil_div(most_keys, wanted), self._tile.keys)
         self._pieces = ceil_div(most_keys, self._piece_keys)
         self._first_pieces = None
@@ -184,10 +188,12 @@ class TritonSparseAttention:
             self._first_pieces = staging.put(ends, tokens + 1, fill=ends[-1])
 
 
-def _score_tile(spec: IndexerSpec, dtype: torch.dtype, card: Card) -> Tile:
+def _score_tile(spec: IndexerSpec, dtype: torch.dtype, card: Card) -> AttentionTile:
     """Its rows are tokens times heads. Decodes and prefills share it, and so score alike."""
     heads = next_power_of_2(spec.heads)
     key_bytes = next_power_of_2(spec.head_dim) * dtype.itemsize
     if card.is_hopper and key_bytes <= 512:
-        return Tile(max(heads, 64), keys=128 if key_bytes <= 256 else 64, warps=4, stages=2)
-    return Tile(max(heads, 32 if key_bytes <= 256 else LEAST_DOT), keys=32, warps=4, stages=1)
+        keys = 128 if key_bytes <= 256 else 64
+        return AttentionTile(max(heads, 64), keys, warps=4, stages=2)
+    least_rows = 32 if key_bytes <= 256 else LEAST_DOT
+    return AttentionTile(max(heads, least_rows), keys=32, warps=4, stages=1)

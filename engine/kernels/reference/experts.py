@@ -1,4 +1,4 @@
-"""A mixture of experts: choose each token's experts, and add up what they give."""
+"""A mixture of experts (MoE): choose each token's experts, and add up what they give."""
 
 import torch
 from torch import Tensor

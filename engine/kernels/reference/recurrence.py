@@ -36,8 +36,9 @@ class TorchRecurrence:
             for tokens, state in stretches:
                 seen = torch.cat([tail, x[tokens].float()])
                 count = len(seen) - reach
-                columns = enumerate(taps[:, 0].T.float())
-                total = torch.stack([seen[n * dilation :][:count] * w for n, w in columns]).sum(0)
+                by_tap = enumerate(taps[:, 0].T.float())
+                terms = [seen[tap * dilation :][:count] * weight for tap, weight in by_tap]
+                total = torch.stack(terms).sum(0)
                 out[tokens] = functional.silu(total if bias is None else total + bias)
                 tail[:] = seen[count:]
                 self._write(state, row, held)

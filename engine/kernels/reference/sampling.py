@@ -123,5 +123,6 @@ def _filter(x: Tensor, setting: list[float]) -> Tensor:
 
 
 def settings_of(table: SlotTable, slot: int) -> list[float]:
+    """By `Setting`, with the floats' bits read as floats."""
     row = table.rows[slot, : len(Setting)]
     return row[: Setting.TOP_K].view(torch.float32).tolist() + row[Setting.TOP_K :].tolist()

@@ -19,9 +19,8 @@ class TorchSparseAttention(TorchAttention):
 
     def select(self, group: int, index: Tensor, inputs: IndexerInputs) -> Tensor:
         spec = self._indexer
-        heads = inputs.projected[:, : (spec.heads + 1) * spec.head_dim].unflatten(
-            1, (spec.heads + 1, -1)
-        )
+        width = (spec.heads + 1) * spec.head_dim
+        heads = inputs.projected[:, :width].unflatten(1, (-1, spec.head_dim))  # The key is last.
         queries = _placed(heads[:, :-1], inputs.query_norm, inputs.rope_rows, inputs)
         _write(index, inputs.locations, heads[:, -1])
         for run in self._runs:
@@ -45,9 +44,8 @@ class TorchSparseAttention(TorchAttention):
         out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         for tokens, slot, length in self._runs:
             keys, values = self._keys_and_values(self._read(group, cache, slot, 0, length), learned)
-            unread = chosen.new_ones(
-                tokens.stop - tokens.start, length // size + 1, dtype=torch.bool
-            )
+            bundles = length // size + 1
+            unread = chosen.new_ones(tokens.stop - tokens.start, bundles, dtype=torch.bool)
             unread.scatter_(1, chosen[tokens].long(), value=False)
             unread = unread.repeat_interleave(size, dim=1)[:, :length]
             out[tokens] = self._attend(queries[tokens].float(), keys, values, learned, unread)
@@ -81,10 +79,8 @@ class TorchSparseAttention(TorchAttention):
         """The queries are those of the last positions. A short row repeats its last bundle."""
         spec = self._indexer
         device = queries.device
-        finished = (
-            torch.arange(length - len(queries) + 1, length + 1, device=device)[:, None]
-            // spec.bundle
-        )
+        positions = torch.arange(length - len(queries), length, device=device)
+        finished = (positions[:, None] + 1) // spec.bundle  # [tokens, 1]: whole bundles up to each
         scores = queries.new_zeros(len(queries), len(keys))
         for head in queries.unbind(1):
             scores += (head @ keys.T).relu()

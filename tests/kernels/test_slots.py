@@ -18,6 +18,20 @@ def test_a_batchs_inputs_are_gathered_for_every_cache_group(kernel_device):
     assert ours.locations.shape == (3, 301)
 
 
+def test_each_slots_first_pages_are_packed_into_one_list(kernel_device):
+    from engine.kernels.gpu.slots import pack_pages
+
+    torch.manual_seed(0)
+    table = SlotTable(3, 1200, 4, torch.device(kernel_device), groups=2)
+    table.rows.random_(1000)
+    slots = table.rows.new_tensor([2, 1, 0])
+    offsets = table.rows.new_tensor([0, 300, 300, 305])
+    out = table.rows.new_full((310,), -1)
+    pack_pages(table, 1, slots, offsets, out)
+    pages = table.pages[1]
+    assert out.tolist() == [*pages[2, :300].tolist(), *pages[0, :5].tolist(), *[-1] * 5]
+
+
 def test_unpaged_keys_lie_in_a_row_with_zeros_after_them(kernel_device):
     from engine.kernels.gpu.slots import unpage
 

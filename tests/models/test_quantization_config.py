@@ -1,7 +1,6 @@
 """What a config says of its quantization, before any weight is fetched."""
 
 import json
-import time
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from engine.kernels.ops import Ops
 from engine.models.decoder import Decoder
 from engine.models.families import read_spec
 from engine.models.parallel import Group
-from engine.protocol.quantization import FP8_BY_ROW, PLAIN
+from engine.protocol.quantization import FP8_BY_ROW, PLAIN, NameRule
 from tests.models.packing import EIGHT_BITS, LAYOUTS, compressed, compressed_int4
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -121,15 +120,14 @@ def test_a_name_beats_a_regex_of_an_earlier_group_and_a_broad_one_spares_the_hea
     assert found.scheme_if_named("lm_head") == PLAIN
 
 
-def test_a_list_of_every_expert_takes_no_longer_for_each_than_a_short_one(tmp_path):
-    """ModelOpt lists 41,000 modules for Nemotron-3-Super. One regex of these took a minute."""
+def test_a_list_of_every_expert_becomes_one_set_of_names(tmp_path):
+    """ModelOpt lists 41,000 modules for Nemotron-3-Super. A regex would try all for each."""
     experts = [f"layers.{n // 500}.mixer.experts.{n % 500}.up_proj" for n in range(20_000)]
     layers = {f"backbone.{name}": {"quant_algo": "NVFP4"} for name in experts}
     config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     found = spec_with(tmp_path, config).quantization
-    start = time.process_time()
+    assert [type(rule) for rule in found.rules] == [NameRule]
     assert {found.scheme_of(f"model.{name}").format for name in experts} == {"nvfp4"}
-    assert time.process_time() - start < 5
     assert found.scheme_of("model.layers.1.mixer.experts.500.up_proj") == PLAIN
 
 

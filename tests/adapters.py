@@ -6,6 +6,7 @@ import peft
 import torch
 import transformers
 
+from tests.models.harness import distance
 from tests.tiny import model_class
 
 # Linear layers to transformers, and no products of their own to the engine.
@@ -68,4 +69,4 @@ def error_of(result, model):
     """How far the engine's scores are from those of PEFT's `model`."""
     ours = scores_of(result)
     theirs = peft_scores(model, [*result.prompt_token_ids, *result.outputs[0].token_ids])
-    return float((ours - theirs[-len(ours) :]).abs().max())
+    return distance(ours, theirs[-len(ours) :])

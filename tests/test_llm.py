@@ -1,5 +1,6 @@
 """`LLM` on a tiny model: sampling settings, stops, scores and refusals."""
 
+import re
 import signal
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from engine import LLM, EngineConfig, EngineError, RequestError, SamplingParams, StartupError
+from engine.runtime import memory
 from tests.models.harness import load_reference, random_tokens, reference_logits
 from tests.tiny import save_tiny
 
@@ -160,9 +162,19 @@ def test_the_config_says_how_many_sequences_may_run(llm):
     assert (EngineConfig(model="m").max_num_seqs, llm.config.max_num_seqs) == (None, 256)
 
 
-def test_too_little_memory_says_what_would_fit(folder):
-    with pytest.raises(StartupError, match=r"max_model_len 512 needs|no memory is left"):
-        LLM(folder, device="cpu", max_model_len=512, gpu_memory_utilization=1e-6)
+def test_too_little_memory_names_the_longest_context_that_starts(folder, monkeypatch):
+    monkeypatch.setattr(memory, "CPU_POOL", 100_000)
+    with pytest.raises(StartupError, match="max_model_len 512 needs") as refusal:
+        LLM(folder, device="cpu", max_model_len=512)
+    longest = int(re.search(r"lower it to (\d+)", str(refusal.value))[1])
+    LLM(folder, device="cpu", max_model_len=longest).close()
+    with pytest.raises(StartupError, match=f"lower it to {longest} "):
+        LLM(folder, device="cpu", max_model_len=longest + 1)
+
+
+def test_no_memory_at_all_for_the_pool_stops_the_start(folder):
+    with pytest.raises(StartupError, match="no memory is left"):
+        LLM(folder, device="cpu", gpu_memory_utilization=1e-12)
 
 
 def test_a_nan_fails_its_call_and_leaves_the_engine_whole(llm):

@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.token = token
         self.heads = {}
         self.commits = {}
+        self.downloads = []  # The name of each file that was sent.
         self.is_busy = lambda path: False
 
     def push(self, name, folder):
@@ -67,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         if kind == "resolve":
             body = files[file]
+            if self.command == "GET":
+                hub.downloads.append(file)
         elif kind == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
             body = json.dumps(tree).encode()

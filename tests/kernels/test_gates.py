@@ -10,12 +10,6 @@ pytest.importorskip("triton")
 from engine.kernels.gpu import gates
 
 
-@pytest.fixture
-def random(kernel_device):
-    torch.manual_seed(0)
-    return lambda *shape: torch.randn(shape, device=kernel_device)
-
-
 @pytest.mark.parametrize(
     ("kind", "size", "weights", "after_gate"),
     [("sigmoid", 0, 0, False), ("silu", 128, 128, False), ("silu", 256, 1280, True),

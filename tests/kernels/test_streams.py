@@ -19,12 +19,6 @@ COUNT, HIDDEN = 3, 1280
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
-@pytest.fixture
-def random(kernel_device):
-    torch.manual_seed(0)
-    return lambda *shape: torch.randn(shape, device=kernel_device)
-
-
 @pytest.mark.parametrize("has_branch", [False, True])
 def test_a_branch_joins_the_streams_and_they_are_normed_as_by_the_twin(random, has_branch):
     ours = random(2, COUNT * HIDDEN)

@@ -14,8 +14,8 @@ from tests.heads import speculating
 from tests.models.harness import random_tokens
 from tests.models.packing import pack, read, write
 from tests.models.scores import CANDIDATES
-from tests.models.test_gpu_parity import ALLOWED, PROMPTS, error_ratios, references, save
 from tests.models.test_gpu_quantized import SHAPE
+from tests.models.yardstick import ALLOWED, PROMPTS, error_ratios, references, save
 from tests.tiny import save_tiny
 
 SETTINGS = {

@@ -18,7 +18,7 @@ from engine.models.parallel import Group
 from tests.models.harness import load_decoder, random_tokens
 from tests.models.packing import LAYOUTS, pack, read, write
 from tests.models.scores import CANDIDATES, generate
-from tests.models.test_gpu_parity import (
+from tests.models.yardstick import (
     ALLOWED,
     error_ratios,
     keep_routing_from_ties,

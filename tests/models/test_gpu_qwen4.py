@@ -1,4 +1,4 @@
-"""Qwen4 on the GPU's kernels. The truth and the yardstick are those of `test_gpu_parity.py`."""
+"""Qwen4 on the GPU's kernels. The truth and the yardstick are those of `yardstick.py`."""
 
 import math
 import random
@@ -10,8 +10,8 @@ from engine import LLM, SamplingParams
 from tests.models.harness import edit_config, load_reference, random_tokens
 from tests.models.packing import read, write
 from tests.models.scores import CANDIDATES, generate, worst_error
-from tests.models.test_gpu_parity import ALLOWED, DELTA_NET, SHAPE, error_ratios, references, run
 from tests.models.test_qwen4 import FAMILY, FP8_TABLES, TABLE, round_table
+from tests.models.yardstick import ALLOWED, DELTA_NET, SHAPE, error_ratios, references, run
 from tests.tiny import save_tiny
 
 SIZES = SHAPE | DELTA_NET | {"hc_lowrank": 32, "ple_embed_dim": 640, "indexer_budget": 24}

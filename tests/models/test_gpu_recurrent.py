@@ -8,7 +8,7 @@ import torch
 from engine import LLM, SamplingParams
 from tests.models.harness import TOLERANCE, load_reference, random_tokens
 from tests.models.scores import CANDIDATES, generate, worst_error
-from tests.models.test_gpu_parity import ALLOWED, error_ratios, references, save
+from tests.models.yardstick import ALLOWED, error_ratios, references, save
 
 pytestmark = pytest.mark.gpu
 each_mixer = pytest.mark.parametrize("name", ["qwen3_5_moe", "nemotron_h"])

@@ -9,7 +9,7 @@ from engine import LLM, SamplingParams
 from engine.runtime import long_runs
 from tests.models.harness import TOLERANCE, edit_config, load_reference, random_tokens
 from tests.models.scores import CANDIDATES, generate, worst_error
-from tests.models.test_gpu_parity import ALLOWED, error_ratios, references, save
+from tests.models.yardstick import ALLOWED, error_ratios, references, save
 
 pytestmark = pytest.mark.gpu
 each_model = pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "deepseek_v3", "phi3small"])

@@ -10,7 +10,7 @@ from engine import LLM, RequestError, SamplingParams
 from engine.scheduling.cache_groups import WindowGroup
 from tests.models.harness import TOLERANCE, load_reference, random_tokens
 from tests.models.scores import CANDIDATES, generate, worst_error
-from tests.models.test_gpu_parity import ALLOWED, SHAPE, error_ratios, references
+from tests.models.yardstick import ALLOWED, SHAPE, error_ratios, references
 from tests.tiny import save_tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"

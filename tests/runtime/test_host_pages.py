@@ -8,9 +8,9 @@ from engine.frontend.model_info import ModelInfo
 from engine.runtime.host_pages import HostPages
 from tests.heads import speculating
 from tests.models.harness import random_tokens
-from tests.models.test_gpu_parity import save
 from tests.models.test_gpu_qwen4 import SIZES
 from tests.models.test_qwen4 import FAMILY
+from tests.models.yardstick import save
 from tests.tiny import save_tiny
 
 KINDS = {"full": "llama", "window": "gemma3", "latent": "deepseek_v3", "state": "qwen3_5"}

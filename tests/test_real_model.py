@@ -42,7 +42,7 @@ def test_alone_in_a_batch_and_from_the_cache(real_model, expected):
         assert "Rome" in answer.outputs[0].text
 
 
-def test_in_tiny_chunks_and_under_preemption(real_model, expected):
+def test_tiny_chunks_and_preemption_leave_the_tokens_alone(real_model, expected):
     tight = {"max_num_batched_tokens": 3, "block_size": 4, "num_gpu_blocks_override": 11}
     with LLM(real_model, device="cpu", **tight) as llm:
         assert complete(llm, TEXTS) == expected

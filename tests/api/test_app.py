@@ -44,7 +44,7 @@ def figures(text):
     }
 
 
-def test_models_and_health(server):
+def test_the_model_is_listed_and_the_server_is_healthy(server):
     (card,) = server.openai.models.list().data
     assert (card.id, card.max_model_len) == (NAME, 8192)
     assert server.openai.models.retrieve(NAME) == card

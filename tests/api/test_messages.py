@@ -44,7 +44,7 @@ def error_of(response, status):
     return ErrorResponse.model_validate_json(response.text, strict=True).error
 
 
-def test_a_streamed_tool_loop(agent_server):
+def test_the_sdks_streamed_tool_loop_calls_and_then_answers(agent_server):
     @anthropic.beta_tool
     def weather(city: Literal["Oslo"]) -> str:
         """Tells the weather."""
@@ -163,7 +163,7 @@ def test_blocks_make_the_prompt_that_chat_makes(agent_server):
         ({"type": "none"}, [WEATHER], None),
     ],
 )
-def test_tool_choice(agent_server, choice, tools, called):
+def test_tool_choice_decides_which_tool_is_called(agent_server, choice, tools, called):
     (block,) = ask(agent_server, tools=tools, tool_choice=choice).content
     assert getattr(block, "name", None) == called
 

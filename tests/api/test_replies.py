@@ -271,7 +271,7 @@ def test_the_clients_parse_gives_a_model(server):
     assert isinstance(reply.choices[0].message.parsed, Lamp)
 
 
-def test_a_streamed_tool_loop(server, hf_tokenizer):
+def test_a_streamed_tool_call_equals_the_unstreamed_one(server, hf_tokenizer):
     named = {"type": "function", "function": {"name": "set_lamp"}}
     body = {"messages": HI, "tools": [LAMP], "tool_choice": named, "temperature": 0}
     whole = ChatCompletion.model_validate(server.ask(**body)).choices[0]

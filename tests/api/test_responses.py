@@ -166,7 +166,7 @@ def test_a_structured_answer_is_parsed_by_the_sdk(agent_server):
         ("none", None),
     ],
 )
-def test_tool_choice(agent_server, choice, called):
+def test_tool_choice_decides_which_tool_is_called(agent_server, choice, called):
     output = ask(agent_server, tools=[WEATHER, CLOCK], tool_choice=choice)["output"]
     assert output[-1].get("name") == called
 

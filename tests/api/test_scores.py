@@ -23,7 +23,7 @@ def prompt_values(choice):
     return [entry and entry[str(id)]["logprob"] for id, entry in pairs]
 
 
-def test_the_request_of_lm_eval(server, reference):
+def test_lm_evals_request_gets_transformers_scores_and_greedy_flags(server, reference):
     prompts = [[5, 9, 200, 31], [7]]
     body = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0, "seed": 1234}
     reply = server.ask(prompt=prompts, return_token_ids=True, **body)
@@ -88,7 +88,7 @@ def test_preemption_loses_and_repeats_no_score(odd_server, reference):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_scoring_without_generating(server, reference, hf_tokenizer, streamed):
+def test_a_prompt_is_scored_with_nothing_generated(server, reference, hf_tokenizer, streamed):
     body = {"prompt": "Snow is cold", "echo": True, "logprobs": 1, "max_tokens": 0, "n": 2}
     body["stream_options"] = {"include_usage": True}
     chunks = server.stream(**body) if streamed else [server.ask(**body)]

@@ -15,7 +15,7 @@ ASKING = {
 }
 
 
-def test_the_version(server):
+def test_the_version_route_gives_the_installed_one(server):
     assert server.http.get("/version").json() == {"version": version("quire")}
 
 

@@ -121,7 +121,7 @@ def test_cap_and_window_are_applied(kernel_device, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["triton", "flashinfer"])
 @pytest.mark.parametrize("window", [None, 200])
-def test_head_size_256_with_a_cap(kernel_device, kind, window):
+def test_a_cap_is_applied_at_head_size_256(kernel_device, kind, window):
     attend(kind, MIXED, kernel_device, padded=True, heads=(4, 2, 256), cap=2.0, window=window)
 
 
@@ -197,7 +197,7 @@ def test_decodes_that_the_device_plans_equal_the_reference(kernel_device, kind, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["triton", "deterministic"])
 @pytest.mark.parametrize("name", AT_FULL_SIZE)
-def test_the_widest_heads(kernel_device, kind, name):
+def test_the_widest_heads_equal_the_reference(kernel_device, kind, name):
     attend(kind, MIXED, kernel_device, padded=True, **AT_FULL_SIZE[name])
 
 

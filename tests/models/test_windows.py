@@ -86,7 +86,7 @@ def test_a_model_whose_layers_all_slide_serves_a_sequence_longer_than_its_pool(t
         assert model.is_right(generate(llm, [random_tokens(400)], max_tokens=60))
 
 
-def test_full_layers_still_limit_a_sequence_but_to_more_than_before(tmp_path):
+def test_full_layers_limit_a_sequence_to_the_pages_that_the_windows_leave(tmp_path):
     with Model(tmp_path, "some slide", "torch").start(num_gpu_blocks_override=16) as llm:
         params = SamplingParams(max_tokens=None, ignore_eos=True)
         [output] = llm.generate(random_tokens(200), params, use_tqdm=False)

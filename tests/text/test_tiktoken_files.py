@@ -106,7 +106,7 @@ def assert_encodes_as_tiktoken(tokenizer, lines, pattern, specials):
     assert list(in_parts) == theirs.encode(whole, allowed_special="all")
 
 
-def test_kimis_tokenizer(tmp_path):
+def test_kimis_tokenizer_encodes_as_tiktoken_does(tmp_path):
     tokenizer = load(save_kimi(tmp_path))
     assert (tokenizer.size, tokenizer.eos_id) == (len(TOKENS) + 256, KIMI_SPECIALS["[EOS]"])
     assert tokenizer.special_ids == {*range(len(TOKENS), tokenizer.size)} - {
@@ -117,7 +117,7 @@ def test_kimis_tokenizer(tmp_path):
     assert_encodes_as_tiktoken(tokenizer, LINES, KIMI, KIMI_SPECIALS | reserved)
 
 
-def test_phi3_smalls_tokenizer(tmp_path):
+def test_phi3_smalls_tokenizer_encodes_as_tiktoken_does(tmp_path):
     unused = {rank: b"\xff" + rank.to_bytes(3) for rank in range(len(TOKENS), 100256)}
     lines = LINES + [f"{base64.b64encode(each).decode()} {rank}" for rank, each in unused.items()]
     tokenizer = load(save_phi(tmp_path, lines))
@@ -127,7 +127,7 @@ def test_phi3_smalls_tokenizer(tmp_path):
     assert_encodes_as_tiktoken(tokenizer, lines, CL100K, PHI_SPECIALS)
 
 
-def test_the_published_cl100k_base(tmp_path):
+def test_the_published_cl100k_base_encodes_as_tiktoken_does(tmp_path):
     lines = outside_text("tokenizers/cl100k_base.tiktoken").splitlines()
     tokenizer = load(save_phi(tmp_path, lines))
     assert tokenizer.encode("hello world") == [15339, 1917]

@@ -170,5 +170,9 @@ def type_of(value: Any) -> str:
 
 
 def same(first: Any, second: Any) -> bool:
-    """Whether two JSON values are equal; unlike in Python, `true` is not 1."""
+    """Whether two JSON values are equal; unlike in Python, `true` is not 1, at any depth."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
     return first == second and isinstance(first, bool) == isinstance(second, bool)

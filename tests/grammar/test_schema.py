@@ -57,6 +57,8 @@ EXACT = {
     "own id": {"$id": "urn:a", "$ref": "urn:b", "$defs": {"b": {"$id": "urn:b"} | STRING}},
     "recursion": {"anyOf": [INTEGER, {"type": "array", "items": {"$ref": "#"}}]},
     "keywords as names": {"properties": {"not": INTEGER, "a": {"const": {"$ref": "x"}}}},
+    "true is not 1 in an array": {"const": [True], "enum": [[1], [True]]},
+    "true is not 1 in an object": {"const": {"a": 1}, "enum": [{"a": True}, {"a": 1}]},
     "anything": {},
 }
 

@@ -3,7 +3,7 @@
 import socket
 import uuid
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Literal, Protocol, Self
 
@@ -16,6 +16,9 @@ from engine.protocol.transfers import Rendezvous, Transfer
 from engine.transfer import ipc
 from engine.transfer.buckets import in_buckets, named_tensors
 from engine.transfer.group import MEETING_TIMEOUT, TRAINER, TransferGroup, presence
+
+FIRST_RANK = TRAINER + 1  # The engine's, in the group.
+POLL_S = 0.01
 
 
 class Receiver(Protocol):
@@ -125,27 +128,36 @@ class GroupSender(Sender):
         if self._group is not None:
             return
         size = 1 + self._engine.get_world_size()
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        # torch alone would listen on every interface.
-        listener = socket.create_server((self._address, self._port), family=family)
-        port = listener.getsockname()[1]
-        store = distributed.TCPStore(
-            self._address, port, size, is_master=True, timeout=MEETING_TIMEOUT,
-            wait_for_workers=False, master_listen_fd=listener.detach(),
-        )  # fmt: skip
-        place = Rendezvous(self._address, port, TRAINER + 1, size, self._backend)
+        store = self._open_store(size)
+        place = Rendezvous(self._address, store.port, FIRST_RANK, size, self._backend)
         request = {"init_info": msgspec.to_builtins(place)}
         with ThreadPoolExecutor(max_workers=1) as thread:
             joined = thread.submit(
                 self._engine.init_weight_transfer_engine, request, trainer_id=self._id
             )
-            while not store.check([presence(TRAINER + 1)]):
-                with suppress(TimeoutError):  # A refusal must not wait for the meeting's end.
-                    joined.result(timeout=0.01)
+            while not store.check([presence(FIRST_RANK)]):
+                if wait([joined], timeout=POLL_S).done:
+                    joined.result()  # A refusal must not wait for the meeting's end.
+                    break
             try:
                 self._group = TransferGroup(store, TRAINER, size, self._backend, self._timeout_s)
             finally:
                 joined.result()
+
+    def _open_store(self, size: int) -> distributed.TCPStore:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        # torch alone would listen on every interface.
+        listener = socket.create_server((self._address, self._port), family=family)
+        port = listener.getsockname()[1]
+        return distributed.TCPStore(
+            self._address,
+            port,
+            size,
+            is_master=True,
+            timeout=MEETING_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
 
     def _send(self, bucket: dict[str, Tensor]) -> None:
         group = self._group

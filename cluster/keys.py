@@ -15,7 +15,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 EXAMPLE = "as in `team: {key: SECRET}`"
 
 
-class _Entry(msgspec.Struct):
+class _KeyEntry(msgspec.Struct):
     key: str | list[str]  # Several, while one replaces another.
     highest_priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
     requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -51,7 +51,7 @@ def _load_tenants(single: str | None, path: str | None) -> dict[str, Tenant]:
     return tenants
 
 
-def _read_entries(path: str) -> dict[str, _Entry]:
+def _read_entries(path: str) -> dict[str, _KeyEntry]:
     entries = read_yaml(path, is_secret=True)
     if not entries or not isinstance(entries, dict):
         raise StartupError(f"{path} must give each tenant's name with its key, {EXAMPLE}")
@@ -64,12 +64,12 @@ def _read_entries(path: str) -> dict[str, _Entry]:
     return {name: _checked(path, name, entry) for name, entry in entries.items()}
 
 
-def _checked(path: str, name: str, entry: dict[str, Any]) -> _Entry:
+def _checked(path: str, name: str, entry: dict[str, Any]) -> _KeyEntry:
     fields = {field.replace("-", "_"): value for field, value in entry.items()}
-    if not fields.keys() <= set(_Entry.__struct_fields__):  # The stranger may be `key:SECRET`.
-        known = ", ".join(_Entry.__struct_fields__)
+    if not fields.keys() <= set(_KeyEntry.__struct_fields__):  # The stranger may be `key:SECRET`.
+        known = ", ".join(_KeyEntry.__struct_fields__)
         raise StartupError(f"{path}: the entry of {name} has a field other than {known}")
     try:
-        return msgspec.convert(fields, _Entry, strict=False)
+        return msgspec.convert(fields, _KeyEntry, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path}: the entry of {name} is wrong: {error}") from None

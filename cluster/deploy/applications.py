@@ -14,7 +14,7 @@ from cluster.replica.autoscaling import scaling_options
 from cluster.replica.replica import Ingress, Replica
 from cluster.routing.gateway import GATEWAY, Gateway
 from cluster.routing.model import DEPLOYMENT
-from cluster.routing.router import Router
+from cluster.routing.router import GatewayRouter
 from cluster.settings import ModelConfig, ReplicaConfig, ServerConfig
 from engine.config import FULL_BATCH, EngineConfig
 from engine.models.checkpoint.source import pinned_name
@@ -83,5 +83,5 @@ def gateway_application(server: ServerConfig) -> serve.Application:
 
 def router_application(server: ServerConfig) -> serve.Application:
     check_tls(server)
-    deployment = serve.deployment(Router, name="QuireRouter", **ON_HEAD, **COMMON)
+    deployment = serve.deployment(GatewayRouter, name="QuireRouter", **ON_HEAD, **COMMON)
     return deployment.bind(server.keys)

@@ -27,7 +27,7 @@ Take = Callable[[list[Any]], Awaitable[None]]  # Gets all pieces that are waitin
 
 
 @dataclass(eq=False)
-class _Inbox:
+class _CallInbox:
     pieces: list[Any] = field(default_factory=list)
     is_taken: bool = False
     received: int = 0
@@ -43,7 +43,7 @@ class Link:
         self._pacer = pacer
         self._on_up = on_up
         self._wire: Wire | None = None
-        self._inboxes: dict[int, _Inbox] = {}
+        self._inboxes: dict[int, _CallInbox] = {}
         self._numbers = itertools.count()
         self._is_retired = False
         self._task = asyncio.create_task(self._keep_connected())
@@ -64,7 +64,7 @@ class Link:
             raise NotTakenError("the replica is out of reach")
         number = next(self._numbers)
         wire.send(Kind.ASK, number, job)
-        inbox = self._inboxes[number] = _Inbox()
+        inbox = self._inboxes[number] = _CallInbox()
         try:
             while inbox.pieces or inbox.ending is None:
                 if not inbox.pieces:

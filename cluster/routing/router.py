@@ -22,7 +22,7 @@ SETTLED_PATH = "/health"
 
 
 @router_application
-class Router:
+class GatewayRouter:
     """No token passes through it.
 
     A gateway remembers which replica got each prefix, so a prefix keeps to one gateway. So does a

@@ -36,15 +36,15 @@ Event = Thought | Text | CallStart | Arguments
 
 
 @dataclass
-class Message:
+class Gathered:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
 
-def gather(events: Iterable[Event]) -> Message:
+def gather(events: Iterable[Event]) -> Gathered:
     """The events of a whole reply, joined."""
-    message = Message()
+    message = Gathered()
     for event in events:
         match event:
             case Thought(text):

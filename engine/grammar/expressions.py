@@ -16,7 +16,7 @@ class Chars:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Concat:
     items: tuple[Expression, ...]
 
 
@@ -37,9 +37,9 @@ class Reference:
     name: str
 
 
-Expression = Chars | Chain | Either | Repeat | Reference
+Expression = Chars | Concat | Either | Repeat | Reference
 Rules = dict[str, Expression]
-EMPTY = Chain(())
+EMPTY = Concat(())
 NOTHING = Either(())  # No text matches it.
 
 
@@ -60,11 +60,11 @@ def chars(ranges: Iterable[tuple[int, int]], *, negated: bool = False) -> Expres
     return Chars(kept) if kept else NOTHING
 
 
-def chain(items: Iterable[Expression]) -> Expression:
+def concat(items: Iterable[Expression]) -> Expression:
     kept = tuple(item for item in items if item != EMPTY)
     if NOTHING in kept:
         return NOTHING
-    return kept[0] if len(kept) == 1 else Chain(kept)
+    return kept[0] if len(kept) == 1 else Concat(kept)
 
 
 def either(items: Iterable[Expression]) -> Expression:
@@ -84,7 +84,7 @@ def references(expression: Expression) -> Iterator[str]:
             yield name
         case Repeat(item):
             yield from references(item)
-        case Chain(items) | Either(items):
+        case Concat(items) | Either(items):
             for item in items:
                 yield from references(item)
 
@@ -116,8 +116,8 @@ def _pruned(expression: Expression, ends: Callable[[str], bool]) -> Expression:
             return NOTHING
         case Repeat(item, least, most):
             return repeat(_pruned(item, ends), least, most)
-        case Chain(items):
-            return chain(_pruned(item, ends) for item in items)
+        case Concat(items):
+            return concat(_pruned(item, ends) for item in items)
         case Either(items):
             return either(_pruned(item, ends) for item in items)
     return expression
@@ -130,19 +130,19 @@ def _as_loop(name: str, body: Expression) -> Expression:
     after: list[Expression] = []
     middle: list[Expression] = []
     for option in _options(body):
-        items = option.items if isinstance(option, Chain) else (option,)
+        items = option.items if isinstance(option, Concat) else (option,)
         if items[-1:] == (itself,):
-            before.append(chain(items[:-1]))
+            before.append(concat(items[:-1]))
         elif items[-1:] == (Repeat(itself, 0, 1),):
-            before.append(chain(items[:-1]))
+            before.append(concat(items[:-1]))
             middle.append(before[-1])
         elif items[:1] == (itself,):
-            after.append(chain(items[1:]))
+            after.append(concat(items[1:]))
         else:
             middle.append(option)
     if not before and not after:
         return body
-    return chain([repeat(either(before), 0, None), either(middle), repeat(either(after), 0, None)])
+    return concat([repeat(either(before), 0, None), either(middle), repeat(either(after), 0, None)])
 
 
 def _options(expression: Expression) -> list[Expression]:

@@ -8,8 +8,8 @@ from engine.grammar.expressions import (
     Expression,
     Reference,
     Rules,
-    chain,
     chars,
+    concat,
     either,
     references,
     repeat,
@@ -64,30 +64,30 @@ class _Reader:
         return rules
 
     def _either(self) -> Expression:
-        options = [self._chain()]
+        options = [self._concat()]
         while self._skip("|"):
-            options.append(self._chain())
+            options.append(self._concat())
         return either(options)
 
-    def _chain(self) -> Expression:
+    def _concat(self) -> Expression:
         items = []
         while (item := self._item()) is not None:
             while counts := self._counts():
                 item = repeat(item, *counts)
             items.append(item)
-        return chain(items)
+        return concat(items)
 
     def _item(self) -> Expression | None:
         if self._skip("(="):  # xgrammar's hint of what follows a rule. It changes no language.
             self._rest_of_group()
-            return chain([])
+            return concat([])
         if self._skip("("):
             return self._rest_of_group()
         if self._skip("."):
             return chars([], negated=True)
         if found := self._take(_STRING):
             codes = map(self._code, re.findall(_CHARACTER, found[1], re.DOTALL))
-            return chain(chars([(code, code)]) for code in codes)
+            return concat(chars([(code, code)]) for code in codes)
         if found := self._take(_CLASS):
             ranges = [(self._code(a), self._code(b or a)) for a, b in _RANGE.findall(found[2])]
             if any(low > high for low, high in ranges):

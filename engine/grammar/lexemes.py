@@ -16,14 +16,14 @@ from itertools import groupby
 
 from engine.grammar.expressions import (
     NOTHING,
-    Chain,
     Chars,
+    Concat,
     Either,
     Expression,
     Reference,
     Repeat,
     Rules,
-    chain,
+    concat,
     either,
     references,
     repeat,
@@ -109,9 +109,9 @@ class _Cut:
         if self._regular is not None and isinstance(expression, Repeat):
             expression = self._with_runs(expression)
         parts = list(_parts(expression))
-        if self._regular is not None and isinstance(expression, Chain):
+        if self._regular is not None and isinstance(expression, Concat):
             runs = [(fits, list(run)) for fits, run in groupby(parts, self._fits_lexeme)]
-            parts = [part for fits, run in runs for part in ([chain(run)] if fits else run)]
+            parts = [part for fits, run in runs for part in ([concat(run)] if fits else run)]
         elif self._regular is not None and isinstance(expression, Either):
             text, nested = _apart(expression, self._regular)
             parts = parts if text == NOTHING else [text, nested]
@@ -124,7 +124,7 @@ class _Cut:
         if loop.least > 1 or loop.most is not None or text == NOTHING:
             return loop
         run = repeat(text, 0, None)
-        mixed = chain([run, repeat(chain([nested, run]), loop.least, None)])
+        mixed = concat([run, repeat(concat([nested, run]), loop.least, None)])
         return either([repeat(text, 1, None), mixed]) if loop.least else mixed
 
     def _fits_lexeme(self, expression: Expression) -> bool:
@@ -135,7 +135,7 @@ class _Cut:
 
 def _parts(expression: Expression) -> tuple[Expression, ...]:
     match expression:
-        case Chain(items) | Either(items):
+        case Concat(items) | Either(items):
             return items
         case Repeat(item):
             return (item,)
@@ -296,7 +296,7 @@ class _Writer:
                 return self._named[name]
             case Chars():
                 return f"/{_class(expression)}/"
-            case Chain(items) if items and all(isinstance(item, Chars) for item in items):
+            case Concat(items) if items and all(isinstance(item, Chars) for item in items):
                 return f"/{''.join(_class(item) for item in items if isinstance(item, Chars))}/"
         return _combined(expression, map(self._pattern, _parts(expression)))
 

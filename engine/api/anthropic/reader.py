@@ -14,7 +14,7 @@ from engine.errors import RequestError
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Reader:
+class MessageReader:
     def __init__(self, body: CountTokens, translator: Translator) -> None:
         self.unenforced: dict[str, None] = {}  # In order, and each once.
         self._body = body

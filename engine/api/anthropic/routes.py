@@ -1,6 +1,6 @@
 """What the two routes of the Messages protocol do with a checked body."""
 
-from engine.api.anthropic.reader import Reader
+from engine.api.anthropic.reader import MessageReader
 from engine.api.anthropic.schemas import CountTokens, Messages
 from engine.api.anthropic.writer import MessageReply
 from engine.api.call import Call
@@ -10,7 +10,7 @@ from engine.errors import ContextError, RequestError
 
 
 def create(translator: Translator, body: Messages, call: Call) -> MessageReply:
-    reader = Reader(body, translator)
+    reader = MessageReader(body, translator)
     try:
         turn = translator.turn(reader.chat(), at_most=body.max_tokens)
     except ContextError as error:  # Clients look for these words, and read the two numbers.
@@ -22,4 +22,4 @@ def create(translator: Translator, body: Messages, call: Call) -> MessageReply:
 
 
 def count_tokens(translator: Translator, body: CountTokens, call: Call) -> bytes:
-    return encode({"input_tokens": translator.count(Reader(body, translator).chat())})
+    return encode({"input_tokens": translator.count(MessageReader(body, translator).chat())})

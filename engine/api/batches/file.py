@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from engine.api.batches.disk import is_disk_full
 from engine.api.batches.errors import BatchError, DiskFullError
-from engine.api.batches.input import BatchInput, Line
+from engine.api.batches.input import BatchInput, InputLine
 from engine.api.batches.retries import (
     Answer,
     answered,
@@ -118,7 +118,7 @@ class BatchFile:
         line_ended = asyncio.Event()
         bar = self._progress_bar() if progress else None
 
-        async def work(line: Line) -> None:
+        async def work(line: InputLine) -> None:
             status, body = await answered(answer, line, patient)
             await self._store(line, status, body, patient)
             del running[line.place]
@@ -148,7 +148,7 @@ class BatchFile:
     def _progress_bar(self) -> tqdm:
         return tqdm(total=self.total, initial=self.total - self.remaining, unit="request")
 
-    async def _unanswered(self) -> AsyncGenerator[Line, None]:
+    async def _unanswered(self) -> AsyncGenerator[InputLine, None]:
         loop = asyncio.get_running_loop()
         place = 0
         with _explained("can't read the requests"):
@@ -157,7 +157,7 @@ class BatchFile:
                 for line in lines:
                     yield line
 
-    async def _store(self, line: Line, status: int | None, body: bytes, patient: bool) -> None:
+    async def _store(self, line: InputLine, status: int | None, body: bytes, patient: bool) -> None:
         loop = asyncio.get_running_loop()
         # Shielded, so that a line with an answer gets its row even if the run is stopped now.
         while not await asyncio.shield(
@@ -165,7 +165,7 @@ class BatchFile:
         ):
             await asyncio.sleep(_FULL_DISK_SECONDS)
 
-    def _write(self, line: Line, status: int | None, body: bytes, patient: bool) -> bool:
+    def _write(self, line: InputLine, status: int | None, body: bytes, patient: bool) -> bool:
         """False if a patient run must try again, since the disk is full."""
         row = _row(f"{self._id_prefix}{line.place}", line, status, body)
         with _explained(f"can't write {self._target}"):
@@ -240,7 +240,7 @@ class BatchFile:
             draft.unlink(missing_ok=True)
 
 
-def _row(id: str, line: Line, status: int | None, body: bytes) -> bytes:
+def _row(id: str, line: InputLine, status: int | None, body: bytes) -> bytes:
     response = error = None
     if status is not None:
         request_id = uuid.uuid4().hex

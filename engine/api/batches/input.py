@@ -22,7 +22,7 @@ _BYTES_AT_ONCE = 2**20
 _LINES_AT_ONCE = 256
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     """One request. With a `fault` it can't be run, and `url` and `body` are empty."""
 
     place: int  # Among the requests, from 1.
@@ -66,7 +66,7 @@ class BatchInput:
             self._add(_parse(self.total, number, data, urls))
         self.identity = digest.hexdigest()[:24]  # The same for every way of saving the file.
 
-    def unanswered(self, after: int) -> list[Line]:
+    def unanswered(self, after: int) -> list[InputLine]:
         """The next few requests without a result, past the place `after`."""
         query = (
             "SELECT * FROM lines WHERE place > ? AND place NOT IN (SELECT place FROM results) "
@@ -75,7 +75,7 @@ class BatchInput:
         lines = []
         size = 0
         with closing(self._table.execute(query, (after, _LINES_AT_ONCE))) as found:
-            for line in map(Line._make, found):
+            for line in map(InputLine._make, found):
                 lines.append(line)
                 size += len(line.body)
                 if size >= _BYTES_AT_ONCE:
@@ -94,7 +94,7 @@ class BatchInput:
     def close(self) -> None:
         self._table.close()
 
-    def _add(self, line: Line) -> None:
+    def _add(self, line: InputLine) -> None:
         try:
             self._table.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", line)
         except sqlite3.IntegrityError:
@@ -136,7 +136,7 @@ class _Rejoined(io.RawIOBase):
         return self._head.readinto(buffer) or self._file.readinto(buffer)
 
 
-def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> Line:
+def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> InputLine:
     try:
         if len(data) > MAX_BODY_BYTES:
             raise ValueError(f"it is larger than {MAX_BODY_BYTES >> 20} MiB")
@@ -145,7 +145,9 @@ def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> Line:
             raise ValueError(f"method must be POST; got {envelope.method!r:.40}")
         if envelope.url not in urls:
             raise ValueError(f"url must be {' or '.join(urls)}; got {envelope.url!r:.80}")
-        return Line(place, number, envelope.custom_id, envelope.url, bytes(envelope.body), None)
+        return InputLine(
+            place, number, envelope.custom_id, envelope.url, bytes(envelope.body), None
+        )
     except UnicodeError:
         fault = "it is not valid UTF-8; save the file as UTF-8"
     except RecursionError:
@@ -162,4 +164,4 @@ def _parse(place: int, number: int, data: bytes, urls: Collection[str]) -> Line:
     if match := _CUSTOM_ID.search(data):
         with suppress(ValueError):
             custom_id = msgspec.json.decode(match[1])
-    return Line(place, number, custom_id, "", b"", fault)
+    return InputLine(place, number, custom_id, "", b"", fault)

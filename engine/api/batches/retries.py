@@ -7,7 +7,7 @@ from itertools import chain, repeat
 import msgspec
 
 from engine.api.batches.errors import BatchError, UnavailableError
-from engine.api.batches.input import Line
+from engine.api.batches.input import InputLine
 from engine.api.errors import RETRY_STATUSES
 
 Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]  # (url, body) to (status, body).
@@ -15,7 +15,7 @@ _RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 15, 30)
 _PATIENT_SECONDS = (0.25, 0.5, 1, 2, 4, 8)  # The last is repeated without end.
 
 
-async def answered(answer: Answer, line: Line, patient: bool) -> tuple[int | None, bytes]:
+async def answered(answer: Answer, line: InputLine, patient: bool) -> tuple[int | None, bytes]:
     if line.fault:
         return None, b""
     pauses = chain(_PATIENT_SECONDS, repeat(_PATIENT_SECONDS[-1])) if patient else _RETRY_SECONDS

@@ -36,7 +36,7 @@ class Unfinished(NamedTuple):
     is_cancelled: bool
 
 
-class Shelf:
+class Records:
     """The records of one kind."""
 
     def __init__(self, root: Path, folder: Path, id_prefix: str) -> None:
@@ -89,8 +89,8 @@ class BatchStore:
         folder = root
         if tenant != DEFAULT_TENANT:
             folder = root / "tenants" / quote(tenant, safe="").replace(".", "%2E")
-        self.files = Shelf(root, folder / "files", "file-")
-        self.batches = Shelf(root, folder / "batches", "batch_")
+        self.files = Records(root, folder / "files", "file-")
+        self.batches = Records(root, folder / "batches", "batch_")
 
     def add_file(self, id: str, name: str, purpose: str, content: Iterable[bytes]) -> Record:
         size = write_whole(self.files.path(id, "content"), content)

@@ -15,7 +15,7 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
-class Reader:
+class ResponseReader:
     def __init__(self, body: InputTokens, translator: Translator) -> None:
         self.unenforced: dict[str, None] = {}  # In order, and each once.
         self.toolbox = Toolbox(body.tools)

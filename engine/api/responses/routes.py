@@ -5,7 +5,7 @@ from engine.api.conversation import renaming
 from engine.api.openai.fitting import without_oldest
 from engine.api.openai.translator import Translator
 from engine.api.reply import encode
-from engine.api.responses.reader import Reader
+from engine.api.responses.reader import ResponseReader
 from engine.api.responses.schemas import InputTokens, Responses
 from engine.api.responses.writer import ResponseReply
 from engine.errors import RequestError
@@ -21,7 +21,7 @@ _NAMES = {
 @renaming(_NAMES)
 def create(translator: Translator, body: Responses, call: Call) -> ResponseReply:
     _check_store(body, call)
-    reader = Reader(body, translator)
+    reader = ResponseReader(body, translator)
     chat = reader.chat(
         logprobs=body.top_logprobs > 0 or "message.output_text.logprobs" in body.include,
         top_logprobs=body.top_logprobs,
@@ -39,7 +39,7 @@ def create(translator: Translator, body: Responses, call: Call) -> ResponseReply
 @renaming(_NAMES)
 def count_tokens(translator: Translator, body: InputTokens, call: Call) -> bytes:
     _check_store(body, call)
-    count = translator.count(Reader(body, translator).chat())
+    count = translator.count(ResponseReader(body, translator).chat())
     return encode({"object": "response.input_tokens", "input_tokens": count})
 
 

@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from cluster.logs import logger
-from cluster.setting_values import (
-    read_value,
-)
+from cluster.setting_values import read_value
 from cluster.yaml_files import GUARDS, read_yaml
-from engine.config import EngineConfig, Words, listed, option
+from engine.config import EngineConfig, Words, listed, option, repeated
 from engine.errors import StartupError
 from engine.frontend.vllm_names import VLLM_ONLY, advice, why_needless
 
@@ -182,11 +180,11 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
             raise StartupError("name a model: a folder, or a name on the Hugging Face Hub")
         models.append(ModelConfig(_build(EngineConfig, values), _build(ReplicaConfig, values)))
     names = [name for model in models for name in model.engine.names]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise StartupError(f"two models are named {repeated[0]!r}; set served_model_name")
+    if twice := repeated(names):
+        raise StartupError(f"two models are named {twice[0]!r}; set served_model_name")
     names += [module.name for model in models for module in model.engine.first_adapters]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise StartupError(f"two of the models and adapters are named {repeated[0]!r}")
+    if twice := repeated(names):
+        raise StartupError(f"two of the models and adapters are named {twice[0]!r}")
     return Settings(load_server(shared | overrides, strict=False), models)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from engine.config import repeated
 from engine.errors import StartupError
 
 # Left blank by a slip, these would leave a server open.
@@ -18,8 +19,8 @@ def read_yaml(path: str, *, is_secret: bool = False) -> Any:
     class Loader(base):
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             names = [str(key.value).replace("-", "_") for key, _ in node.value]
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise StartupError(f"{path} sets {repeated[0]} twice in one place; keep one")
+            if twice := repeated(names):
+                raise StartupError(f"{path} sets {twice[0]} twice in one place; keep one")
             mapping = super().construct_mapping(node, deep)
             for name, (key, value) in zip(names, node.value, strict=True):
                 if name in GUARDS and value.value == "":  # Which is not to say null.

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
@@ -157,8 +159,8 @@ class EngineConfig:
         if self.lora_modules and not self.enable_lora:
             raise StartupError("lora_modules needs enable_lora")
         names = [*self.names, *(module.name for module in self.first_adapters)]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise StartupError(f"two of the model and its adapters are named {repeated[0]!r}")
+        if twice := repeated(names):
+            raise StartupError(f"two of the model and its adapters are named {twice[0]!r}")
 
     @property
     def first_adapters(self) -> list[LoraModule]:
@@ -186,6 +188,11 @@ class EngineConfig:
 
 def listed(words: Words) -> tuple[str, ...]:
     return (words,) if words and isinstance(words, str) else tuple(dict.fromkeys(words or ()))
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    """Those that occur more than once."""
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def is_object(setting: Field) -> bool:

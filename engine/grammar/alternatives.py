@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from engine.grammar.schema import Schema, allowed_types, property_schema, same, type_of
+from engine.grammar.schema import Schema, allowed_types, common_values, property_schema, type_of
 
 _MOST = 256
 _COMBINERS = {"$ref", "allOf", "anyOf", "$defs"}
@@ -28,9 +28,8 @@ class Alternative:
 
     @property
     def enum(self) -> list[Any] | None:
-        if not (enums := self.values("enum")):
-            return None
-        return [v for v in enums[0] if all(any(same(v, w) for w in other) for other in enums[1:])]
+        enums = self.values("enum")
+        return common_values(enums) if enums else None
 
     def values(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
@@ -39,11 +38,12 @@ class Alternative:
         return [property_schema(part, name) for part in self.parts]
 
     def item(self, index: int) -> list[Schema]:
-        return [
-            prefix[index] if index < len(prefix) else part.get("items", True)
-            for part in self.parts
-            for prefix in [part.get("prefixItems", ())]
-        ]
+        return [_item_schema(part, index) for part in self.parts]
+
+
+def _item_schema(schema: dict[str, Any], index: int) -> Schema:
+    prefix = schema.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else schema.get("items", True)
 
 
 def alternatives(schemas: Iterable[Schema], definitions: dict[str, Schema]) -> list[Alternative]:

@@ -12,13 +12,14 @@ from typing import Any
 
 from engine.grammar.regex import UNWRITABLE, Regex
 from engine.grammar.schema import (
+    DEPENDENCIES,
     TYPES,
     Schema,
     allowed_types,
+    common_values,
     map_subschemas,
     property_schema,
     read_schema,
-    same,
     type_of,
 )
 
@@ -32,6 +33,7 @@ _OPPOSITES = {  # keyword: (the type it applies to, its opposite, what to add to
     "minItems": ("array", "maxItems", -1),
     "maxItems": ("array", "minItems", 1),
 }
+_OUTWARDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _OBJECT = {"type": ["object"]}
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 _OF_STRINGS = {"enum", "pattern", "format", "minLength", "maxLength"}
@@ -58,8 +60,9 @@ def enforceable_schema(
     """
     root, definitions, written = read_schema(document)
     rewriter = _Rewriter(definitions, is_unsatisfiable)
-    for key in rewriter.endless():
-        raise ValueError(f"no value matches $ref {written[key]!r:.100}: it must contain itself")
+    if endless := rewriter.endless():
+        ref = written[endless[0]]
+        raise ValueError(f"no value matches $ref {ref!r:.100}: it must contain itself")
     targets = {key.split("/")[-1]: rewriter.lower(target) for key, target in definitions.items()}
     return {"allOf": [rewriter.lower(root)], "$defs": targets}
 
@@ -93,7 +96,7 @@ class _Rewriter:
         if has_test and (then, otherwise) != (True, True):
             failing = self._complement(test, "if")
             extra.append({"anyOf": [{"allOf": [test, then]}, {"allOf": [failing, otherwise]}]})
-        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        for keyword in DEPENDENCIES:
             for key, needed in schema.pop(keyword, {}).items():
                 present = {"allOf": [_OBJECT | {"required": [key]}, needed]}
                 extra.append({"anyOf": [{"properties": {key: False}}, present]})
@@ -209,8 +212,7 @@ class _Rewriter:
         parts = self._conjuncts(schemas)
         types = allowed_types(parts)
         if enums := [part["enum"] for part in parts if "enum" in part]:
-            common = [v for v in enums[0] if all(any(same(v, w) for w in e) for e in enums[1:])]
-            types &= {type_of(value) for value in common}
+            types &= {type_of(value) for value in common_values(enums)}
         if not types or not depth:
             return not types
         if types == {"string"} and any(part.keys() & {"pattern", "format"} for part in parts):
@@ -254,9 +256,9 @@ class _Rewriter:
 
 def _round_inwards(schema: dict[str, Any]) -> None:
     """Keep the rounding of huge numbers from widening `schema`. Loses values at the very edge."""
-    for key in schema.keys() & {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}:
+    for key in schema.keys() & _OUTWARDS.keys():
         if abs(schema[key]) > _EXACT:
-            sign = 1 if key.endswith("aximum") else -1
+            sign = _OUTWARDS[key]
             if sign * schema[key] < -_LARGEST:
                 raise ValueError(f"{key} {schema[key]} is too large to enforce")
             schema[key] = sign * math.nextafter(min(sign * schema[key], _LARGEST), -math.inf)

@@ -14,20 +14,34 @@ Schema = Any  # A dict, or a boolean.
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 # llguidance enforces these. Any other format is an annotation, as the standard has it.
-_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid"
-_ONE = "additionalProperties items not if then else propertyNames"
-_LISTS = "allOf anyOf oneOf prefixItems"
-_MAPS = "properties patternProperties dependencies dependentRequired dependentSchemas"
-_COUNTS = "minLength maxLength minItems maxItems minProperties maxProperties"
-_BOUNDS = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
-_REFUSED = "contains unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef"
+_FORMATS = (
+    "date",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "time",
+    "uri",
+    "uuid",
+)
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+# The keywords that hold one subschema, a list of them, and a map of them.
+_ONE = ("additionalProperties", "items", "not", "if", "then", "else", "propertyNames")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPS = ("properties", "patternProperties", *DEPENDENCIES)
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_UNEVALUATED = ("unevaluatedItems", "unevaluatedProperties")
+_REFUSED = ("contains", *_UNEVALUATED, "$dynamicRef", "$recursiveRef")
 _SHAPES: dict[str, Any] = {
-    **dict.fromkeys(_ONE.split(), dict | bool),
-    **dict.fromkeys([*_LISTS.split(), "enum", "required"], list),
-    **dict.fromkeys(_MAPS.split(), dict),
-    **dict.fromkeys(_COUNTS.split() + _BOUNDS.split(), int | float),
+    **dict.fromkeys(_ONE, dict | bool),
+    **dict.fromkeys([*_LISTS, "enum", "required"], list),
+    **dict.fromkeys(_MAPS, dict),
+    **dict.fromkeys(_COUNTS + _BOUNDS, int | float),
     **dict.fromkeys(["$ref", "pattern", "format"], str),
-    **dict.fromkeys([*_REFUSED.split(), "const"], object),
+    **dict.fromkeys([*_REFUSED, "const"], object),
     "type": str | list,
     "uniqueItems": bool,
 }
@@ -38,11 +52,11 @@ def map_subschemas(schema: dict[str, Any], change: Callable[[Schema, str], Schem
     """A copy of `schema` with `change(subschema, relative path)` in each subschema's place."""
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _ONE.split():
+        if key in _ONE:
             copy[key] = change(value, key)
-        elif key in _LISTS.split():
+        elif key in _LISTS:
             copy[key] = [change(item, f"{key}/{index}") for index, item in enumerate(value)]
-        elif key in _MAPS.split():
+        elif key in _MAPS:
             copy[key] = {name: change(item, f"{key}/{name}") for name, item in value.items()}
     return copy
 
@@ -93,26 +107,43 @@ def read_schema(document: Schema) -> tuple[Schema, dict[str, Schema], dict[str, 
 
 def _keywords(given: dict[str, Any], path: str) -> dict[str, Any]:
     """One schema's own keywords, spelled as in draft 2020-12 and in their order."""
-    given = dict(given)
-    if isinstance(given.get("items"), list):
-        given["prefixItems"], given["items"] = given["items"], given.get("additionalItems", True)
-    for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(given.get(strict), bool) and given.pop(strict) and bound in given:
-            given[strict] = given.pop(bound)
-    schema = {key: value for key, value in given.items() if key in _SHAPES}
+    schema = {key: value for key, value in _in_newest_draft(given).items() if key in _SHAPES}
     for key, value in schema.items():
         if not isinstance(value, _SHAPES[key]) or not _is_sensible(key, value):
             raise ValueError(f"{path}: {value!r:.40} is not a valid value of {key}")
-        if key in _REFUSED.split() and not (key.startswith("uneval") and value in (True, {})):
+        if key in _REFUSED and not (key in _UNEVALUATED and value in (True, {})):
             raise ValueError(f"{path}: the keyword {key} can't be enforced")
-        if key in _COUNTS.split():
+        if key in _COUNTS:
             schema[key] = int(value)
-        elif key.startswith("depend"):
+        elif key in DEPENDENCIES:
             schema[key] = {k: {"required": v} if type(v) is list else v for k, v in value.items()}
     if schema.pop("uniqueItems", False) and schema.get("maxItems", 2) > 1:
         raise ValueError(f"{path}: the keyword uniqueItems can't be enforced")
-    if schema.get("format") not in _FORMATS.split():
+    if schema.get("format") not in _FORMATS:
         schema.pop("format", None)
+    _translate_patterns(schema, path)
+    if isinstance(schema.get("type"), str):
+        schema["type"] = [schema["type"]]
+    if "const" in schema:
+        only = schema.pop("const")
+        schema["enum"] = common_values([schema.get("enum", [only]), [only]])
+    return {key: value for key, value in schema.items() if key not in _REFUSED}
+
+
+def _in_newest_draft(given: dict[str, Any]) -> dict[str, Any]:
+    """Older drafts give `items` as a list, and make a bound exclusive with a boolean."""
+    schema = dict(given)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.get("additionalItems", True)
+    for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(strict), bool) and schema.pop(strict) and bound in schema:
+            schema[strict] = schema.pop(bound)
+    return schema
+
+
+def _translate_patterns(schema: dict[str, Any], path: str) -> None:
+    """Into llguidance's syntax, in place."""
     if "pattern" in schema:
         schema["pattern"] = Regex(schema["pattern"], in_json=True).text
     if "patternProperties" in schema and schema.get("additionalProperties") is False:
@@ -130,12 +161,6 @@ def _keywords(given: dict[str, Any], path: str) -> dict[str, Any]:
             f"{path}: a negated class in patternProperties can't be enforced beside a schema for "
             "additionalProperties"
         )
-    if isinstance(schema.get("type"), str):
-        schema["type"] = [schema["type"]]
-    if "const" in schema:
-        only = schema.pop("const")
-        schema["enum"] = [value for value in schema.get("enum", [only]) if same(value, only)]
-    return {key: value for key, value in schema.items() if key not in _REFUSED.split()}
 
 
 def _is_sensible(key: str, value: Any) -> bool:
@@ -143,9 +168,9 @@ def _is_sensible(key: str, value: Any) -> bool:
         return all(name in TYPES for name in ([value] if isinstance(value, str) else value))
     if key == "required":
         return all(isinstance(name, str) for name in value)
-    if key in _COUNTS.split():
+    if key in _COUNTS:
         return not isinstance(value, bool) and value >= 0 and value == int(value)
-    if key in _BOUNDS.split():
+    if key in _BOUNDS:
         return not isinstance(value, bool) and (key != "multipleOf" or value > 0)
     return True
 
@@ -167,6 +192,14 @@ def allowed_types(parts: Iterable[dict[str, Any]]) -> set[str]:
 def type_of(value: Any) -> str:
     names = {bool: "boolean", str: "string", list: "array", dict: "object", type(None): "null"}
     return names.get(type(value), "number")
+
+
+def common_values(enums: list[list[Any]]) -> list[Any]:
+    """The values that each of `enums` has, in the order of the first."""
+    common = enums[0]
+    for enum in enums[1:]:
+        common = [value for value in common if any(same(value, other) for other in enum)]
+    return common
 
 
 def same(first: Any, second: Any) -> bool:

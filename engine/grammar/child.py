@@ -23,6 +23,7 @@ from engine.grammar.limits import COMPILE_BYTES, COMPILE_SECONDS
 from engine.text.formats import Notation
 
 _MOST_CHILDREN = 8
+_RECURSION_LIMIT = 4000
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from engine.grammar.child import serve; serve()"
 
 
@@ -104,7 +105,7 @@ def serve() -> None:
     with suppress(ValueError):  # macOS has no such limit, and a host may have set a lower one.
         resource.setrlimit(resource.RLIMIT_AS, (COMPILE_BYTES, COMPILE_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    sys.setrecursionlimit(4000)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     print("ready", flush=True)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)

@@ -109,8 +109,11 @@ class _Reader:
                 return counts
         if not (found := self._take(_COUNTS)):
             return None
-        least = int(found[1])
-        most = int(found[3]) if found[3] else None if found[2] else least
+        first, comma, second = found.groups()
+        least = int(first)
+        if not comma:
+            return least, least
+        most = int(second) if second else None
         if most is not None and most < least:
             self._fail(f"the counts {found[0]} run backwards")
         return least, most

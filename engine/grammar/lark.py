@@ -22,10 +22,13 @@ _LIBRARIES = ("common.lark", "python.lark", "unicode.lark")
 # How lark's own libraries, and those who copy them, say "up to a quote that is not escaped".
 _STRING_BODY = re.compile(r"(?:\(\?!(?:\"\"|'')\))?" + re.escape(r".*?(?<!\\)(\\\\)*?") + "([\"'])")
 
+_PLAIN_STRING_BODY = r"(?:[^\1\\\\\\n]|\\\\.)*\1"  # The same without lookaround. \1 is the quote.
+
 
 def translate_lark(text: str, matches_something: Callable[[str], bool]) -> str:
     """The same language for llguidance; `matches_something` judges one terminal's definition."""
-    return "\n".join(_translate(text, matches_something, embedded=False, escaped=False)[1])
+    _, lines = _translate(text, matches_something, embedded=False, escaped=False)
+    return "\n".join(lines)
 
 
 def embedded_lark(
@@ -169,9 +172,7 @@ def _is_recursive(rules: dict[str, Tree]) -> bool:
 def _terminal(pattern: Pattern, escaped: bool) -> str:
     if isinstance(pattern, PatternStr) and not pattern.flags:
         return literal(json_text(pattern.value)[1:-1] if escaped else pattern.value)
-    regex = Regex(
-        _STRING_BODY.sub(r"(?:[^\1\\\\\\n]|\\\\.)*\1", pattern.to_regexp()), escaped=escaped
-    )
+    regex = Regex(_STRING_BODY.sub(_PLAIN_STRING_BODY, pattern.to_regexp()), escaped=escaped)
     body = f"/{regex.text}/"
     # A lazy terminal ends at its first match, so no match may be the start of another.
     return f"{body} & ~({body} /(?s:.+)/)" if regex.is_lazy else body

@@ -208,18 +208,19 @@ class _Automaton:
 
     def _ready(self, states: Iterable[_State]) -> tuple[set[_State], set[_State]]:
         """What can read next: without leaving its lexeme, and at the beginning of one."""
-        ready: tuple[set[_State], set[_State]] = set(), set()
+        within: set[_State] = set()
+        beginning: set[_State] = set()
         waiting = [(state, False) for state in states]
         seen = set()
         for state, has_left in waiting:
             has_left = has_left or state.lexeme is None
             if state.takes is not None:
-                ready[has_left].add(state)
+                (beginning if has_left else within).add(state)
             elif (state, has_left) not in seen:
                 seen.add((state, has_left))
                 waiting += [(target, has_left) for target in state.following]
         self._patience.spend(len(waiting))
-        return ready
+        return within, beginning
 
     def _alphabet(self) -> dict[Chars, list[int]]:
         """Each class as letters, where a letter stands for characters that no class tells apart."""

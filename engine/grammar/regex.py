@@ -37,6 +37,8 @@ _FOREIGN = re.compile(
 _NEEDS_ESCAPE = r'[\x00-\x1f"\\\x7f]'
 _ESCAPABLE = '\b\f\n\r\t"\\'
 _STAND_INS = range(0xF0001, 0xFFFFE)  # Private-use characters.
+_SURROGATES = range(0xD800, 0xE000)  # They are no characters of UTF-8 text.
+_NOTHING = r"[^\s\S]"
 
 
 class Regex:
@@ -58,7 +60,8 @@ class Regex:
                 tree = _parser.parse(self._for_python(pattern))
         except (re.error, OverflowError) as error:
             raise ValueError(f"the pattern {pattern!r:.100} is malformed: {error}") from None
-        self.text = self._group(tree, tree.state.flags, 0, 0, bare=True)
+        body = self._body(tree, tree.state.flags)
+        self.text = f"(?i:{body})" if tree.state.flags & re.IGNORECASE else body
 
     def _for_python(self, pattern: str) -> str:
         """Respell what `re` lacks: Unicode properties, and JavaScript's named groups."""
@@ -77,11 +80,11 @@ class Regex:
 
         return _FOREIGN.sub(respell, pattern)
 
-    def _group(self, items: Any, flags: int, added: int, removed: int, bare: bool = False) -> str:
-        flags = (flags | added) & ~removed
-        body = "".join(self._written(kind, value, flags) for kind, value in items)
-        if bare:
-            return f"(?i:{body})" if flags & re.IGNORECASE else body
+    def _body(self, items: Any, flags: int) -> str:
+        return "".join(self._written(kind, value, flags) for kind, value in items)
+
+    def _group(self, items: Any, flags: int, *, added: int = 0, removed: int = 0) -> str:
+        body = self._body(items, (flags | added) & ~removed)
         return f"(?{'i' if added & re.I else '-i' if removed & re.I else ''}:{body})"
 
     def _written(self, kind: Any, value: Any, flags: int) -> str:
@@ -99,7 +102,7 @@ class Regex:
     def _item(self, kind: str, value: Any, flags: int) -> str:
         match kind:
             case "LITERAL" if self._in_json and UNWRITABLE.match(chr(value)):
-                return r"[^\s\S]"
+                return _NOTHING
             case "LITERAL" if value not in self._properties:
                 return _character(value)
             case "LITERAL" | "NOT_LITERAL":
@@ -109,17 +112,19 @@ class Regex:
                 return "(?s:.)" if flags & re.DOTALL else "."
             case "IN":
                 negated = str(value[0][0]) == "NEGATE"
-                members = (self._member(str(k), v, negated, flags) for k, v in value[negated:])
+                listed = value[1:] if negated else value
+                members = (self._member(str(k), v, negated, flags) for k, v in listed)
                 return self._class(members, negated)
             case "BRANCH":
-                return f"(?:{'|'.join(self._group(items, flags, 0, 0) for items in value[1])})"
+                return f"(?:{'|'.join(self._group(items, flags) for items in value[1])})"
             case "SUBPATTERN":
-                return self._group(value[3], flags, value[1], value[2])
+                _, added, removed, items = value
+                return self._group(items, flags, added=added, removed=removed)
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = value
                 self.is_lazy |= kind == "MIN_REPEAT"
                 most = "" if most == _parser.MAXREPEAT else most
-                return f"{self._group(items, flags, 0, 0)}{{{least},{most}}}"
+                return f"{self._group(items, flags)}{{{least},{most}}}"
             case "AT" if str(value) in _ANCHORS:
                 return _ANCHORS[str(value)]
         feature = _UNSUPPORTED.get(kind, kind)
@@ -137,19 +142,22 @@ class Regex:
         if kind == "RANGE":
             if not self._properties.keys().isdisjoint(value):
                 raise ValueError(f"the pattern {self._pattern!r:.100} has \\p in a range")
-            # Surrogates are no characters of UTF-8 text.
             low, high = value
-            low, high = (0xE000 if low >> 11 == 27 else low), (0xD7FF if high >> 11 == 27 else high)
-            return f"{_character(low)}-{_character(high)}" if low <= high else r"[^\s\S]"
+            low = _SURROGATES.stop if low in _SURROGATES else low
+            high = _SURROGATES.start - 1 if high in _SURROGATES else high
+            return f"{_character(low)}-{_character(high)}" if low <= high else _NOTHING
         *_, sign, name = str(value).split("_")
         inverted = sign == "NOT"
         unicode_words = name == "WORD" and not (self._in_json or flags & re.ASCII)
-        members = _CLASSES[name][negated != inverted or unicode_words]
+        in_ascii, in_unicode = _CLASSES[name]
+        is_excluded = negated != inverted
+        members = in_unicode if is_excluded or unicode_words else in_ascii
         return f"[^{members}]" if inverted else members
 
 
 def _character(code: int) -> str:
-    return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
+    character = chr(code)
+    return character if character.isascii() and character.isalnum() else f"\\x{{{code:x}}}"
 
 
 def literal(text: str) -> str:

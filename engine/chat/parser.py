@@ -15,9 +15,10 @@ from engine.chat.events import Arguments, CallStart, Event, Text, Thought
 from engine.chat.shape import ReplyShape, Start
 from engine.chat.source import EndOfText, Reading, Source
 from engine.chat.tools import NAME
-from engine.text.formats import ID, CallFormat
+from engine.text.formats import ID, SHORT_ID_LENGTH, CallFormat
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 24
 
 
 class ReplyParser:
@@ -117,7 +118,7 @@ class ReplyParser:
         )
         first, later = _headers(form)
         ids = random.Random(self._key)
-        prefix, length = ("", 9) if form.short_ids else ("call_", 24)
+        prefix, length = ("", SHORT_ID_LENGTH) if form.short_ids else ("call_", _ID_LENGTH)
         while True:
             found = yield from self._source.read(later if self._calls else first)
             name = next(filter(None, found.groups()))

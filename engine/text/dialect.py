@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jinja2
 
@@ -40,6 +40,16 @@ class CallShape:
 
     arguments_as_text: bool = False
     no_content: str | None = ""
+
+
+class _PastCalls(NamedTuple):
+    form: CallFormat | None
+    shape: CallShape | None  # None if no past call shows.
+
+
+class _PastThought(NamedTuple):
+    key: str  # That the template reads it from.
+    shown: str  # A conversation in which it shows, if it does in any.
 
 
 class Dialect:
@@ -119,15 +129,15 @@ class Dialect:
     @property
     def call_format(self) -> CallFormat | None:
         """The format in which it writes a past call, or else the one that it describes."""
-        return self._calls[0]
+        return self._calls.form
 
     @property
     def call_shape(self) -> CallShape:
-        return self._calls[1] or CallShape()
+        return self._calls.shape or CallShape()
 
     @property
     def writes_calls(self) -> bool:
-        return self._calls[1] is not None
+        return self._calls.shape is not None
 
     @cached_property
     def ignores_calls(self) -> bool:
@@ -162,7 +172,7 @@ class Dialect:
     @cached_property
     def thought_format(self) -> ThoughtFormat:
         """With the whitespace that the template puts around thinking."""
-        shown = self._thought[1] or self._show(_ANSWER)
+        shown = self._thought.shown or self._show(_ANSWER)
         written = (form for form in THOUGHTS if _around_thought(form, shown))
         taught = (form for form in THOUGHTS if _is_taught(form, self.template))
         spelt = (form for form in (THINK, *THOUGHTS) if form.closing in self._added)
@@ -183,19 +193,17 @@ class Dialect:
         return _with_thought(message, key, thought)
 
     @cached_property
-    def _thought(self) -> tuple[str, str]:
-        """The key that the template reads past thinking from, and a conversation that shows it."""
+    def _thought(self) -> _PastThought:
         for turn in ([_ANSWER], self._turn(_NAME)):
             for key in _THOUGHT_KEYS:
                 shown = self._show(_with_thought(turn[0], key, _THOUGHT), *turn[1:])
                 # A template that knows no parts prints them, quotes and all.
                 if re.search(f"(?<!['\"]){re.escape(_THOUGHT)}", shown):
-                    return key, shown
-        return _THOUGHT_KEYS[0], ""
+                    return _PastThought(key, shown)
+        return _PastThought(_THOUGHT_KEYS[0], shown="")
 
     @cached_property
-    def _calls(self) -> tuple[CallFormat | None, CallShape | None]:
-        """The shape is None if no past call shows."""
+    def _calls(self) -> _PastCalls:
         prompt = self._show(add_generation_prompt=True)
         replies = {}
         for as_text, no_content in product((False, True), ("", None)):
@@ -206,13 +214,13 @@ class Dialect:
         for tidy in (str, _without_spaces):
             for (shape, reply), form in product(replies.items(), FORMATS.values()):
                 if _writes(form, tidy(reply), tidy):
-                    return form, shape
+                    return _PastCalls(form, shape)
         first, reply = next(iter(replies.items()), (None, ""))
         for form in FORMATS.values():
             described = form.sign in self.template and _is_mentioned(form, self.template)
             if described and (not reply or _has_header(form, reply)):
-                return form, first
-        return None, first
+                return _PastCalls(form, first)
+        return _PastCalls(None, first)
 
     def _turn(
         self, *names: str, id: str = "probe001", shape: CallShape | None = None

@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any
 
 ID = "[A-Za-z0-9]{1,16}"
+SHORT_ID_LENGTH = 9
 KEY = r"[\w$@./-][\w $@./-]{0,127}"  # Of an argument that the schema doesn't name.
 # The spellings of the values that are one word. Templates print Python's for top-level arguments.
 CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
@@ -97,7 +98,7 @@ class CallFormat:
     footers: tuple[str, ...] = ("",)
     separator: str | None  # None if a reply has one call at most.
     closings: tuple[str, ...] = ("",)
-    short_ids: bool = False  # A call's id must be nine letters and digits.
+    short_ids: bool = False  # A call's id must be SHORT_ID_LENGTH letters and digits.
     past_id: str | None = None  # The id that the model expects a past call to have.
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from engine.text.dialect import Dialect, Message
-from engine.text.formats import INPUT, JSON, CallFormat, json_text
+from engine.text.formats import INPUT, JSON, SHORT_ID_LENGTH, CallFormat, json_text
 
-_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning")
 
 
@@ -65,7 +65,7 @@ def _short_id(call: Message, number: int) -> str:
     """The same in every turn, so that the next prompt starts as this one does."""
     id = str(call.get("id"))
     digest = hashlib.sha256(f"{number} {id!a}".encode()).hexdigest()
-    return id if _SHORT_ID.fullmatch(id) else digest[:9]
+    return id if _SHORT_ID.fullmatch(id) else digest[:SHORT_ID_LENGTH]
 
 
 def _renamed(

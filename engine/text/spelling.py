@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from codecs import utf_8_decode
 from collections.abc import Sequence
 
 import tokenizers
@@ -19,6 +20,12 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 def byte_level_name(token: bytes) -> str:
     """How a byte-level vocabulary writes these bytes."""
     return token.decode("latin-1").translate(_LETTER_OF)
+
+
+def split_text(data: bytes) -> tuple[str, bytes]:
+    """The text of `data`, and the start of a character that it ends with."""
+    text, used = utf_8_decode(data, "replace")
+    return text, data[used:]
 
 
 class Spelling(dict[int, bytes]):

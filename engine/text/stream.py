@@ -1,14 +1,15 @@
 """Turns one sequence's tokens into text, releasing no half character and no part of a stop."""
 
 from bisect import bisect_left
-from codecs import utf_8_decode
 from collections.abc import Sequence
 
 import tokenizers
 
 from engine.params import SamplingParams
-from engine.text.spelling import spelling_of
+from engine.text.spelling import spelling_of, split_text
 from engine.text.stops import stops_of
+
+_LONGEST_CHARACTER = 4  # Bytes, in UTF-8.
 
 
 class TextStream:
@@ -40,35 +41,31 @@ class TextStream:
     def push(self, token: int) -> str:
         """Adds a token and returns the text that is safe to release. Push none after a stop."""
         data = self._partial + (self._opening(token) if self._opens_text else self._spelling[token])
-        text, used = utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
+        text, self._partial = split_text(data)
         if not self._stops.sorted:
             return text
-        return self._stops.without_stand_ins(
-            self._release(text + self._stops.stand_ins.get(token, ""))
-        )
+        released = self._release(text + self._stops.stand_ins.get(token, ""))
+        return self._stops.without_stand_ins(released)
 
     def finish(self, tokens: Sequence[int] = ()) -> str:
         """Adds `tokens` without looking for stops, and returns all text not yet released."""
         if self.stop is not None:
             return ""
-        text = self._stops.without_stand_ins(self._held) + self._spell(tokens).decode(
-            errors="replace"
-        )
+        held = self._stops.without_stand_ins(self._held)
+        text = held + self._spell(tokens).decode(errors="replace")
         self._partial = b""
         self._held = ""
         return text
 
     def replay(self, tokens: Sequence[int]) -> None:
         """Begin where another stream stood after `tokens`, having released all that it had."""
-        # Tokens that may begin a stop go one by one. A character has 4 bytes at most.
+        # Tokens that may begin a stop go one by one.
         split = len(tokens)
-        wanted = 4 * max(map(len, self._stops.sorted), default=0)
+        wanted = _LONGEST_CHARACTER * max(map(len, self._stops.sorted), default=0)
         while split and wanted > 0:
             split -= 1
             wanted -= len(self._spelling[tokens[split]]) + (tokens[split] in self._stops.stand_ins)
-        data = self._spell(tokens[:split])
-        self._partial = data[utf_8_decode(data, "replace", False)[1] :]
+        _, self._partial = split_text(self._spell(tokens[:split]))
         remaining = self._tokens_before_stops - len(tokens)
         self._tokens_before_stops = len(tokens)  # No stop ended the other stream.
         for token in tokens[split:]:
@@ -87,11 +84,10 @@ class TextStream:
         """A token with no text before it, where SentencePiece leaves out the leading space."""
         data = self._spelling[token]
         self._opens_text = not data
-        if data.startswith(b" ") and not self._tokenizer.decode(
-            [token], skip_special_tokens=False
-        ).startswith(" "):
-            return data[1:]
-        return data
+        if not data.startswith(b" "):
+            return data
+        alone = self._tokenizer.decode([token], skip_special_tokens=False)
+        return data if alone.startswith(" ") else data[1:]
 
     def _release(self, new: str) -> str:
         text = self._held + new

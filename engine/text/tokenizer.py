@@ -147,7 +147,8 @@ class Tokenizer:
         template = chat_template or self.chat_template or ""
         if (dialect := self._dialects.get(template)) is None:
             dialect = _dialect(self._pretrained, template)
-            self._dialects = dict([*self._dialects.items(), (template, dialect)][-MOST_DIALECTS:])
+            known = [*self._dialects.items(), (template, dialect)]
+            self._dialects = dict(known[-MOST_DIALECTS:])  # A new dict, so threads need no lock.
         return dialect
 
     def render_as_given(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:

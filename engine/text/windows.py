@@ -22,9 +22,9 @@ class _Window:
         self.end = start + size
         part = text[start : self.end]
         if len(part.encode()) > MAX_WINDOW_BYTES:
+            run = (MAX_WINDOW_BYTES // 2) >> 20  # The window has just been doubled.
             raise RequestError(
-                f"the text has a run of spaces or digits of more than {MAX_WINDOW_BYTES >> 21} MiB",
-                "prompt",
+                f"the text has a run of spaces or digits of more than {run} MiB", "prompt"
             )
         (self._encoding,) = backend.encode_batch([part], add_special_tokens=False)
         self.ids: list[int] = self._encoding.ids

@@ -1,6 +1,5 @@
 """Writes the engine's flat scores in the three shapes that clients read."""
 
-from codecs import utf_8_decode
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +8,12 @@ import numpy as np
 
 from engine.outputs import Logprob
 from engine.protocol.messages import Scores
+from engine.text.spelling import split_text
 from engine.text.tokenizer import Tokenizer
 
 LOWEST = -9999.0  # JSON has no minus infinity.
 _ROWS_AT_ONCE = 1024
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # Of UTF-8.
 
 
 class _Candidate(msgspec.Struct, gc=False):
@@ -67,12 +68,10 @@ class Offsets:
 
     def _advance(self, data: bytes) -> int:
         # Bytes left waiting are a broken character of their own, unless `data` continues them.
-        is_broken = bool(self._partial and data) and data[0] & 0xC0 != 0x80
+        is_broken = bool(self._partial and data) and data[0] not in _CONTINUATION_BYTES
         start = self._length + is_broken
-        data = self._partial + data
-        text, used = utf_8_decode(data, "replace", False)
+        text, self._partial = split_text(self._partial + data)
         self._length += len(text)
-        self._partial = data[used:]
         return start
 
 

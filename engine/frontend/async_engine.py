@@ -25,7 +25,16 @@ from engine.frontend.pacing import Pacer
 from engine.protocol.adapters import AdapterCard, Roster
 from engine.protocol.commands import Command
 from engine.protocol.messages import Delta, Limits, Request, Stats
-from engine.protocol.orders import STARTED, Abort, Close, Control, DriverReport, Order, Submit
+from engine.protocol.orders import (
+    STARTED,
+    Abort,
+    Answer,
+    Close,
+    Control,
+    DriverReport,
+    Order,
+    Submit,
+)
 from engine.protocol.pulse import Phase, Pulse
 
 log = logging.getLogger("quire")
@@ -154,10 +163,10 @@ class AsyncEngine:
         self._reports.bind(job.reports)
         await self._start_host(job)
         ready = self._answers[STARTED] = asyncio.get_running_loop().create_future()
-        self._tasks = [
-            asyncio.create_task(work()) for work in (self._read, self._pacer.run, self._watch)
-        ]
-        self._tasks[0].add_done_callback(lambda _: self._fail_all())
+        reading = asyncio.create_task(self._read())
+        reading.add_done_callback(lambda _: self._fail_all())
+        pacing = asyncio.create_task(self._pacer.run())
+        self._tasks = [reading, pacing, asyncio.create_task(self._watch())]
         try:
             return await ready
         except EngineError as error:
@@ -195,23 +204,32 @@ class AsyncEngine:
         while True:
             report = decoder.decode(await self._reports.recv())
             self.stats = report.stats or self.stats
-            for delta in report.deltas:
-                if inbox := self._inboxes.get(delta.request_id):
-                    inbox.deltas.append(delta)
-                    if inbox.is_flowing and not (delta.finish_reason or delta.error):
-                        self._pacer.wake_soon(inbox.filled)
-                    else:
-                        inbox.is_flowing = True
-                        inbox.filled.set()
-            answer = report.answer
-            if answer and isinstance(answer.value, Roster):
-                self.adapters = {card.name: card for card in answer.value.cards}
-            if answer and (future := self._answers.pop(answer.number, None)) and not future.done():
-                if answer.error is None:
-                    future.set_result(answer.value)
+            self._deliver(report.deltas)
+            if report.answer:
+                self._take_answer(report.answer)
+
+    def _deliver(self, deltas: Sequence[Delta]) -> None:
+        """A stream's first and last deltas wake its reader at once, and the others are paced."""
+        for delta in deltas:
+            if inbox := self._inboxes.get(delta.request_id):
+                inbox.deltas.append(delta)
+                if inbox.is_flowing and not (delta.finish_reason or delta.error):
+                    self._pacer.wake_soon(inbox.filled)
                 else:
-                    kind = RequestError if answer.refused else EngineError
-                    future.set_exception(kind(answer.error))
+                    inbox.is_flowing = True
+                    inbox.filled.set()
+
+    def _take_answer(self, answer: Answer) -> None:
+        if isinstance(answer.value, Roster):
+            self.adapters = {card.name: card for card in answer.value.cards}
+        future = self._answers.pop(answer.number, None)
+        if future is None or future.done():
+            return
+        if answer.error is None:
+            future.set_result(answer.value)
+        else:
+            kind = RequestError if answer.refused else EngineError
+            future.set_exception(kind(answer.error))
 
     async def _watch(self) -> None:
         probe = Probe(self._pulse)

@@ -28,7 +28,7 @@ class Collector:
     def add(self, delta: Delta) -> None:
         delta.raise_error()
         output = self.output
-        choice = self.output.outputs[delta.choice]
+        choice = output.outputs[delta.choice]
         if self._chat is None:
             choice.text += delta.text
         else:

@@ -89,13 +89,9 @@ class Embedder:
         assert request.pooling is not None
         assert delta.pooled is not None
         start, end = request.pooling.start, len(request.prompt)
-        values = np.frombuffer(delta.pooled)
-        if request.pooling.by_position:
-            values = values / sum(range(start + 1, end + 1))
-        else:
-            values = values / (math.sqrt if "sqrt" in self.recipe.mode else float)(end - start)
+        values = np.frombuffer(delta.pooled) / _divisor(self.recipe.mode, start, end)
         if len(self.recipe.verdict_ids) == 2:
-            values = values[:1] - values[1:]
+            values = values[:1] - values[1:]  # The logit of yes, less that of no.
         for stage in self.recipe.stages:
             values = stage(values)
         if dimensions is not None and self.recipe.stages[-1:] == (unit,):
@@ -145,7 +141,8 @@ class Embedder:
             return tokens
         most = self._intake.max_model_len if most == -1 else most
         while (excess := len(tokens) - most) > 0:
-            starts = self._intake.need_tokenizer("input").token_starts(text, False)
+            tokenizer = self._intake.need_tokenizer("input")
+            starts = tokenizer.token_starts(text, add_special_tokens=False)
             if excess >= len(starts):
                 text = ""
             elif self._cut.side == "left":
@@ -187,11 +184,19 @@ class Embedder:
         if self.recipe.pools_prompt or not prompt:
             return 0
         tokens = self._encode(prompt, special=True)
-        return len(tokens) - (tokens[-1] in self._intake.need_tokenizer("input").special_ids)
+        has_eos = tokens[-1] in self._intake.need_tokenizer("input").special_ids
+        return len(tokens) - 1 if has_eos else len(tokens)
 
     def _encode(self, text: str, *, special: bool) -> list[int]:
         tokenizer = self._intake.need_tokenizer("input")
         return tokenizer.encode(text.lower() if self.recipe.lower_case else text, special)
+
+
+def _divisor(mode: str, start: int, end: int) -> float:
+    """What turns the engine's sum over these positions into the mode's mean."""
+    if mode == "weightedmean":
+        return sum(range(start + 1, end + 1))
+    return math.sqrt(end - start) if mode == "mean_sqrt_len_tokens" else end - start
 
 
 def pair_up(queries: Any, documents: Any) -> list[tuple[str, str]]:

@@ -64,11 +64,7 @@ class Intake:
         if adapter is not None:
             self.info.config.need_lora()
         self._check_params(params)
-        tokens = self._tokens(prompt, add_special_tokens)
-        if keep := params.truncate_prompt_tokens:
-            room = self.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
-            keep = keep if keep > 0 else max(room, 1)
-            tokens = tokens[:keep] if params.truncation_side == "right" else tokens[-keep:]
+        tokens = self._truncated(self._tokens(prompt, add_special_tokens), params)
         if params.logprobs is not None and isinstance(params.logprobs_mode, UnsetMode):
             params = replace(params, logprobs_mode=self.info.config.logprobs_mode)
         max_tokens = self._output_length(len(tokens), params, clip)
@@ -154,13 +150,23 @@ class Intake:
         self._check_ids("prompt", tokens, self.info.setup.spec.vocab_size)
         return tokens
 
+    def _truncated(self, tokens: list[int], params: SamplingParams) -> list[int]:
+        keep = params.truncate_prompt_tokens
+        if not keep:
+            return tokens
+        if keep < 0:  # As many as leave room for the output.
+            output = 1 if params.max_tokens is None else params.max_tokens
+            keep = max(self.max_model_len - output, 1)
+        return tokens[:keep] if params.truncation_side == "right" else tokens[-keep:]
+
     def _output_length(self, prompt_length: int, params: SamplingParams, clip: bool) -> int:
         wanted = params.max_tokens
         room = self.max_model_len - prompt_length
         limited_by_pool = self.max_model_len < self.info.setup.max_model_len
         if wanted is None or (clip and not limited_by_pool):
-            wanted = max(min(room, room if wanted is None else wanted), params.min_tokens)
-            wanted = max(wanted, int(params.max_tokens != 0))
+            fitting = room if wanted is None else min(wanted, room)
+            least = max(params.min_tokens, 0 if wanted == 0 else 1)
+            wanted = max(fitting, least)
         if wanted > room:
             why = f" (the KV pool holds {self.max_model_len} tokens)" if limited_by_pool else ""
             needed = prompt_length + wanted

@@ -8,6 +8,7 @@ import time
 
 UNPACED_SECONDS = 0.0005
 LONGEST_PAUSE_SECONDS = 0.025
+PAUSE_RATIO = 2  # To the time spent writing, which is then a third of the whole.
 
 
 class Pacer:
@@ -29,4 +30,4 @@ class Pacer:
             await asyncio.sleep(0)  # They run,
             await asyncio.sleep(0)  # and what they wrote is sent.
             if (spent := time.monotonic() - start) > UNPACED_SECONDS:
-                await asyncio.sleep(min(2 * spent, LONGEST_PAUSE_SECONDS))
+                await asyncio.sleep(min(PAUSE_RATIO * spent, LONGEST_PAUSE_SECONDS))

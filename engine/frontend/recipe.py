@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -157,8 +158,8 @@ def _with_module(recipe: Recipe, config: EngineConfig, kind: str, path: str) -> 
 def _with_dense(recipe: Recipe, config: EngineConfig, path: str, own: dict[str, Any]) -> Recipe:
     from engine.models.checkpoint.files import open_tensors  # It imports torch.
 
-    names = (f"{path}/{name}" for name in ("model.safetensors", "pytorch_model.bin"))
-    file = next(filter(None, (find_file(config.model, config.revision, n) for n in names)), None)
+    find = partial(find_file, config.model, config.revision)
+    file = find(f"{path}/model.safetensors") or find(f"{path}/pytorch_model.bin")
     if file is None or own.get("use_residual"):
         raise StartupError(f"the Dense module {path} needs its weights, and can't have a residual")
     tensors = {name: each.double().numpy() for name, each in open_tensors({file: set()}).items()}

@@ -13,26 +13,35 @@ from engine.errors import StartupError
 
 log = logging.getLogger("quire")
 
-# Those that change nothing here: whether each flag takes a value, and why it isn't needed.
+# Those that change nothing here, and why each isn't needed.
 NEEDLESS = {
-    "trust_remote_code": (False, "no code from a model's files ever runs"),
-    "enable_auto_tool_choice": (False, "tool calls are always on"),
-    "enable_chunked_prefill": (False, "prefill is always chunked"),
-    "enable_prompt_tokens_details": (False, "usage always reports cached tokens"),
-    "async_scheduling": (False, "scheduling always overlaps the model"),
-    "disable_log_requests": (False, "a request's text is never logged"),
-    "disable_fastapi_docs": (False, "there are no documentation pages"),
-    "enable_request_id_headers": (False, "every reply has X-Request-Id"),
-    "language_model_only": (False, "only a model's text part is loaded"),
-    "limit_mm_per_prompt": (True, "requests are text only"),
-    "uvicorn_log_level": (True, "uvicorn logs no request; Quire logs one line for each"),
-    "disable_log_stats": (False, "figures go to /metrics only"),
-    "disable_custom_all_reduce": (False, "ranks always use NCCL's"),
-    "disable_uvicorn_access_log": (False, "uvicorn logs no request; Quire logs one line for each"),
-    "distributed_executor_backend": (True, "ranks are always Ray actors"),
-    "guided_decoding_backend": (True, "there is one grammar engine"),
-    "reasoning_parser": (True, "thinking is recognised from the chat template"),
-    "swap_space": (True, "a preempted sequence is recomputed; see kv_offloading_size"),
+    "trust_remote_code": "no code from a model's files ever runs",
+    "enable_auto_tool_choice": "tool calls are always on",
+    "enable_chunked_prefill": "prefill is always chunked",
+    "enable_prompt_tokens_details": "usage always reports cached tokens",
+    "async_scheduling": "scheduling always overlaps the model",
+    "disable_log_requests": "a request's text is never logged",
+    "disable_fastapi_docs": "there are no documentation pages",
+    "enable_request_id_headers": "every reply has X-Request-Id",
+    "language_model_only": "only a model's text part is loaded",
+    "limit_mm_per_prompt": "requests are text only",
+    "uvicorn_log_level": "uvicorn logs no request; Quire logs one line for each",
+    "disable_log_stats": "figures go to /metrics only",
+    "disable_custom_all_reduce": "ranks always use NCCL's",
+    "disable_uvicorn_access_log": "uvicorn logs no request; Quire logs one line for each",
+    "distributed_executor_backend": "ranks are always Ray actors",
+    "guided_decoding_backend": "there is one grammar engine",
+    "reasoning_parser": "thinking is recognised from the chat template",
+    "swap_space": "a preempted sequence is recomputed; see kv_offloading_size",
+}
+# Of those, the flags that take a value. The rest are switches.
+NEEDLESS_WITH_VALUE = {
+    "distributed_executor_backend",
+    "guided_decoding_backend",
+    "limit_mm_per_prompt",
+    "reasoning_parser",
+    "swap_space",
+    "uvicorn_log_level",
 }
 # Those that are taken only at the values that ask for what Quire does anyway.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -88,13 +97,15 @@ def config_of(model: str, settings: dict[str, Any]) -> EngineConfig:
 
 def takes_value(name: str) -> bool:
     """Whether one of `VLLM_ONLY` has a value after its flag, or is a switch."""
-    return NEEDLESS[name][0] if name in NEEDLESS else not isinstance(NEUTRAL[name][0], bool)
+    if name in NEEDLESS:
+        return name in NEEDLESS_WITH_VALUE
+    return not isinstance(NEUTRAL[name][0], bool)
 
 
 def why_needless(name: str, value: Any, *, as_flags: bool = False) -> str:
     """For one of `VLLM_ONLY`. Raises StartupError for a value that Quire can't honour."""
     if name in NEEDLESS:
-        return NEEDLESS[name][1]
+        return NEEDLESS[name]
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value)

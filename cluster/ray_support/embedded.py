@@ -28,6 +28,8 @@ from engine.errors import StartupError
 CLIENT_ATTEMPTS = 3
 START_ATTEMPTS = 3
 WATCH_S = 0.1
+REACH_TIMEOUT_S = 10
+EXIT_TIMEOUT_S = 3
 
 
 def attach(address: str, **options: Any) -> None:
@@ -67,7 +69,7 @@ def _reach(address: str) -> bool:
     url = urlsplit(f"//{address}")
     if url.port is None:
         raise ValueError("give 'auto', HOST:PORT or ray://HOST:PORT")
-    with socket.create_connection((url.hostname, url.port), timeout=10) as probe:
+    with socket.create_connection((url.hostname, url.port), timeout=REACH_TIMEOUT_S) as probe:
         return ip_address(probe.getpeername()[0]).is_loopback
 
 
@@ -161,7 +163,7 @@ def _stop(roots: set[psutil.Process]) -> None:
     ray.shutdown()
     # Ray ends its daemons, but not always what its workers started, such as HAProxy.
     _kill(processes)
-    psutil.wait_procs(processes, timeout=3)
+    psutil.wait_procs(processes, timeout=EXIT_TIMEOUT_S)
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from shutil import which
 
 CONTROLLER_HOOK = "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"
+MOST_CONNECTIONS = 16384
 
 # For every process of Ray Serve, on any cluster.
 SERVE = {
@@ -89,7 +90,7 @@ def serve_environment() -> dict[str, str]:
         return dict(SERVE)
     # HAProxy won't start without two and a half file descriptors for each connection.
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    connections = min(16384, descriptors // 3) if descriptors > 0 else 16384
+    connections = min(MOST_CONNECTIONS, descriptors // 3) if descriptors > 0 else MOST_CONNECTIONS
     return SERVE | HAPROXY | {"RAY_SERVE_HAPROXY_MAXCONN": str(connections)}
 
 

@@ -126,9 +126,16 @@ class ProxyTargets:
 
     def _update(self, routing: Any) -> None:
         self._version = routing.version
-        self._wanted = {t.name: g.app_name for g in routing.target_groups for t in g.targets}
-        self.applications = {k: v for k, v in self.applications.items() if k in self._wanted}
+        self._wanted = {
+            target.name: group.app_name
+            for group in routing.target_groups
+            for target in group.targets
+        }
+        self.applications = self._still_wanted(self.applications)
         self._changed.set()
+
+    def _still_wanted(self, applications: dict[str, str]) -> dict[str, str]:
+        return {id: name for id, name in applications.items() if id in self._wanted}
 
     async def _confirm(self) -> None:
         """A replica leaves at once, but joins only when the proxies have reloaded."""
@@ -144,7 +151,7 @@ class ProxyTargets:
                 ]
                 async with asyncio.timeout(PROXY_TIMEOUT_S):
                     await asyncio.gather(*reloads, return_exceptions=True)
-            self.applications = {k: v for k, v in wanted.items() if k in self._wanted}
+            self.applications = self._still_wanted(wanted)
 
 
 class ReplicaLink:

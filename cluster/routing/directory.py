@@ -17,6 +17,8 @@ from engine.errors import EngineError, RequestError
 from engine.frontend.pacing import Pacer
 
 ADAPTERS_S = 1  # Between two looks at their records. An unknown name causes one at once.
+LOADING_TIMEOUT_S = 60
+LOADING_POLL_S = 0.02
 
 
 class Directory:
@@ -61,11 +63,11 @@ class Directory:
     async def loaded(self) -> None:
         """Wait a moment for the first broadcasts."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(60):
+            async with asyncio.timeout(LOADING_TIMEOUT_S):
                 while self._deployed is None or not all(
                     model.name and model.heard_from for model in self._deployed
                 ):
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(LOADING_POLL_S)
 
     def find(self, name: str | None) -> Model:
         models = self.models

@@ -79,7 +79,10 @@ class Gateway(OwnApp):
             return await self._directory.run(call)
 
     async def _run_line(self, call: Call) -> bytes:
-        """Its batch keeps the answer only if the adapter is then still the same."""
+        """Its batch keeps the answer only if the adapter is then still the same.
+
+        The directory's own look at the records can be a second old, and would miss a change.
+        """
         try:
             return await self._directory.run(call)
         finally:

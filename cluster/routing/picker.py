@@ -111,11 +111,17 @@ class Glance(msgspec.Struct):
 C = TypeVar("C", bound=Candidate)
 
 
+@dataclass(slots=True)
+class _Block:
+    replica: str  # The id of the one that got it last.
+    branches: int = 0  # The prompts that went on from it in a new way.
+
+
 class PrefixPicker:
     """Remembers where prompts went, as chains of hashed blocks of their text."""
 
     def __init__(self) -> None:
-        self._blocks: OrderedDict[int, list[Any]] = OrderedDict()  # [replica id, branches]
+        self._blocks: OrderedDict[int, _Block] = OrderedDict()
 
     def pick(self, candidates: Sequence[C], text: bytes) -> C:
         choice = min(candidates, key=lambda c: (c.requests, c.last_new_prefix))
@@ -135,13 +141,14 @@ class PrefixPicker:
         """Who last got the longest known prefix, unless that is, say, a common system prompt."""
         for key in reversed(chain):
             if block := self._blocks.get(key):
-                block[1] += key != chain[-1]
-                return block[0] if block[1] < POPULAR_BRANCHES else None
+                if key != chain[-1]:
+                    block.branches += 1
+                return block.replica if block.branches < POPULAR_BRANCHES else None
         return None
 
     def _remember(self, chain: list[int], replica: str) -> None:
         for key in chain:
-            self._blocks.setdefault(key, [replica, 0])[0] = replica
+            self._blocks.setdefault(key, _Block(replica)).replica = replica
             self._blocks.move_to_end(key)
         while len(self._blocks) > MAX_BLOCKS:
             self._blocks.popitem(last=False)

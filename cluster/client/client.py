@@ -71,7 +71,7 @@ class Client(Controls, AdapterControls):
         lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several, spread over the replicas."""
-        each = self._with_adapters(_prompts(prompts, sampling_params, None), lora_request)
+        each = self._with_adapters(_prompts(prompts, sampling_params), lora_request)
         return self._complete(each, use_tqdm)
 
     def chat(
@@ -102,7 +102,7 @@ class Client(Controls, AdapterControls):
     async def agenerate(
         self, prompts: Any, sampling_params: Params = None, *, lora_request: LoRARequests = None
     ) -> list[RequestOutput]:
-        return await self._acomplete(_prompts(prompts, sampling_params, None), lora_request)
+        return await self._acomplete(_prompts(prompts, sampling_params), lora_request)
 
     async def achat(
         self,
@@ -226,7 +226,7 @@ def _raised(result: Any) -> Any:
     return result
 
 
-def _prompts(given: Any, params: Params, options: dict[str, Any] | None) -> list[Prompt]:
+def _prompts(given: Any, params: Params, options: dict[str, Any] | None = None) -> list[Prompt]:
     """Prompts, or with `options` conversations, each with its own parameters."""
     if unknown := set(options or ()) - TEMPLATE_OPTIONS:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")

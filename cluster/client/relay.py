@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 RELAY_NAMESPACE = "quire-relays"
 DRAINING_RECORD = "draining"
 FETCH_S = 5  # How long a drain waits for clients to fetch their last results.
+POLL_S = 0.05
+HEARING_POLLS = 100  # For the replicas' reports of a new version.
+PROMPTS_PER_SLOT = 2  # Out at a time, so that a slot that frees has its next one waiting.
 
 Results = AsyncGenerator[Any, None]
 
@@ -54,18 +57,19 @@ class Relay:
         """The results that are waiting. The job's last is None, or an exception."""
         if job not in self._jobs:
             return [None]
-        queue = self._jobs[job][1]
+        _, queue = self._jobs[job]
         return [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
 
     async def end(self, job: str) -> None:
         if found := self._jobs.pop(job, None):
-            found[0].cancel()
+            task, _ = found
+            task.cancel()
 
     async def drain(self) -> None:
         await self._drain.finish()
         deadline = time.monotonic() + FETCH_S
         while self._jobs and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(POLL_S)
 
     async def _run(self, method: str, arguments: tuple, queue: asyncio.Queue) -> None:
         try:
@@ -91,7 +95,7 @@ class Relay:
         waiting = list(enumerate(replace(prompt, call=call) for prompt in prompts))[::-1]
         try:
             while waiting or running:
-                while waiting and len(running) < max(1, 2 * model.slots):
+                while waiting and len(running) < max(1, PROMPTS_PER_SLOT * model.slots):
                     running.add(task := asyncio.create_task(_complete(model, *waiting.pop())))
                     task.add_done_callback(done.put_nowait)
                 running.remove(task := await done.get())
@@ -133,10 +137,10 @@ class Relay:
 
 async def _hear_of(version: int, model: "Model") -> None:
     """Once this relay has heard of the version, it sends nothing to a replica without it."""
-    for _ in range(100):
+    for _ in range(HEARING_POLLS):
         if all(member.report.weights_version >= version for member in model.ready):
             break
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(POLL_S)
 
 
 async def _complete(model: "Model", index: int, prompt: Prompt) -> tuple[int, Any]:

@@ -54,6 +54,8 @@ from engine.protocol.commands import (
     WakeUp,
 )
 
+LEAST_NEED = 1e-3  # In replicas. Any need above 0 keeps the last one up.
+
 
 @dataclass(frozen=True)
 class Ingress:
@@ -169,7 +171,9 @@ class Replica(OwnApp):
         worked = stats.steps > self._steps_seen
         self._steps_seen = stats.steps
         # What a trainer sent to the ranks would be lost with the last of them.
-        least = 1e-3 if worked or self._updating.locked() or self._version.sent_number else 0.0
+        least = (
+            LEAST_NEED if worked or self._updating.locked() or self._version.sent_number else 0.0
+        )
         need = engine_load(stats, self._engine.config) / self._model.replicas.target_load
         return {"need": max(need, least)}
 

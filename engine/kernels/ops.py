@@ -34,11 +34,16 @@ class LinearOp(Protocol):
         """[tokens, in] by a weight of [out, in]."""
 
 
+class GatedLinearOp(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
+        """The gated activation of that product, for a weight of [gate then up, in]."""
+
+
 class PackedLinearOp(Protocol):
     def __call__(
         self, x: Activations, matrix: Packed, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """The same for a quantized weight."""
+        """The plain product for a quantized weight."""
 
 
 class HeadOp(Protocol):
@@ -288,6 +293,7 @@ class Ops:
     """The defaults are the torch twins, which give each argument's shape."""
 
     linear: LinearOp = layers.linear
+    gated_linear: GatedLinearOp = layers.gated_linear
     packed_linear: PackedLinearOp = packed.packed_linear
     head: HeadOp = layers.head
     norm: NormOp = layers.norm

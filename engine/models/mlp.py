@@ -5,6 +5,7 @@ from torch import Tensor
 
 from engine.kernels.packed import Activations, also_wide, rounding_for, wide
 from engine.kernels.routing import Routing
+from engine.models.formats.plain import Plain
 from engine.models.modules import Norm
 from engine.models.parts import Part, in_a_row
 from engine.models.shard import Shard
@@ -25,21 +26,26 @@ class Mlp:
         self.rounding = self.up.rounding
 
     def forward(self, x: Activations) -> Tensor:
+        return self.down(self._inner(x))
+
+    def _inner(self, x: Activations) -> Activations:
+        """The activation joins the kernel before it, where that one can take it."""
         spec = self.spec
-        adapters = self.up.adapters
-        if adapters and adapters.is_used and spec.gated and not spec.interleaved:
-            narrow = adapters.shrink(wide(x))
-            both = self.up.base(x)
-            return self.down(adapters.expand_gated(narrow, both, spec.activation, spec.limit))
-        inner = self.ops.activate(
-            self.up(x),
+        up = self.up
+        if spec.gated and not spec.interleaved:
+            if up.adapters and up.adapters.is_used:
+                narrow = up.adapters.shrink(wide(x))
+                return up.adapters.expand_gated(narrow, up.base(x), spec.activation, spec.limit)
+            if isinstance(up.matrix, Plain) and up.bias is None and self.down.rounding is None:
+                return self.ops.gated_linear(wide(x), up.matrix.weight, spec.activation, spec.limit)
+        return self.ops.activate(
+            up(x),
             spec.activation,
             spec.gated,
             self.down.rounding,
             limit=spec.limit,
             interleaved=spec.interleaved,
         )
-        return self.down(inner)
 
 
 class Router:

@@ -14,6 +14,7 @@ from tests.kernels.chips import CHIPS
 
 ROOT = Path(__file__).parents[2]
 TENSOR_COLUMNS = 512
+HOPPER_ONLY = {"_thin_product", "_gated_product"}
 
 
 def survey(name, *chips):
@@ -69,4 +70,5 @@ def test_every_kernel_assembles_and_needs_what_the_shortcut_says(chip):
     for line in lines:
         assert line["assembled"].items() <= line.items()
     if CHIPS[chip].arch >= 89:  # Older ones round nothing to FP8.
-        assert {line["tile"].partition("(")[0] for line in lines} == launched_kernels()
+        expected = launched_kernels() - (set() if chip == "sm_90" else HOPPER_ONLY)
+        assert {line["tile"].partition("(")[0] for line in lines} == expected

@@ -8,6 +8,7 @@ import torch
 from engine.kernels.attention import AttentionSetup, Layout, Learned, Shape, SharedPrefix
 from engine.kernels.choose import FP8_CAPABILITY
 from engine.kernels.gpu import slots
+from engine.kernels.gpu.card import describe_card
 from engine.kernels.gpu.ops import gpu_ops
 from engine.kernels.gpu.pages import copy_pages
 from engine.kernels.gpu.triton_attention import TritonAttention
@@ -183,6 +184,9 @@ def layers(chip, dtype):
         ops.activate(empty(16, 2 * 16384, dtype=dtype), "silu", True, rounding)
         ops.gate(x, x, "silu", GroupNorm(x[0], 1024, 1e-5, after_gate=True), rounding)
     ops.add_gated(x, x, x, x[:1])
+    if describe_card(META).is_hopper:  # Others leave its product to cuBLAS.
+        large = empty(8192, HIDDEN, dtype=dtype)
+        ops.gated_linear(large, large, "silu")
     rope = empty(1024, 256, dtype=torch.float32)
     cache = empty(2, 64, PAGE, 8, 256, dtype=dtype)
     rows = empty(16)

@@ -1,6 +1,7 @@
 """Every family in bfloat16, on both attention back ends, with and without CUDA graphs."""
 
 import pytest
+import torch
 
 from tests.models.harness import edit_config
 from tests.models.yardstick import ALLOWED, MODELS, TRITON_ONLY, error_ratios, references, run, save
@@ -18,6 +19,18 @@ def test_scores_are_within_bfloat16_error(tmp_path, name, backend):
         for mode, eager in [("eager", True), ("graphs", False)]
     }
     assert all(ratio < ALLOWED for pair in ratios.values() for ratio in pair), ratios
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_an_mlp_that_is_fused_at_any_size_is_within_bfloat16_error(tmp_path, name, monkeypatch):
+    gated = pytest.importorskip("engine.kernels.gpu.gated_products")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(gated, "LEAST_WAVES", 0)
+    monkeypatch.delattr(gated, "activate")  # Which only the other way calls.
+    models = references(save(tmp_path, name), "cuda")
+    assert max(error_ratios(run(tmp_path), *models)) < ALLOWED
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from engine.kernels.gpu import (
     draw,
     expanded,
     experts,
+    gated_products,
     gates,
     heads,
     latent,
@@ -29,6 +30,9 @@ from engine.kernels.ops import Ops
 def gpu_ops(*, deterministic: bool = False, multiplies_fp8: bool = True) -> Ops:
     return Ops(
         linear=products.invariant_linear if deterministic else products.linear,
+        gated_linear=(
+            gated_products.invariant_gated_linear if deterministic else gated_products.gated_linear
+        ),
         packed_linear=PackedProducts(deterministic=deterministic),
         head=products.invariant_head if deterministic else products.head,
         norm=layers.norm,

@@ -17,7 +17,7 @@ from engine.kernels.gpu.overlap import await_inputs, fetch_ahead, overlapped
 ALIGNMENT = 16  # Bytes, of each row.
 LEAST_OUTPUTS = 2048  # Fewer would leave too much of the card idle.
 LINES_AHEAD = tl.constexpr(8)
-STAGGER = tl.constexpr(3)  # Programs begin at different depths, which spreads their reads.
+STAGGER = tl.constexpr(1536)  # Inputs. Programs begin so far apart, which spreads their reads.
 
 
 class ThinTile(NamedTuple):
@@ -42,13 +42,16 @@ WIDE_STAGES = 4
 def thin_tile(x: Tensor, weight: Tensor) -> ThinTile | None:
     """None where cuBLAS is as quick, or the copy engine can't read the operands."""
     tile = next((tile for tile in TILES if len(x) <= tile.tokens), None)
-    if tile is None or len(weight) < LEAST_OUTPUTS:
-        return None
-    edges = (edge for each in (x, weight) for edge in (each.storage_offset(), each.stride(0)))
-    is_aligned = not any(edge * x.itemsize % ALIGNMENT for edge in edges)
-    if not (is_aligned and x.itemsize == 2 and describe_card(x.device).is_hopper):
+    if tile is None or len(weight) < LEAST_OUTPUTS or not suits_copy_engine(x, weight):
         return None
     return tile._replace(stages=WIDE_STAGES) if tile.warps == 1 and len(weight) >= WIDE else tile
+
+
+def suits_copy_engine(x: Tensor, weight: Tensor, other_stride: int = 0) -> bool:
+    """Whether the card is a Hopper, the values have 16 bits and every row is aligned."""
+    edges = x.storage_offset(), x.stride(0), weight.storage_offset(), weight.stride(0), other_stride
+    is_aligned = not any(edge * x.itemsize % ALIGNMENT for edge in edges)
+    return is_aligned and x.itemsize == 2 and describe_card(x.device).is_hopper
 
 
 def thin_product(
@@ -71,7 +74,7 @@ def _thin_product(
 ):  # fmt: skip
     steps: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     first_output = tl.program_id(0) * OUTPUTS
-    first_step = tl.program_id(0) * STAGGER * (512 // DEPTH) % steps
+    first_step = tl.program_id(0) * (STAGGER // DEPTH) % steps
     output = first_output + tl.arange(0, OUTPUTS)
     if OVERLAP:
         rows = weight_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * INPUTS

@@ -16,8 +16,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def gated_linear(x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
+    """[tokens, in] to [tokens, out], by a weight of [gate then up, in]."""
+    return wide(activate(linear(x, weight), kind, gated=True, limit=limit))
+
+
 def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    """The same product, kept in float32: `out` is [tokens, vocab]."""
+    """The plain product, kept in float32: `out` is [tokens, vocab]."""
     out.copy_(functional.linear(x, weight))
 
 

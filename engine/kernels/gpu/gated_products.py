@@ -1,0 +1,85 @@
+"""An MLP's gate and up products on Hopper, fused with its activation (SwiGLU and its kin).
+
+cuBLAS multiplies a little quicker, but its result would go out to memory and come back.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from engine.arithmetic import ceil_div
+from engine.kernels.gpu import products
+from engine.kernels.gpu.card import describe_card
+from engine.kernels.gpu.layers import activate, gated_activation
+from engine.kernels.gpu.overlap import await_inputs, overlapped
+from engine.kernels.gpu.thin_products import suits_copy_engine
+from engine.kernels.packed import wide
+
+ROWS = tl.constexpr(128)  # Tokens of a tile.
+COLUMNS = tl.constexpr(128)  # Its outputs, each with a row of the gate and of the up matrix.
+DEPTH = tl.constexpr(64)
+WARPS = 8
+STAGES = 4
+BAND = tl.constexpr(16)  # Rows of tiles that are worked on together, and stay in the L2 cache.
+LEAST_WAVES = 6  # Tiles for each processor. With fewer, the last wave leaves too many of them idle.
+
+
+def gated_linear(x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
+    if suits_fusing(x, weight):
+        return gated_product(x, weight, kind, limit)
+    return wide(activate(products.linear(x, weight), kind, gated=True, limit=limit))
+
+
+def invariant_gated_linear(
+    x: Tensor, weight: Tensor, kind: str, limit: float | None = None
+) -> Tensor:
+    return wide(activate(products.invariant_linear(x, weight), kind, gated=True, limit=limit))
+
+
+def suits_fusing(x: Tensor, weight: Tensor) -> bool:
+    outputs = len(weight) // 2
+    is_large = _count_tiles(len(x), outputs) >= LEAST_WAVES * describe_card(x.device).processors
+    return is_large and suits_copy_engine(x, weight, other_stride=outputs)
+
+
+def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:
+    halves = weight.unflatten(0, (2, -1))
+    _, outputs, inputs = halves.shape
+    out = x.new_empty(len(x), outputs)
+    programs = min(_count_tiles(len(x), outputs), describe_card(x.device).processors)
+    _gated_product[(programs,)](
+        TensorDescriptor.from_tensor(x, [ROWS.value, DEPTH.value]),
+        TensorDescriptor.from_tensor(halves, [2, COLUMNS.value, DEPTH.value]),
+        TensorDescriptor.from_tensor(out, [ROWS.value, COLUMNS.value]),
+        len(x), outputs, inputs, kind, limit,
+        num_warps=WARPS, num_stages=STAGES, **overlapped(x.device),
+    )  # fmt: skip
+    return out
+
+
+def _count_tiles(tokens: int, outputs: int) -> int:
+    return ceil_div(tokens, ROWS.value) * ceil_div(outputs, COLUMNS.value)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gated_product(
+    x, halves, out, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    KIND: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program goes from tile to tile (it is persistent), and loads one as it finishes another."""
+    across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    down = tl.cdiv(tokens, ROWS)
+    await_inputs(OVERLAP)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        first = tile // (BAND * across) * BAND
+        place = tile - first * across
+        height = tl.minimum(down - first, BAND)
+        row = (first + place % height) * ROWS
+        column = place // height * COLUMNS
+        sums = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+        for start in range(0, INPUTS, DEPTH):
+            weights = halves.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)
+            sums = tl.dot(x.load([row, start]), weights.T, sums)
+        gate, up = sums.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        out.store([row, column], gated_activation(gate, up, KIND, LIMIT).to(out.dtype))

@@ -101,6 +101,18 @@ def test_a_back_end_equals_the_reference(kernel_device, kind, rows, padded):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("how", [{}, {"window": 37, "cap": 2.0}, {"blind": True}], ids=str)
+def test_the_light_tile_equals_the_reference(kernel_device, how, monkeypatch):
+    triton = pytest.importorskip("engine.kernels.gpu.triton_attention")
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("is tuned for Hopper")
+    tiles, launch = [], triton.Launch
+    monkeypatch.setattr(triton, "Launch", lambda *a, **k: tiles.append(a[0]) or launch(*a, **k))
+    attend("triton", DECODES, kernel_device, padded=False, heads=(32, 8, 128), **how)
+    assert set(tiles) == {triton.LIGHT_TILE}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
 def test_long_prefills_are_read_from_a_copy_in_a_row(kernel_device, size, monkeypatch):
     flashinfer = pytest.importorskip("engine.kernels.gpu.flashinfer_attention")

@@ -31,6 +31,28 @@ LATENT_TILES = {  # On an H100, by their rows.
 }
 
 
+# Twice as many of these run at once as of the usual tile for such heads. So all the pieces of a
+# middling batch fit one wave, and no thin second wave leaves the card's bandwidth unused.
+LIGHT_TILE = AttentionTile(rows=16, keys=32, warps=2, stages=3)
+LIGHT_HEAD = 128
+LIGHT_BATCHES = range(32, 641)  # Decodes times KV heads.
+
+
+class MergeTile(NamedTuple):
+    heads: int
+    pieces: int  # In one step of the loop.
+    warps: int
+
+
+# The fewer the tokens, the more pieces each comes in.
+LONE_TOKENS = 8
+FEW_TOKENS = 32
+LONE_TOKENS_MERGE = MergeTile(heads=1, pieces=64, warps=8)
+FEW_TOKENS_MERGE = MergeTile(heads=4, pieces=8, warps=4)
+MANY_TOKENS_MERGE = MergeTile(heads=4, pieces=2, warps=1)
+WIDEST_MERGE = MergeTile(heads=1, pieces=8, warps=4)  # One such head is work enough for a program.
+
+
 def attention_card(device: torch.device) -> Card:
     return INTERPRETER if device.type == "cpu" else describe_card(device)
 
@@ -74,6 +96,20 @@ def choose_tiles(
         rows = max(least_rows, min(prefill.rows, 64))
         decode = prefill = prefill._replace(rows=rows, warps=prefill.warps if is_widest else 4)
     return decode, prefill
+
+
+def suits_light_tile(setup: AttentionSetup, card: Card) -> bool:
+    is_light = setup.head_dim == LIGHT_HEAD and setup.heads // setup.kv_heads <= LIGHT_TILE.rows
+    has_16_bits = setup.dtype.itemsize == 2 and not setup.fp8_cache
+    return card.is_hopper and is_light and has_16_bits and not setup.latent
+
+
+def merge_tile(tokens: int, block: int) -> MergeTile:
+    if block >= WIDEST_HEAD:
+        return WIDEST_MERGE
+    if tokens < LONE_TOKENS:
+        return LONE_TOKENS_MERGE
+    return FEW_TOKENS_MERGE if tokens < FEW_TOKENS else MANY_TOKENS_MERGE
 
 
 def _shrunk(

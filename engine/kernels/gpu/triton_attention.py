@@ -14,11 +14,14 @@ from engine.arithmetic import ceil_div, enumerate_parts, round_up
 from engine.kernels.attention import LEAST_SHARERS, NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import paged
 from engine.kernels.gpu.attention_tiles import (
-    WIDEST_HEAD,
+    LIGHT_BATCHES,
+    LIGHT_TILE,
     AttentionTile,
     attention_card,
     block_for,
     choose_tiles,
+    merge_tile,
+    suits_light_tile,
     with_head_groups,
 )
 from engine.kernels.gpu.overlap import overlapped
@@ -30,9 +33,7 @@ WHOLE = paged.WHOLE.value
 NO_WINDOW = 2**30
 PROGRAMS_A_PROCESSOR = 4  # Long decodes are cut until there are about this many.
 SHARED_PROGRAMS_A_PROCESSOR = 2
-MERGED_HEADS = 4  # By one program.
 MOST_BLIND_CUTS = 32  # Of a decode whose length the host doesn't know.
-FEW_TOKENS = 32  # These come in many pieces each, and more tokens in few.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class TritonAttention:
         setup = with_head_groups(setup, card)
         self.shares_prefixes = not deterministic and setup.window is None
         self.decode_tile, self.prefill_tile = choose_tiles(setup, card, deterministic=deterministic)
+        self._has_light_tile = not deterministic and suits_light_tile(setup, card)
         self._setup = setup
         self._table = table
         self._deterministic = deterministic
@@ -88,10 +90,11 @@ class TritonAttention:
         items = slots.new_empty(decodes * cuts * ITEM)
         self._first_pieces = slots.new_empty(decodes + 1)
         self._positions = positions
-        self._launches = [Launch(self.decode_tile, items, is_decode=True)]
+        tile = self._tile_for(decodes)
+        self._launches = [Launch(tile, items, is_decode=True)]
         paged.cut_decodes[(decodes,)](
             slots, positions, items, self._first_pieces, self._window, cuts,
-            MOST_BLIND_CUTS, self.decode_tile.keys, num_warps=1,
+            MOST_BLIND_CUTS, tile.keys, num_warps=1,
         )  # fmt: skip
 
     def prepare(self) -> None:
@@ -130,15 +133,17 @@ class TritonAttention:
             )  # fmt: skip
         if self._first_pieces is not None:
             tokens = len(self._first_pieces) - 1
-            is_widest = block >= WIDEST_HEAD  # One such head is work enough for a program.
-            merged = 1 if is_widest else MERGED_HEADS
-            are_few = tokens < FEW_TOKENS or is_widest
-            paged.merge[(tokens, ceil_div(setup.heads, merged))](
+            merged = merge_tile(tokens, block)
+            paged.merge[(tokens, ceil_div(setup.heads, merged.heads))](
                 out, self._first_pieces, self._pieces, self._piece_weights,
-                HEADS=setup.heads, MERGED_HEADS=merged, DIM=dim, BLOCK=block,
-                AT_ONCE=8 if are_few else 2, num_warps=4 if are_few else 1, **options,
+                HEADS=setup.heads, MERGED_HEADS=merged.heads, DIM=dim, BLOCK=block,
+                AT_ONCE=merged.pieces, num_warps=merged.warps, **options,
             )  # fmt: skip
         return out
+
+    def _tile_for(self, decodes: int) -> AttentionTile:
+        is_middling = decodes * self._setup.kv_heads in LIGHT_BATCHES
+        return LIGHT_TILE if self._has_light_tile and is_middling else self.decode_tile
 
     def _plan_prefills(self, layout: Layout, staging: Staging) -> None:
         counts = layout.prefill_counts
@@ -158,24 +163,29 @@ class TritonAttention:
     def _plan_decodes(self, layout: Layout, staging: Staging) -> None:
         shape = layout.shape
         high = layout.positions[: layout.decodes] + 1
-        low = self._window_start(high - 1, self.decode_tile)
+        tile = self._tile_for(shape.decodes)
+        low = self._window_start(high - 1, tile)
         shared_pieces = np.zeros_like(high)
         if shape.shares and self.shares_prefixes:
             self._plan_shared(layout, low, shared_pieces, staging)
-        items, pieces = self._decode_items(layout.slots, low, high, shared_pieces)
+        items, pieces = self._decode_items(layout.slots, low, high, shared_pieces, tile.keys)
         most = shape.decodes + (0 if self._deterministic else self._extra_items)
         staged = staging.put(items, most * ITEM)
-        self._launches.append(Launch(self.decode_tile, staged, is_decode=True))
+        self._launches.append(Launch(tile, staged, is_decode=True))
         if not self._deterministic:
             ends = np.concatenate([[0], np.cumsum(pieces)])
             self._first_pieces = staging.put(ends, shape.decodes + 1, fill=ends[-1])
 
     def _decode_items(
-        self, slots: np.ndarray, low: np.ndarray, high: np.ndarray, shared_pieces: np.ndarray
+        self,
+        slots: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
+        shared_pieces: np.ndarray,
+        keys: int,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The items, and how many pieces each token's result is in (0 if it is whole)."""
         lengths = high - low
-        keys = self.decode_tile.keys
         longest = max(ceil_div(int(lengths.sum()), self._extra_items * keys), 1) * keys
         cuts = np.ones_like(lengths) if self._deterministic else ceil_div(lengths, longest)
         sizes = round_up(ceil_div(lengths, cuts), keys)

@@ -15,6 +15,7 @@ from engine.arithmetic import ceil_div, enumerate_parts, next_power_of_2, round_
 from engine.kernels.attention import NOTHING_LEARNED, AttentionSetup, Layout, Learned
 from engine.kernels.gpu import indexer, paged, paged_sparse
 from engine.kernels.gpu.attention_tiles import (
+    FEW_TOKENS_MERGE,
     AttentionTile,
     attention_card,
     block_for,
@@ -22,7 +23,7 @@ from engine.kernels.gpu.attention_tiles import (
 )
 from engine.kernels.gpu.card import LEAST_DOT, Card
 from engine.kernels.gpu.overlap import overlapped
-from engine.kernels.gpu.triton_attention import MERGED_HEADS, TritonAttention
+from engine.kernels.gpu.triton_attention import TritonAttention
 from engine.kernels.slot_table import SlotTable
 from engine.kernels.sparse_attention import IndexerInputs
 from engine.kernels.staging import Staging
@@ -151,10 +152,11 @@ class TritonSparseAttention:
             num_warps=tile.warps, num_stages=tile.stages, **overlap,
         )  # fmt: skip
         if self._first_pieces is not None:
-            paged.merge[tokens, ceil_div(setup.heads, MERGED_HEADS)](
+            merged = FEW_TOKENS_MERGE
+            paged.merge[tokens, ceil_div(setup.heads, merged.heads)](
                 out, self._first_pieces, pieces, piece_weights,
-                HEADS=setup.heads, MERGED_HEADS=MERGED_HEADS, DIM=setup.head_dim, BLOCK=block,
-                AT_ONCE=8, **overlap,
+                HEADS=setup.heads, MERGED_HEADS=merged.heads, DIM=setup.head_dim, BLOCK=block,
+                AT_ONCE=merged.pieces, num_warps=merged.warps, **overlap,
             )  # fmt: skip
         return out
 

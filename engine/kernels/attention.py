@@ -58,6 +58,7 @@ class AttentionSetup:
 
     @property
     def is_unusual(self) -> bool:
+        """Whether it needs something that only our own kernels have."""
         return bool(self.latent or self.pattern or self.has_sinks)
 
     @property

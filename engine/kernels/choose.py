@@ -66,7 +66,7 @@ def choose_attention(
     from engine.kernels.gpu.flashinfer_attention import FlashInferAttention
     from engine.kernels.gpu.triton_attention import TritonAttention
 
-    triton = TritonAttention(setup, table, config.deterministic)
+    triton = TritonAttention(setup, table, deterministic=config.deterministic)
     if wanted == "triton" or (wanted == "auto" and setup.is_unusual):
         return triton
     may_compile = build or wanted == "flashinfer"
@@ -115,7 +115,7 @@ def _sparse_attention(
         raise StartupError("attention_backend 'flashinfer' has no sparse attention; use 'triton'")
     from engine.kernels.gpu.triton_sparse_attention import TritonSparseAttention
 
-    return TritonSparseAttention(setup, table, config.deterministic)
+    return TritonSparseAttention(setup, table, deterministic=config.deterministic)
 
 
 def _check_features(config: EngineConfig, device: torch.device) -> None:

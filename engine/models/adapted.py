@@ -23,7 +23,7 @@ ALIGNMENT = 64  # Of each factor, in elements.
 Pair = tuple[Tensor, Tensor]  # A module's [rank, inputs] and [outputs, rank], in whole bands.
 
 
-class Layout(Protocol):
+class FactorLayout(Protocol):
     """Which part of its modules' factors a rank's product takes."""
 
     @property
@@ -115,7 +115,9 @@ class Site:
 
     bank: Bank
 
-    def __init__(self, layout: Layout, ops: Ops, start: int, tiles: Mapping[int, Tiles]) -> None:
+    def __init__(
+        self, layout: FactorLayout, ops: Ops, start: int, tiles: Mapping[int, Tiles]
+    ) -> None:
         self.layout = layout
         sizes = (round_up(math.prod(shape), ALIGNMENT) for shape in layout.shapes)
         *self._starts, self.end = accumulate(sizes, initial=start)
@@ -173,7 +175,7 @@ class Seats:
         """Those that can be adapted, with their outputs and inputs."""
         return {name: shape for site in self.sites for name, shape in site.layout.modules.items()}
 
-    def add(self, layout: Layout, ops: Ops) -> Site:
+    def add(self, layout: FactorLayout, ops: Ops) -> Site:
         self.sites.append(Site(layout, ops, self.sites[-1].end if self.sites else 0, self.tiles))
         return self.sites[-1]
 

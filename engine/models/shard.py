@@ -13,7 +13,7 @@ from engine.errors import StartupError
 from engine.kernels.heads import Rotation
 from engine.kernels.ops import Ops
 from engine.kernels.packed import NIBBLE_RUN
-from engine.models.adapted import Fused, Layout, Seats, Site
+from engine.models.adapted import FactorLayout, Fused, Seats, Site
 from engine.models.formats import FORMATS
 from engine.models.formats.base import Format, Wanted
 from engine.models.formats.host_table import HostTable
@@ -105,7 +105,7 @@ class Shard:
             self._rotations[rope] = rotation(rope, self._max_length, self.device)
         return self._rotations[rope]
 
-    def site(self, layout: Layout) -> Site | None:
+    def site(self, layout: FactorLayout) -> Site | None:
         """Room for adapters of a product, if the shard takes any."""
         return self.seats.add(layout, self.ops) if self.seats else None
 

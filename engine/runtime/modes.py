@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Setting(NamedTuple):
+class TorchMode(NamedTuple):
     """One of torch's that holds for the whole process."""
 
     read: Callable[[], Any]
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
     plain: tuple[Any, ...]  # The values that change nothing. The first is set for any other.
 
     @classmethod
-    def attribute(cls, owner: Any, name: str, *plain: Any) -> "Setting":
+    def attribute(cls, owner: Any, name: str, *plain: Any) -> "TorchMode":
         return cls(partial(getattr, owner, name), partial(setattr, owner, name), plain)
 
 
@@ -41,13 +41,13 @@ def _set_determinism(value: tuple[bool, bool]) -> None:
 
 
 SETTINGS = (
-    Setting(torch.get_default_dtype, torch.set_default_dtype, (torch.float32,)),
+    TorchMode(torch.get_default_dtype, torch.set_default_dtype, (torch.float32,)),
     # It writes the next two as well, so it comes before them.
-    Setting(_matmul_precision, torch.set_float32_matmul_precision, ("highest",)),
-    Setting.attribute(torch.backends.cuda.matmul, "fp32_precision", "ieee", "none"),
-    Setting.attribute(torch.backends.mkldnn.matmul, "fp32_precision", "ieee", "none"),  # type: ignore[attr-defined]
-    Setting.attribute(torch.backends.cuda.matmul, "allow_fp16_accumulation", False),
-    Setting(_determinism, _set_determinism, ((False, False),)),
+    TorchMode(_matmul_precision, torch.set_float32_matmul_precision, ("highest",)),
+    TorchMode.attribute(torch.backends.cuda.matmul, "fp32_precision", "ieee", "none"),
+    TorchMode.attribute(torch.backends.mkldnn.matmul, "fp32_precision", "ieee", "none"),  # type: ignore[attr-defined]
+    TorchMode.attribute(torch.backends.cuda.matmul, "allow_fp16_accumulation", False),
+    TorchMode(_determinism, _set_determinism, ((False, False),)),
 )
 
 

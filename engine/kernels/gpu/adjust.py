@@ -8,7 +8,7 @@ from engine.kernels import slot_table
 from engine.kernels.slot_table import Setting, SlotTable
 
 BLOCK = tl.constexpr(4096)
-FEW = tl.constexpr(1024)
+FEW = tl.constexpr(1024)  # Tokens or biases at once. It must cover all of a slot's stop ids.
 REPETITION = tl.constexpr(Setting.REPETITION.value)
 FREQUENCY = tl.constexpr(Setting.FREQUENCY.value)
 PRESENCE = tl.constexpr(Setting.PRESENCE.value)

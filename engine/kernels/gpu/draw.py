@@ -14,6 +14,7 @@ from engine.kernels.gpu.best import LANES, LOWEST, depth_of, load_finite, take_b
 from engine.kernels.slot_table import Setting, SlotTable
 
 MOST_TAKEN = tl.constexpr(256)  # For a larger top-k, bisection is quicker than taking one by one.
+SUMMARIES = tl.constexpr(4)  # Numbers that `_summarise` keeps of a block.
 HARDWARE_LOG = tl.constexpr(not triton.knobs.runtime.interpret)
 TEMPERATURE = tl.constexpr(Setting.TEMPERATURE.value)
 TOP_P = tl.constexpr(Setting.TOP_P.value)
@@ -28,7 +29,7 @@ def draw(
     logits: Tensor, table: SlotTable, slots: Tensor, positions: Tensor, results: Tensor, vocab: int
 ) -> None:
     blocks = triton.cdiv(vocab, LANES.value)
-    summaries = logits.new_empty(len(slots), 4, blocks)
+    summaries = logits.new_empty(len(slots), SUMMARIES.value, blocks)
     row = logits, logits.stride(0), logits.stride(1), table.rows, table.width, slots, positions
     _summarise[(blocks, len(slots))](*row, summaries, vocab, blocks, num_warps=8)
     _choose[(len(slots),)](
@@ -58,7 +59,7 @@ def _summarise(
         x = x * scale + noise(at, first, second)
     score = tl.max(x)
     token = tl.min(tl.where(x == score, at, VOCAB - 1))
-    summaries_ptr += row * 4 * BLOCKS + block
+    summaries_ptr += row * SUMMARIES * BLOCKS + block
     tl.store(summaries_ptr, best)
     tl.store(summaries_ptr + BLOCKS, mass)
     tl.store(summaries_ptr + 2 * BLOCKS, score)
@@ -82,7 +83,7 @@ def _choose(
     processed = tl.load(state_ptr + PROCESSED) != 0
 
     block = tl.arange(0, DEPTH)
-    summaries_ptr += row * 4 * BLOCKS + block
+    summaries_ptr += row * SUMMARIES * BLOCKS + block
     bests = tl.load(summaries_ptr, block < BLOCKS, LOWEST)
     best = tl.max(bests)
     masses = tl.load(summaries_ptr + BLOCKS, block < BLOCKS, 0.0)

@@ -43,7 +43,7 @@ class PagedBatch:
     is_unpaged: bool = False  # Its keys are copied out first, so its ends and lengths count tokens.
 
 
-class Kernel:
+class PlannedModule:
     """One compiled module, for decodes or for prefills, with the memory that holds its plan."""
 
     def __init__(
@@ -147,7 +147,7 @@ class FlashInferAttention:
         piece_bytes = setup.heads * (setup.head_dim + 1) * torch.float32.itemsize
         scratch = table.rows.new_empty(pieces * piece_bytes + SCRATCH_SLACK, dtype=torch.uint8)
         fa2, fa3 = flashinfer_modules.load(setup)
-        self._decode = Kernel(
+        self._decode = PlannedModule(
             fa2,
             setup,
             table,
@@ -156,7 +156,7 @@ class FlashInferAttention:
             most_sequences=setup.max_decodes if decodes else 0,
             scratch=scratch,
         )
-        self._prefill = Kernel(
+        self._prefill = PlannedModule(
             fa3 or fa2,
             setup,
             table,

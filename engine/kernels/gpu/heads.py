@@ -14,7 +14,7 @@ HEADS_AT_ONCE = 16
 def rotate_and_store(
     qkv: Tensor,
     rotation: Rotation | None,
-    table_rows: Tensor,
+    rope_rows: Tensor,
     cache: Tensor,
     locations: Tensor | None,
     norms: HeadNorms | None = None,
@@ -28,7 +28,7 @@ def rotate_and_store(
     query_norm, key_norm, eps, kind, norms_values = norms or (None, None, 0.0, "rms", False)
     parts = triton.cdiv(heads, HEADS_AT_ONCE) + 2 * triton.cdiv(kv_heads, HEADS_AT_ONCE)
     _rotate_and_store[(len(qkv), parts)](
-        qkv, table, table_rows, query_scales, cache[0], cache[1], locations, kv_scales,
+        qkv, table, rope_rows, query_scales, cache[0], cache[1], locations, kv_scales,
         query_norm, key_norm, eps,
         HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, BLOCK=triton.next_power_of_2(head_dim),
         STRIDE=qkv.stride(0), ROTARY=0 if table is None else table.shape[1], APART=apart,
@@ -41,7 +41,7 @@ def rotate_and_store(
 
 @triton.jit
 def _rotate_and_store(
-    qkv_ptr, table_ptr, table_rows_ptr, query_scales_ptr, keys_ptr, values_ptr, locations_ptr,
+    qkv_ptr, table_ptr, rope_rows_ptr, query_scales_ptr, keys_ptr, values_ptr, locations_ptr,
     kv_scales_ptr, query_norm_ptr, key_norm_ptr, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROTARY: tl.constexpr, APART: tl.constexpr, GROUP: tl.constexpr, PLUS_ONE: tl.constexpr,
@@ -57,16 +57,16 @@ def _rotate_and_store(
     dim = tl.arange(0, BLOCK)[None, :]
     qkv_ptr += token * STRIDE
     await_inputs(OVERLAP)
-    table_row = tl.load(table_rows_ptr + token).to(tl.int64)
+    rope_row = tl.load(rope_rows_ptr + token).to(tl.int64)
     if part < query_parts:
         head += part * GROUP
         inside = (head < HEADS) & (dim < DIM)
         x = rotate(
-            qkv_ptr + head * DIM, dim, inside, table_ptr, table_row, query_norm_ptr, eps,
+            qkv_ptr + head * DIM, dim, inside, table_ptr, rope_row, query_norm_ptr, eps,
             DIM, ROTARY, APART, PLUS_ONE,
         )  # fmt: skip
         if query_scales_ptr is not None:
-            x *= tl.load(query_scales_ptr + table_row)
+            x *= tl.load(query_scales_ptr + rope_row)
         tl.debug_barrier()  # Other threads may still be reading what this one overwrites.
         tl.store(qkv_ptr + head * DIM + dim, x, inside)
     elif locations_ptr is not None:
@@ -77,7 +77,7 @@ def _rotate_and_store(
         at = page_start + (location % PAGE * KV_HEADS + head) * DIM + dim
         if part < query_parts + kv_parts:
             x = rotate(
-                qkv_ptr + (HEADS + head) * DIM, dim, inside, table_ptr, table_row, key_norm_ptr,
+                qkv_ptr + (HEADS + head) * DIM, dim, inside, table_ptr, rope_row, key_norm_ptr,
                 eps, DIM, ROTARY, APART, PLUS_ONE,
             )  # fmt: skip
             store(keys_ptr + at, x, inside, kv_scales_ptr, head)
@@ -90,7 +90,7 @@ def _rotate_and_store(
 
 @triton.jit
 def rotate(
-    heads_ptr, dim, inside, table_ptr, table_row, norm_ptr, eps,
+    heads_ptr, dim, inside, table_ptr, rope_row, norm_ptr, eps,
     DIM: tl.constexpr, ROTARY: tl.constexpr, APART: tl.constexpr, PLUS_ONE: tl.constexpr,
 ):  # fmt: skip
     """ROTARY dimensions turn, in pairs that lie APART."""
@@ -104,7 +104,7 @@ def rotate(
         x *= scale * (tl.load(norm_ptr + dim, dim < DIM, 0.0).to(tl.float32) + shift)
         other *= scale * (tl.load(norm_ptr + partner, turns, 0.0).to(tl.float32) + shift)
     if table_ptr is not None:
-        angle_ptr = table_ptr + table_row * ROTARY + dim % APART
+        angle_ptr = table_ptr + rope_row * ROTARY + dim % APART
         cos = tl.load(angle_ptr, turns, 1.0)
         sin = tl.load(angle_ptr + ROTARY // 2, turns, 0.0)
         x = x * cos + tl.where(dim < APART, -other, other) * sin

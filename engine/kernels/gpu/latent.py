@@ -25,7 +25,7 @@ def store_latent(
     out: Tensor,
     norm: LatentNorm,
     table: Tensor,
-    table_rows: Tensor,
+    rope_rows: Tensor,
     adjacent_pairs: bool,
     cache: Tensor,
     locations: Tensor,
@@ -33,7 +33,7 @@ def store_latent(
     tokens, heads, rotated = queries.shape
     half = len(norm.weight) // 2
     _store_latent[(tokens,)](
-        compressed, queries, out, *norm, table, table_rows, cache[0], cache[1], locations,
+        compressed, queries, out, *norm, table, rope_rows, cache[0], cache[1], locations,
         compressed.stride(0), *queries.stride()[:2], *out.stride()[:2],
         HEADS=heads, HEADS_UP=triton.next_power_of_2(heads),
         HALF=half, HALF_UP=triton.next_power_of_2(half),
@@ -71,7 +71,7 @@ def _by_head(
 
 @triton.jit
 def _store_latent(
-    compressed_ptr, queries_ptr, out_ptr, weight_ptr, eps, table_ptr, table_rows_ptr,
+    compressed_ptr, queries_ptr, out_ptr, weight_ptr, eps, table_ptr, rope_rows_ptr,
     first_ptr, second_ptr, locations_ptr, STRIDE: tl.constexpr,
     QUERY_TOKEN: tl.constexpr, QUERY_HEAD: tl.constexpr,
     OUT_TOKEN: tl.constexpr, OUT_HEAD: tl.constexpr, HEADS: tl.constexpr, HEADS_UP: tl.constexpr,
@@ -95,7 +95,7 @@ def _store_latent(
 
     pair = tl.arange(0, PAIRS_UP)[None, :]
     inside = pair < PAIRS
-    angles_ptr = table_ptr + tl.load(table_rows_ptr + token).to(tl.int64) * (2 * PAIRS) + pair
+    angles_ptr = table_ptr + tl.load(rope_rows_ptr + token).to(tl.int64) * (2 * PAIRS) + pair
     cos = tl.load(angles_ptr, inside, 0.0)
     sin = tl.load(angles_ptr + PAIRS, inside, 0.0)
     left, right = _turn(compressed_ptr + 2 * HALF, pair, inside, cos, sin, PAIRS, ADJACENT)

@@ -42,6 +42,8 @@ LARGE_TILES = (
 SMALL_TILE = ProductTile(rows=64, columns=64, depth_bytes=256, warps=4, stages=5)
 NARROW_TILE = ProductTile(rows=64, columns=32, depth_bytes=512, warps=4, stages=4)
 ENOUGH_TILES = 96
+MANY = 8192  # Inputs or outputs, past which a wider tile is the quicker.
+BAND = tl.constexpr(8)  # Rows of tiles that are worked on together, and stay in the L2 cache.
 MOST_NARROW = 256  # Outputs, as of a router. Each token then reads the weights for itself.
 MOST_NARROW_TOKENS = 16
 
@@ -90,7 +92,7 @@ def invariant_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
 def vector_product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     outputs, inputs = weight.shape
     rows = 2
-    columns = min(1024 if inputs <= 8192 else 2048, triton.next_power_of_2(inputs))
+    columns = min(1024 if inputs <= MANY else 2048, triton.next_power_of_2(inputs))
     _vector_product[triton.cdiv(outputs, rows), len(x)](
         x, weight, bias, out, x.stride(0), out.stride(0), outputs, inputs, rows, columns,
         **overlapped(x.device),
@@ -114,7 +116,7 @@ def _tile(tokens: int, outputs: int) -> ProductTile:
     for tile in LARGE_TILES:
         if tokens > tile.rows // 2 and tile.cover(tokens, outputs) >= ENOUGH_TILES:
             return tile
-    return SMALL_TILE if tokens > SMALL_TILE.rows or outputs > 8192 else NARROW_TILE
+    return SMALL_TILE if tokens > SMALL_TILE.rows or outputs > MANY else NARROW_TILE
 
 
 @triton.jit
@@ -151,11 +153,10 @@ def _tiled_product(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    # Programs that run together take a band of 8 row tiles, whose inputs stay in the L2 cache.
-    band_size: tl.constexpr = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    first = tl.program_id(0) // band_size * 8
+    band_size: tl.constexpr = BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    first = tl.program_id(0) // band_size * BAND
     place = tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(tokens, ROWS) - first, 8)
+    height = tl.minimum(tl.cdiv(tokens, ROWS) - first, BAND)
     row = ((first + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     depth = tl.arange(0, DEPTH)

@@ -66,7 +66,7 @@ def _write(rows_ptr, width, changes_ptr, count):
 @triton.jit(do_not_specialize=["count"])
 def _gather(
     rows_ptr, pages_ptr, history_ptr, width, slots_ptr, positions_ptr, count,
-    tokens_ptr, table_rows_ptr, locations_ptr, locations_stride, most_pages,
+    tokens_ptr, rope_rows_ptr, locations_ptr, locations_stride, most_pages,
     GROUPS: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -74,7 +74,7 @@ def _gather(
     row = tl.load(slots_ptr + at, inside, 0).to(tl.int64) * width
     position = tl.load(positions_ptr + at, inside, 0)
     tl.store(tokens_ptr + at, tl.maximum(tl.load(history_ptr + row + position), 0), inside)
-    tl.store(table_rows_ptr + at, position + tl.load(rows_ptr + row + ROPE_OFFSET), inside)
+    tl.store(rope_rows_ptr + at, position + tl.load(rows_ptr + row + ROPE_OFFSET), inside)
     for group in tl.static_range(GROUPS):
         page = tl.load(pages_ptr + row + group * most_pages + position // PAGE)
         location = page * PAGE + position % PAGE

@@ -38,14 +38,14 @@ def store_latent(
     out: Tensor,  # [tokens, heads, rotated]: gets the queries, with the pairs' first values first
     norm: LatentNorm,
     table: Tensor,  # [table rows, rotated] float32: cosines, then sines
-    table_rows: Tensor,  # [tokens] int32
+    rope_rows: Tensor,  # [tokens] int32
     adjacent_pairs: bool,
     cache: Tensor,  # [2, pages, page_size, 1, (latent + rotated) / 2]: half of each in a plane
     locations: Tensor,  # [tokens] int32
 ) -> None:
     def rotate(x: Tensor) -> Tensor:
         halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1) if adjacent_pairs else x
-        return layers.rotate(halves, table[table_rows, None])
+        return layers.rotate(halves, table[rope_rows, None])
 
     latent, key = compressed[:, None].tensor_split([len(norm.weight)], dim=-1)
     latent = wide(layers.norm(latent, norm.weight, None, norm.eps, "rms"))

@@ -81,7 +81,7 @@ def _result(x: Tensor, rounding: Rounding | None) -> Activations:
 def rotate_and_store(
     qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
     rotation: Rotation | None,
-    table_rows: Tensor,  # [tokens] int32
+    rope_rows: Tensor,  # [tokens] int32
     cache: Tensor,  # [2, pages, page_size, kv_heads, head_dim]: one layer's keys and values
     locations: Tensor | None,  # [tokens] int32: page * page_size + offset. None: only queries.
     norms: HeadNorms | None = None,
@@ -94,7 +94,7 @@ def rotate_and_store(
         if norms and weight is not None:
             heads = wide(norm(heads, weight, None, norms.eps, norms.kind))
         if rotation:
-            heads = rotate(heads, rotation.table[table_rows, None], rotation.apart)
+            heads = rotate(heads, rotation.table[rope_rows, None], rotation.apart)
         return heads
 
     queries = qkv.unflatten(1, (-1, head_dim))
@@ -108,7 +108,7 @@ def rotate_and_store(
         )
     queries = prepared(queries, norms.query if norms else None)
     if rotation and rotation.query_scales is not None:
-        queries = (queries * rotation.query_scales[table_rows, None, None]).to(qkv.dtype)
+        queries = (queries * rotation.query_scales[rope_rows, None, None]).to(qkv.dtype)
     return queries  # [tokens, heads, head_dim]
 
 

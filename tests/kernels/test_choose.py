@@ -28,7 +28,9 @@ def test_what_flashinfer_cannot_run_goes_to_triton_aloud_or_is_refused(
 ):
     monkeypatch.setattr(flashinfer_modules, "version", lambda _: version)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(triton_attention, "TritonAttention", lambda spec, *_: ("triton", spec.cap))
+    monkeypatch.setattr(
+        triton_attention, "TritonAttention", lambda spec, *_, **__: ("triton", spec.cap)
+    )
     monkeypatch.setattr(flashinfer_attention, "FlashInferAttention", None)
     monkeypatch.setattr(flashinfer_modules.log, "handlers", [caplog.handler])
     table = SimpleNamespace(rows=SimpleNamespace(is_cuda=True))

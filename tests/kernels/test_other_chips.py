@@ -14,7 +14,7 @@ from tests.kernels.chips import CHIPS
 
 ROOT = Path(__file__).parents[2]
 TENSOR_COLUMNS = 512
-HOPPER_ONLY = {"_thin_product", "_gated_product"}
+HOPPER_ONLY = {"_thin_product", "_gated_product", "_thin_gated_product"}
 
 
 def survey(name, *chips):

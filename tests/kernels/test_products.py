@@ -82,6 +82,16 @@ def test_a_gated_product_equals_its_twin_past_every_edge(random, kind, limit):
     torch.testing.assert_close(out, expected.half())
 
 
+@pytest.mark.parametrize("tokens", [33, 64])
+def test_a_thin_gated_product_equals_its_twin_past_every_edge(random, tokens, monkeypatch):
+    x, weight = random(tokens, 608).half()[:, :600], (random(2 * 1030, 600) / 20).half()
+    if not products.thin_tile(x, weight):
+        pytest.skip("needs Hopper")
+    monkeypatch.delattr(gated_products, "activate")  # Which only the other way calls.
+    expected = twin.gated_linear(x.float(), weight.float(), "silu")
+    torch.testing.assert_close(gated_products.gated_linear(x, weight, "silu"), expected.half())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_gated_product_of_many_waves_equals_its_twin(random, dtype):

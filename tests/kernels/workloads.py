@@ -187,6 +187,7 @@ def layers(chip, dtype):
     if describe_card(META).is_hopper:  # Others leave its product to cuBLAS.
         large = empty(8192, HIDDEN, dtype=dtype)
         ops.gated_linear(large, large, "silu")
+        ops.gated_linear(large[:64], large, "silu")
     rope = empty(1024, 256, dtype=torch.float32)
     cache = empty(2, 64, PAGE, 8, 256, dtype=dtype)
     rows = empty(16)

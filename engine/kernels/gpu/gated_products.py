@@ -1,6 +1,7 @@
 """An MLP's gate and up products on Hopper, fused with its activation (SwiGLU and its kin).
 
-cuBLAS multiplies a little quicker, but its result would go out to memory and come back.
+For many tokens cuBLAS multiplies a little quicker, but its result would go out to memory and come
+back. For 33 to 64 tokens this saves a launch, and for fewer it gains nothing.
 """
 
 import triton
@@ -13,7 +14,13 @@ from engine.kernels.gpu import products
 from engine.kernels.gpu.card import describe_card
 from engine.kernels.gpu.layers import activate, gated_activation
 from engine.kernels.gpu.overlap import await_inputs, overlapped
-from engine.kernels.gpu.thin_products import suits_copy_engine
+from engine.kernels.gpu.thin_products import (
+    TILES,
+    fetch_first_lines,
+    staggered,
+    suits_copy_engine,
+    thin_tile,
+)
 from engine.kernels.packed import wide
 
 ROWS = tl.constexpr(128)  # Tokens of a tile.
@@ -23,11 +30,14 @@ WARPS = 8
 STAGES = 4
 BAND = tl.constexpr(16)  # Rows of tiles that are worked on together, and stay in the L2 cache.
 LEAST_WAVES = 6  # Tiles for each processor. With fewer, the last wave leaves too many of them idle.
+THIN_TILE = TILES[-1]  # Half of its outputs are the gate's.
 
 
 def gated_linear(x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
     if suits_fusing(x, weight):
         return gated_product(x, weight, kind, limit)
+    if thin_tile(x, weight) == THIN_TILE:
+        return thin_gated_product(x, weight, kind, limit)
     return wide(activate(products.linear(x, weight), kind, gated=True, limit=limit))
 
 
@@ -58,6 +68,21 @@ def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> 
     return out
 
 
+def thin_gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:
+    tile = THIN_TILE
+    halves = weight.unflatten(0, (2, -1))
+    _, outputs, inputs = halves.shape
+    out = x.new_empty(len(x), outputs)
+    columns = tile.outputs // 2
+    _thin_gated_product[(ceil_div(outputs, columns),)](
+        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(halves, [2, columns, tile.depth]),
+        weight, out, len(x), outputs, inputs, tile.tokens, columns, tile.depth, kind, limit,
+        num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
+    )  # fmt: skip
+    return out
+
+
 def _count_tiles(tokens: int, outputs: int) -> int:
     return ceil_div(tokens, ROWS.value) * ceil_div(outputs, COLUMNS.value)
 
@@ -81,5 +106,35 @@ def _gated_product(
         for start in range(0, INPUTS, DEPTH):
             weights = halves.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)
             sums = tl.dot(x.load([row, start]), weights.T, sums)
-        gate, up = sums.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
-        out.store([row, column], gated_activation(gate, up, KIND, LIMIT).to(out.dtype))
+        out.store([row, column], _activated(sums, KIND, LIMIT).to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _thin_gated_product(
+    x, halves, weight_ptr, out_ptr, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    KIND: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The tokens are the tall operand here: as that, the two halves would go through registers."""
+    first = tl.program_id(0) * WIDTH
+    if OVERLAP:
+        both = tl.arange(0, 2 * WIDTH)
+        rows = both // WIDTH * OUTPUTS + tl.minimum(first + both % WIDTH, OUTPUTS - 1)
+        fetch_first_lines(weight_ptr, rows, INPUTS, STEP)
+    sums = tl.zeros((TOKENS, 2 * WIDTH), tl.float32)
+    await_inputs(OVERLAP)
+    for count in range((INPUTS + STEP - 1) // STEP):
+        start = staggered(count, INPUTS, STEP)
+        weights = halves.load([0, first, start]).reshape(2 * WIDTH, STEP)
+        sums = tl.dot(x.load([0, start]), weights.T, sums)
+    token = tl.arange(0, TOKENS)[:, None]
+    column = first + tl.arange(0, WIDTH)[None, :]
+    inside = (token < tokens) & (column < OUTPUTS)
+    tl.store(out_ptr + token * OUTPUTS + column, _activated(sums, KIND, LIMIT), inside)
+
+
+@triton.jit
+def _activated(sums, KIND: tl.constexpr, LIMIT: tl.constexpr):
+    """`sums` is [tokens, gate then up]."""
+    gate, up = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
+    return gated_activation(gate, up, KIND, LIMIT)

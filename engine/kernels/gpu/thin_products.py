@@ -67,23 +67,33 @@ def thin_product(
     )  # fmt: skip
 
 
+@triton.jit
+def staggered(count, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """The first input of this program's step number `count`."""
+    steps: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    step = tl.program_id(0) * (STAGGER // DEPTH) % steps + count
+    return tl.where(step < steps, step, step - steps) * DEPTH
+
+
+@triton.jit
+def fetch_first_lines(weight_ptr, rows, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    starts = weight_ptr + rows.to(tl.int64) * INPUTS
+    fetch_ahead(starts[None, :], staggered(0, INPUTS, DEPTH), INPUTS, LINES_AHEAD)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _thin_product(
     x, weight, weight_ptr, bias_ptr, out_ptr, tokens, outputs, out_stride, INPUTS: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    steps: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     first_output = tl.program_id(0) * OUTPUTS
-    first_step = tl.program_id(0) * (STAGGER // DEPTH) % steps
     output = first_output + tl.arange(0, OUTPUTS)
     if OVERLAP:
-        rows = weight_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * INPUTS
-        fetch_ahead(rows[None, :], first_step * DEPTH, INPUTS, LINES_AHEAD)
+        fetch_first_lines(weight_ptr, tl.minimum(output, outputs - 1), INPUTS, DEPTH)
     sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     await_inputs(OVERLAP)
-    for count in range(steps):
-        step = first_step + count
-        start = tl.where(step < steps, step, step - steps) * DEPTH
+    for count in range((INPUTS + DEPTH - 1) // DEPTH):
+        start = staggered(count, INPUTS, DEPTH)
         sums = tl.dot(weight.load([first_output, start]), x.load([0, start]).T, sums)
     if bias_ptr is not None:
         sums += tl.load(bias_ptr + output, output < outputs).to(tl.float32)[:, None]

@@ -13,6 +13,7 @@ from engine.runtime.runner import Runner
 
 # A product of each size loads its own cuBLAS kernel, which no request should wait for.
 PRODUCT_SIZES = (1, 16, 48, 96, 192, 384)
+ATTENTION_SIZES = (4, 16, 32, 128)
 GUESSING_ROOM = 2  # Positions. A guess that is being recorded runs twice.
 
 
@@ -37,9 +38,8 @@ def run_largest_steps(runner: Runner, setup: WorkerSetup) -> None:
     runner.forward(_step(slot, np.array([min(budget, setup.max_model_len - 1)])))  # A long prompt.
     runner.collect()
     runner.sampler.warm_head()
-    if runner.cache.shares_prefixes:
-        sharing = Shape(tokens=1, decodes=1, prefills=0, shares=True)
-        runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, sharing))
+    for shape in _other_decode_shapes(runner):
+        runner.forward(_step(slot, np.ones(1, np.int64)), _layout(slot, shape))
         runner.collect()
 
 
@@ -58,6 +58,17 @@ def record_graphs(runner: Runner) -> None:
             if index > 0:  # As in the driver's loop, the host stays one step ahead.
                 runner.collect()
         runner.collect()
+
+
+def _other_decode_shapes(runner: Runner) -> list[Shape]:
+    """Attention chooses its tiles by the number of decodes. Recording graphs meets them all."""
+    shapes = []
+    if runner.cache.shares_prefixes:
+        shapes.append(Shape(tokens=1, decodes=1, prefills=0, shares=True))
+    if not runner.shapes.samples:
+        sizes = {min(size, runner.shapes.max_decodes) for size in ATTENTION_SIZES}
+        shapes += [Shape(tokens=size, decodes=size, prefills=0) for size in sorted(sizes)]
+    return shapes
 
 
 def _step(slot: int, counts: np.ndarray, scorings: list[PromptScoring] | None = None) -> Step:

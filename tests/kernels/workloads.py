@@ -83,8 +83,12 @@ def attention(
     backend.plan(layout, Staging(1 << 16, META))
     cache = empty(2, 64, PAGE, kv_heads, held, dtype=FP8 if fp8_cache else dtype)
     scales = empty(2, kv_heads, dtype=torch.float32) if fp8_cache else None
-    backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), Learned(scales, sinks))
-    backend.plan_on_device(empty(decodes), empty(decodes))
+    learned = Learned(scales, sinks)
+    backend.run(0, cache, empty(tokens, setup.heads, head_dim, dtype=dtype), learned)
+    for count in (1, 32):  # These have tiles of their own.
+        backend.plan_on_device(empty(count), empty(count))
+        if not deterministic:
+            backend.run(0, cache, empty(count, setup.heads, head_dim, dtype=dtype), learned)
 
 
 def sparse_attention(chip, dtype, heads=4, head_dim=128, *, fp8_cache=False, deterministic=False):

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from engine import LLM, SamplingParams
+from tests.tiny import save_tiny
+
 EVERY_FEATURE = """
 import sys
 from engine import LLM, SamplingParams, StructuredOutputsParams
@@ -34,3 +37,20 @@ def test_nothing_compiles_after_warmup(real_model, tmp_path):
     warmed = kernels_after("-m", "cluster", "warmup", real_model, "--num-gpu-blocks-override=2048")
     assert len(warmed) > 10
     assert kernels_after("-c", EVERY_FEATURE, real_model) == warmed
+
+
+@pytest.mark.gpu
+def test_without_graphs_no_batch_size_compiles_attention(tmp_path, monkeypatch):
+    knobs = pytest.importorskip("triton").knobs
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    folder = save_tiny(tmp_path, tokenizer=False, **heads)
+    small = {"max_num_seqs": 4, "num_gpu_blocks_override": 64, "attention_backend": "triton"}
+    with LLM(folder, skip_tokenizer_init=True, enforce_eager=True, **small) as llm:
+        compiled = []
+        monkeypatch.setattr(
+            knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.name)
+        )
+        for requests in range(1, 5):
+            prompts = [{"prompt_token_ids": [requests] * 9}] * requests
+            llm.generate(prompts, SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
+    assert not {name.rpartition(".")[2] for name in compiled} & {"attend", "merge"}

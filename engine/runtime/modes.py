@@ -40,7 +40,7 @@ def _set_determinism(value: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
 
 
-SETTINGS = (
+TORCH_MODES = (
     TorchMode(torch.get_default_dtype, torch.set_default_dtype, (torch.float32,)),
     # It writes the next two as well, so it comes before them.
     TorchMode(_matmul_precision, torch.set_float32_matmul_precision, ("highest",)),
@@ -62,8 +62,8 @@ class _ProcessSettings:
     def __enter__(self) -> None:
         with self._lock:
             if not self._inside:
-                self._callers = [setting.read() for setting in SETTINGS]
-                for setting in SETTINGS:
+                self._callers = [setting.read() for setting in TORCH_MODES]
+                for setting in TORCH_MODES:
                     if setting.read() not in setting.plain:
                         setting.write(setting.plain[0])
             self._inside += 1
@@ -72,7 +72,7 @@ class _ProcessSettings:
         with self._lock:
             self._inside -= 1
             if not self._inside:
-                for setting, value in zip(SETTINGS, self._callers, strict=True):
+                for setting, value in zip(TORCH_MODES, self._callers, strict=True):
                     if setting.read() != value:
                         setting.write(value)
 

@@ -28,9 +28,11 @@ def test_an_mlp_that_is_fused_at_any_size_is_within_bfloat16_error(tmp_path, nam
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(gated, "LEAST_WAVES", 0)
-    monkeypatch.delattr(gated, "activate")  # Which only the other way calls.
+    calls, fused = [], gated.gated_product
+    monkeypatch.setattr(gated, "gated_product", lambda *given: calls.append(1) or fused(*given))
     models = references(save(tmp_path, name), "cuda")
     assert max(error_ratios(run(tmp_path), *models)) < ALLOWED
+    assert calls
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import LLM, SamplingParams
-from engine.runtime.modes import SETTINGS, plain_modes
+from engine.runtime.modes import TORCH_MODES, plain_modes
 from tests.models.harness import random_tokens
 from tests.tiny import save_tiny
 
@@ -55,7 +55,7 @@ MODES = {
 
 def state():
     return [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")] + [
-        each.read() for each in SETTINGS
+        each.read() for each in TORCH_MODES
     ]
 
 
@@ -95,7 +95,7 @@ def test_a_mode_reaches_neither_the_load_nor_the_scores(llm, folder, mode):
             assert scores(other) == expected
         assert state() == before
     assert inside[0][:2] == [False, False]
-    assert all(value in each.plain for each, value in zip(SETTINGS, inside[0][2:], strict=True))
+    assert all(value in each.plain for each, value in zip(TORCH_MODES, inside[0][2:], strict=True))
 
 
 def test_settings_come_back_only_when_the_last_engine_has_left():

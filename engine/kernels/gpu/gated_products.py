@@ -16,6 +16,7 @@ from engine.kernels.gpu.layers import activate, gated_activation
 from engine.kernels.gpu.overlap import await_inputs, overlapped
 from engine.kernels.gpu.thin_products import (
     TILES,
+    CopiedTile,
     fetch_first_lines,
     staggered,
     suits_copy_engine,
@@ -23,14 +24,11 @@ from engine.kernels.gpu.thin_products import (
 )
 from engine.kernels.packed import wide
 
-ROWS = tl.constexpr(128)  # Tokens of a tile.
-COLUMNS = tl.constexpr(128)  # Its outputs, each with a row of the gate and of the up matrix.
-DEPTH = tl.constexpr(64)
-WARPS = 8
-STAGES = 4
+# Half of a tile's outputs are the gate's.
+LARGE_TILE = CopiedTile(tokens=128, outputs=256, depth=64, warps=8, stages=4)
+THIN_TILE = TILES[-1]
 BAND = tl.constexpr(16)  # Rows of tiles that are worked on together, and stay in the L2 cache.
 LEAST_WAVES = 6  # Tiles for each processor. With fewer, the last wave leaves too many of them idle.
-THIN_TILE = TILES[-1]  # Half of its outputs are the gate's.
 
 
 def gated_linear(x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
@@ -54,16 +52,18 @@ def suits_fusing(x: Tensor, weight: Tensor) -> bool:
 
 
 def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:
+    tile = LARGE_TILE
     halves = weight.unflatten(0, (2, -1))
     _, outputs, inputs = halves.shape
     out = x.new_empty(len(x), outputs)
+    columns = tile.outputs // 2
     programs = min(_count_tiles(len(x), outputs), describe_card(x.device).processors)
     _gated_product[(programs,)](
-        TensorDescriptor.from_tensor(x, [ROWS.value, DEPTH.value]),
-        TensorDescriptor.from_tensor(halves, [2, COLUMNS.value, DEPTH.value]),
-        TensorDescriptor.from_tensor(out, [ROWS.value, COLUMNS.value]),
-        len(x), outputs, inputs, kind, limit,
-        num_warps=WARPS, num_stages=STAGES, **overlapped(x.device),
+        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(halves, [2, columns, tile.depth]),
+        TensorDescriptor.from_tensor(out, [tile.tokens, columns]),
+        len(x), outputs, inputs, tile.tokens, columns, tile.depth, kind, limit,
+        num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
     )  # fmt: skip
     return out
 
@@ -84,12 +84,13 @@ def thin_gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None
 
 
 def _count_tiles(tokens: int, outputs: int) -> int:
-    return ceil_div(tokens, ROWS.value) * ceil_div(outputs, COLUMNS.value)
+    return ceil_div(tokens, LARGE_TILE.tokens) * ceil_div(2 * outputs, LARGE_TILE.outputs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_product(
     x, halves, out, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     KIND: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program goes from tile to tile (it is persistent), and loads one as it finishes another."""
@@ -112,23 +113,23 @@ def _gated_product(
 @triton.jit(do_not_specialize=["tokens"])
 def _thin_gated_product(
     x, halves, weight_ptr, out_ptr, tokens, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     KIND: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """The tokens are the tall operand here: as that, the two halves would go through registers."""
-    first = tl.program_id(0) * WIDTH
+    """The weights are the product's right side. On its left they would go through registers."""
+    first = tl.program_id(0) * COLUMNS
     if OVERLAP:
-        both = tl.arange(0, 2 * WIDTH)
-        rows = both // WIDTH * OUTPUTS + tl.minimum(first + both % WIDTH, OUTPUTS - 1)
-        fetch_first_lines(weight_ptr, rows, INPUTS, STEP)
-    sums = tl.zeros((TOKENS, 2 * WIDTH), tl.float32)
+        both = tl.arange(0, 2 * COLUMNS)
+        rows = both // COLUMNS * OUTPUTS + tl.minimum(first + both % COLUMNS, OUTPUTS - 1)
+        fetch_first_lines(weight_ptr, rows, INPUTS, DEPTH)
+    sums = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
     await_inputs(OVERLAP)
-    for count in range((INPUTS + STEP - 1) // STEP):
-        start = staggered(count, INPUTS, STEP)
-        weights = halves.load([0, first, start]).reshape(2 * WIDTH, STEP)
+    for count in range((INPUTS + DEPTH - 1) // DEPTH):
+        start = staggered(count, INPUTS, DEPTH)
+        weights = halves.load([0, first, start]).reshape(2 * COLUMNS, DEPTH)
         sums = tl.dot(x.load([0, start]), weights.T, sums)
-    token = tl.arange(0, TOKENS)[:, None]
-    column = first + tl.arange(0, WIDTH)[None, :]
+    token = tl.arange(0, ROWS)[:, None]
+    column = first + tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < OUTPUTS)
     tl.store(out_ptr + token * OUTPUTS + column, _activated(sums, KIND, LIMIT), inside)
 

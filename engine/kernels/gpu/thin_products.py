@@ -20,7 +20,9 @@ LINES_AHEAD = tl.constexpr(8)
 STAGGER = tl.constexpr(1536)  # Inputs. Programs begin so far apart, which spreads their reads.
 
 
-class ThinTile(NamedTuple):
+class CopiedTile(NamedTuple):
+    """Of a product whose operands come by the copy engine."""
+
     tokens: int
     outputs: int
     depth: int
@@ -29,17 +31,17 @@ class ThinTile(NamedTuple):
 
 
 TILES = (
-    ThinTile(tokens=8, outputs=16, depth=256, warps=1, stages=8),
-    ThinTile(tokens=16, outputs=16, depth=256, warps=1, stages=6),
-    ThinTile(tokens=32, outputs=64, depth=256, warps=4, stages=4),
-    ThinTile(tokens=64, outputs=64, depth=128, warps=4, stages=7),
+    CopiedTile(tokens=8, outputs=16, depth=256, warps=1, stages=8),
+    CopiedTile(tokens=16, outputs=16, depth=256, warps=1, stages=6),
+    CopiedTile(tokens=32, outputs=64, depth=256, warps=4, stages=4),
+    CopiedTile(tokens=64, outputs=64, depth=128, warps=4, stages=7),
 )
 # With so many outputs, several programs share a processor and each needs fewer loads under way.
 WIDE = 4096
 WIDE_STAGES = 4
 
 
-def thin_tile(x: Tensor, weight: Tensor) -> ThinTile | None:
+def thin_tile(x: Tensor, weight: Tensor) -> CopiedTile | None:
     """None where cuBLAS is as quick, or the copy engine can't read the operands."""
     tile = next((tile for tile in TILES if len(x) <= tile.tokens), None)
     if tile is None or len(weight) < LEAST_OUTPUTS or not suits_copy_engine(x, weight):
@@ -55,7 +57,7 @@ def suits_copy_engine(x: Tensor, weight: Tensor, other_stride: int = 0) -> bool:
 
 
 def thin_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: ThinTile
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: CopiedTile
 ) -> None:
     outputs, inputs = weight.shape
     _thin_product[(triton.cdiv(outputs, tile.outputs),)](

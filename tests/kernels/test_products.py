@@ -104,14 +104,17 @@ def test_a_gated_product_of_many_waves_equals_its_twin(random, dtype):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "dtype", "fuses"),
+    ("tokens", "inputs", "outputs", "dtype", "fuses"),
     [
-        (1024, 14336, torch.bfloat16, True),
-        (512, 14336, torch.bfloat16, False),
-        (1024, 14340, torch.bfloat16, False),
-        (1024, 14336, torch.float32, False),
+        (2048, 2048, 8192, torch.bfloat16, True),
+        (1024, 2048, 8192, torch.bfloat16, False),
+        (2048, 4096, 8192, torch.bfloat16, False),
+        (2048, 2048, 8196, torch.bfloat16, False),
+        (2048, 2048, 8192, torch.float32, False),
     ],
 )
-def test_only_large_aligned_products_of_16_bits_are_fused(tokens, outputs, dtype, fuses):
-    x, weight = (torch.empty(rows, 8, dtype=dtype) for rows in (tokens, 2 * outputs))
+def test_only_large_shallow_aligned_products_of_16_bits_are_fused(
+    tokens, inputs, outputs, dtype, fuses
+):
+    x, weight = (torch.empty(rows, inputs, dtype=dtype) for rows in (tokens, 2 * outputs))
     assert gated_products.suits_fusing(x, weight) == fuses

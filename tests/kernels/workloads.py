@@ -189,7 +189,7 @@ def layers(chip, dtype):
         ops.gate(x, x, "silu", GroupNorm(x[0], 1024, 1e-5, after_gate=True), rounding)
     ops.add_gated(x, x, x, x[:1])
     if describe_card(META).is_hopper:  # Others leave its product to cuBLAS.
-        large = empty(8192, HIDDEN, dtype=dtype)
+        large = empty(8192, 2048, dtype=dtype)
         ops.gated_linear(large, large, "silu")
         ops.gated_linear(large[:64], large, "silu")
     rope = empty(1024, 256, dtype=torch.float32)

@@ -29,6 +29,7 @@ LARGE_TILE = CopiedTile(tokens=128, outputs=256, depth=64, warps=8, stages=4)
 THIN_TILE = TILES[-1]
 BAND = tl.constexpr(16)  # Rows of tiles that are worked on together, and stay in the L2 cache.
 LEAST_WAVES = 6  # Tiles for each processor. With fewer, the last wave leaves too many of them idle.
+MOST_INPUTS = 2048  # With more, the trip to memory costs less than cuBLAS's lead is worth.
 
 
 def gated_linear(x: Tensor, weight: Tensor, kind: str, limit: float | None = None) -> Tensor:
@@ -48,7 +49,8 @@ def invariant_gated_linear(
 def suits_fusing(x: Tensor, weight: Tensor) -> bool:
     outputs = len(weight) // 2
     is_large = _count_tiles(len(x), outputs) >= LEAST_WAVES * describe_card(x.device).processors
-    return is_large and suits_copy_engine(x, weight, other_stride=outputs)
+    is_shallow = x.shape[1] <= MOST_INPUTS
+    return is_large and is_shallow and suits_copy_engine(x, weight, other_stride=outputs)
 
 
 def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:

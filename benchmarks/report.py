@@ -70,7 +70,7 @@ def draw(figures: Figures, path: Path) -> None:
         bars = axes.barh([names.index(name) for name in ratios], list(ratios.values()))
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=9)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_title(setup, fontsize=10, loc="left")
+        axes.set_title(setup.replace(", ", ",\n"), fontsize=10, loc="left")
         axes.margins(x=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(names)), names)

@@ -1,7 +1,8 @@
 """Describes what programs can rely on: exports, arguments, flags, YAML keys, routes and metrics.
 
 A release's description is kept in a folder named after its commit. To write one, serve any chat
-model from that commit, and run `python -m tests.released.surface URL` in its checkout.
+model from that commit without Ray (a cluster's metrics have more labels), and run
+`python -m tests.released.surface URL` in its checkout.
 """
 
 import argparse

@@ -170,7 +170,7 @@ class Launches(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_a_llama_layer_is_nine_launches(tmp_path):
+def test_a_llama_layer_is_eight_ops_and_no_other_launch(tmp_path):
     launches = Launches()
     ops = Ops(**{op.name: launches.record(op.name, op.default) for op in fields(Ops)})
     decoder = load_decoder(save_tiny(tmp_path, tokenizer=False), ops=ops)
@@ -180,5 +180,5 @@ def test_a_llama_layer_is_nine_launches(tmp_path):
     with launches:
         decoder.logits(decoder.forward(rows, rows, [LayerCache(cache, rows, attend)] * 2), logits)
     attention = ["norm", "linear", "rotate_and_store", "attend", "linear"]
-    mlp = ["norm", "linear", "activate", "linear"]
+    mlp = ["norm", "gated_linear", "linear"]
     assert launches.names == ["embedding.default", *(attention + mlp) * 2, "norm", "head"]

@@ -57,7 +57,7 @@ def scripts(tmp_path, monkeypatch):
         is_aot=False, is_compiled=True, build_and_load=lambda: subprocess.check_output("ninja")
     )
     monkeypatch.setattr(flashinfer_modules, "version", lambda _: flashinfer_modules.VERSION)
-    monkeypatch.setattr(flashinfer_modules, "_module", lambda *_, **__: module)
+    monkeypatch.setattr(flashinfer_modules, "_module", lambda *_: module)
     monkeypatch.setattr(flashinfer_modules, "CUDA_HOME", "/toolkit")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))

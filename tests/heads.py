@@ -168,6 +168,15 @@ def save_eagle(folder, target_folder, *, speculators=False, taps=(2, 0, 1), **op
     return reference
 
 
+def save_with_head(tmp_path, family):
+    """A model, the `speculative_config` of a head for it, and that head's reference."""
+    folder = save_tiny(tmp_path / "model", family)
+    if family in MTP_LAYERS:
+        return folder, {"method": "mtp"}, add_mtp(folder, family)
+    reference = save_eagle(tmp_path / "head", folder, speculators=True, taps=(1, 0, 1))
+    return folder, {"model": str(tmp_path / "head")}, reference
+
+
 def model_reference(folder):
     model = load(folder)
     return torch.no_grad()(

@@ -6,7 +6,14 @@ from safetensors.torch import load_file, save_file
 
 from engine import LLM, EngineConfig, SamplingParams, StartupError, StructuredOutputsParams
 from engine.protocol.speculation import Speculation
-from tests.heads import MTP_LAYERS, add_mtp, model_reference, save_eagle, speculating
+from tests.heads import (
+    MTP_LAYERS,
+    add_mtp,
+    model_reference,
+    save_eagle,
+    save_with_head,
+    speculating,
+)
 from tests.tiny import save_tiny
 
 SMALL = {"device": "cpu", "num_gpu_blocks_override": 96, "block_size": 4, "max_num_seqs": 8}
@@ -81,15 +88,6 @@ def test_an_eagle3_head_equals_its_reference(tmp_path, llama, options):
 def test_a_draft_model_equals_transformers(tmp_path, llama, family, sizes):
     save_tiny(tmp_path, family, **sizes)
     check_guesses(llama, {"model": str(tmp_path)}, model_reference(tmp_path))
-
-
-def save_with_head(tmp_path, family):
-    """A model, the `speculative_config` of a head for it, and that head's reference."""
-    folder = save_tiny(tmp_path / "model", family)
-    if family in MTP_LAYERS:
-        return folder, {"method": "mtp"}, add_mtp(folder, family)
-    reference = save_eagle(tmp_path / "head", folder, speculators=True, taps=(1, 0, 1))
-    return folder, {"model": str(tmp_path / "head")}, reference
 
 
 def mixed_requests():

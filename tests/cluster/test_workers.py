@@ -11,12 +11,11 @@ import ray
 from cluster.ray_support.embedded import embedded_ray
 from engine import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tests.cluster.running import Running, greedy_tokens, quire
-from tests.heads import speculating
+from tests.heads import save_with_head, speculating
 from tests.models.packing import pack
 from tests.models.scores import assert_right_when_crowded
 from tests.runtime.test_host_pages import converse
 from tests.test_lora import LORA, assert_mixed_batch_equals_peft, three_adapters
-from tests.test_speculation import save_with_head
 from tests.tiny import RECENT, save_tiny
 
 pytestmark = pytest.mark.timeout(900)

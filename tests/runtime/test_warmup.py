@@ -1,4 +1,4 @@
-"""`quire warmup` leaves nothing for a start or a request to compile."""
+"""Warming up leaves nothing for a request to compile, and changes no output."""
 
 import os
 import subprocess
@@ -6,7 +6,11 @@ import sys
 
 import pytest
 
-from engine import LLM, SamplingParams
+from engine import LLM, LoRARequest, SamplingParams
+from engine.runtime.warmup import run_largest_steps
+from engine.runtime.worker import Worker
+from tests.adapters import save_adapter
+from tests.heads import save_with_head, speculating
 from tests.tiny import save_tiny
 
 EVERY_FEATURE = """
@@ -54,3 +58,29 @@ def test_without_graphs_no_batch_size_compiles_attention(tmp_path, monkeypatch):
             prompts = [{"prompt_token_ids": [requests] * 9}] * requests
             llm.generate(prompts, SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
     assert not {name.rpartition(".")[2] for name in compiled} & {"attend", "merge"}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "deepseek_v3"])
+def test_warming_up_without_graphs_changes_no_output(tmp_path, monkeypatch, family):
+    """A CPU start skips these steps, so they are put in where a GPU's start has them."""
+    folder, head, _ = save_with_head(tmp_path, family)
+    adapter = LoRARequest("lora", 1, save_adapter(folder, tmp_path / "lora"))
+    settings = {"device": "cpu", "enable_lora": True, "speculative_config": speculating(**head)}
+    small = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "num_gpu_blocks_override": 64}
+    params = SamplingParams(seed=1, max_tokens=6, ignore_eos=True, logprobs=0)
+
+    def outputs():
+        with LLM(folder, **settings, **small) as llm:
+            prompts = [list(range(10, 31))] * 2
+            results = llm.generate(prompts, params, lora_request=[adapter, None], use_tqdm=False)
+        return [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in results]
+
+    load = Worker._load
+
+    def load_and_warm_up(worker, setup, drafter):
+        load(worker, setup, drafter)
+        run_largest_steps(worker.runner, setup)
+
+    expected = outputs()
+    monkeypatch.setattr(Worker, "_load", load_and_warm_up)
+    assert outputs() == expected

@@ -20,7 +20,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.faults import Faults
+from benchmarks.faults import RANK, Faults, titled
 from benchmarks.server import server_bytes, serving
 
 HANG_S = 300
@@ -141,10 +141,18 @@ async def total(http: httpx.AsyncClient, name: str) -> float:
 
 
 async def strike_and_recover(http: httpx.AsyncClient, faults: Faults) -> str:
-    """It has recovered when the victim is gone and every replica has work again."""
+    """It has recovered when the victim is gone, a new rank is up and every replica has work."""
+    old_ranks = set(titled(RANK))
     name, victim = faults.strike()
+
+    async def has_recovered() -> bool:
+        # A replica that has lost its driver still reports its last figures for a while.
+        if victim.is_running() or old_ranks.issuperset(titled(RANK)):
+            return False
+        return sum(map(bool, await by_replica(http, "running_sequences"))) >= 2
+
     deadline = time.monotonic() + HANG_S
-    while victim.is_running() or sum(map(bool, await by_replica(http, "running_sequences"))) < 2:
+    while not await has_recovered():
         if time.monotonic() > deadline:
             return f"FAULT: no recovery from a {name}"
         await asyncio.sleep(0.5)
@@ -157,10 +165,11 @@ async def soak(
     outcomes = Counter[str]()
     memory: list[int] = []
     end = time.monotonic() + seconds
+    is_striking = faults is not None  # Only traffic shows a recovery, so it outlasts the last.
 
     async def keep_asking(client: int) -> None:
         draw = random.Random(f"{seed} {client}")
-        while time.monotonic() < end:
+        while is_striking or time.monotonic() < end:
             outcomes[await (ask if client else run_batch)(http, draw)] += 1
             left_of_cycle = (end - time.monotonic()) % (BUSY_S + LULL_S)
             if client and left_of_cycle < LULL_S:
@@ -172,8 +181,10 @@ async def soak(
         while not asking.done():
             await asyncio.wait([asking], timeout=faults.calm_s if faults else seconds / 60)
             memory.append(server_bytes())
-            if faults and end - time.monotonic() > 3 * faults.calm_s:
+            if faults and faults.is_due(seconds_left=end - time.monotonic()):
                 outcomes[await strike_and_recover(http, faults)] += 1
+            else:
+                is_striking = False
         await asking
         pages = await total(http, "kv_pages")
         for _ in range(30):

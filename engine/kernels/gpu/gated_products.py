@@ -14,6 +14,7 @@ from engine.kernels.gpu import products
 from engine.kernels.gpu.card import describe_card
 from engine.kernels.gpu.layers import activate, gated_activation
 from engine.kernels.gpu.overlap import await_inputs, overlapped
+from engine.kernels.gpu.products import banded
 from engine.kernels.gpu.thin_products import (
     TILES,
     CopiedTile,
@@ -27,7 +28,7 @@ from engine.kernels.packed import wide
 # Half of a tile's outputs are the gate's.
 LARGE_TILE = CopiedTile(tokens=128, outputs=256, depth=64, warps=8, stages=4)
 THIN_TILE = TILES[-1]
-BAND = tl.constexpr(16)  # Rows of tiles that are worked on together, and stay in the L2 cache.
+BAND = tl.constexpr(16)  # Rows of tiles.
 LEAST_WAVES = 6  # Tiles for each processor. With fewer, the last wave leaves too many of them idle.
 MOST_INPUTS = 2048  # With more, the trip to memory costs less than cuBLAS's lead is worth.
 
@@ -55,16 +56,14 @@ def suits_fusing(x: Tensor, weight: Tensor) -> bool:
 
 def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:
     tile = LARGE_TILE
-    halves = weight.unflatten(0, (2, -1))
-    _, outputs, inputs = halves.shape
+    outputs = len(weight) // 2
     out = x.new_empty(len(x), outputs)
     columns = tile.outputs // 2
     programs = min(_count_tiles(len(x), outputs), describe_card(x.device).processors)
     _gated_product[(programs,)](
-        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
-        TensorDescriptor.from_tensor(halves, [2, columns, tile.depth]),
+        *_describe_operands(x, weight, tile),
         TensorDescriptor.from_tensor(out, [tile.tokens, columns]),
-        len(x), outputs, inputs, tile.tokens, columns, tile.depth, kind, limit,
+        len(x), outputs, x.shape[1], tile.tokens, columns, tile.depth, kind, limit,
         num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
     )  # fmt: skip
     return out
@@ -72,17 +71,26 @@ def gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> 
 
 def thin_gated_product(x: Tensor, weight: Tensor, kind: str, limit: float | None) -> Tensor:
     tile = THIN_TILE
-    halves = weight.unflatten(0, (2, -1))
-    _, outputs, inputs = halves.shape
+    outputs = len(weight) // 2
     out = x.new_empty(len(x), outputs)
     columns = tile.outputs // 2
     _thin_gated_product[(ceil_div(outputs, columns),)](
-        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
-        TensorDescriptor.from_tensor(halves, [2, columns, tile.depth]),
-        weight, out, len(x), outputs, inputs, tile.tokens, columns, tile.depth, kind, limit,
+        *_describe_operands(x, weight, tile),
+        weight, out, len(x), outputs, x.shape[1], tile.tokens, columns, tile.depth, kind, limit,
         num_warps=tile.warps, num_stages=tile.stages, **overlapped(x.device),
     )  # fmt: skip
     return out
+
+
+def _describe_operands(
+    x: Tensor, weight: Tensor, tile: CopiedTile
+) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """One load of the weights brings the gate's rows, and the same rows of the up product."""
+    halves = weight.unflatten(0, (2, -1))
+    return (
+        TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(halves, [2, tile.outputs // 2, tile.depth]),
+    )
 
 
 def _count_tiles(tokens: int, outputs: int) -> int:
@@ -100,11 +108,9 @@ def _gated_product(
     down = tl.cdiv(tokens, ROWS)
     await_inputs(OVERLAP)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        first = tile // (BAND * across) * BAND
-        place = tile - first * across
-        height = tl.minimum(down - first, BAND)
-        row = (first + place % height) * ROWS
-        column = place // height * COLUMNS
+        tile_row, tile_column = banded(tile, down, across, BAND)
+        row = tile_row * ROWS
+        column = tile_column * COLUMNS
         sums = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
         for start in range(0, INPUTS, DEPTH):
             weights = halves.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)

@@ -43,7 +43,7 @@ SMALL_TILE = ProductTile(rows=64, columns=64, depth_bytes=256, warps=4, stages=5
 NARROW_TILE = ProductTile(rows=64, columns=32, depth_bytes=512, warps=4, stages=4)
 ENOUGH_TILES = 96
 MANY = 8192  # Inputs or outputs, past which a wider tile is the quicker.
-BAND = tl.constexpr(8)  # Rows of tiles that are worked on together, and stay in the L2 cache.
+BAND = tl.constexpr(8)  # Rows of tiles.
 MOST_NARROW = 256  # Outputs, as of a router. Each token then reads the weights for itself.
 MOST_NARROW_TOKENS = 16
 
@@ -147,18 +147,28 @@ def _vector_product(
     tl.store(out_ptr + row, result, row < OUTPUTS)
 
 
+@triton.jit
+def banded(tile, down, ACROSS: tl.constexpr, HEIGHT: tl.constexpr):
+    """A tile's row and column, in a grid of `down` by `ACROSS`.
+
+    Tiles go column by column through a band of `HEIGHT` rows, whose inputs stay in the L2 cache.
+    """
+    first = tile // (HEIGHT * ACROSS) * HEIGHT
+    place = tile - first * ACROSS
+    height = tl.minimum(down - first, HEIGHT)
+    return first + place % height, place // height
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _tiled_product(
     x_ptr, weight_ptr, bias_ptr, out_ptr, tokens, x_stride, out_stride,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    band_size: tl.constexpr = BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    first = tl.program_id(0) // band_size * BAND
-    place = tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(tokens, ROWS) - first, BAND)
-    row = ((first + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    tile_row, tile_column = banded(tl.program_id(0), tl.cdiv(tokens, ROWS), across, BAND)
+    row = (tile_row * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tile_column * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     depth = tl.arange(0, DEPTH)
     x_ptr += row * x_stride + depth[None, :]
     weight_ptr += tl.minimum(column, OUTPUTS - 1) * INPUTS + depth[:, None]

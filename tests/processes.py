@@ -7,6 +7,9 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from engine.models.parallel import Group
+from engine.runtime.worker import Worker
+
 
 def on_ranks(size, root, function, *arguments):
     """What each rank returned."""
@@ -23,6 +26,11 @@ def on_ranks(size, root, function, *arguments):
         process.join()
     assert [process.exitcode for process in ranks] == [0] * size
     return [torch.load(root / f"{rank}.pt", weights_only=False) for rank in range(size)]
+
+
+def launch_here(config):
+    """In place of `find_launcher`, it makes this process one rank of the group that it is in."""
+    return lambda setup: Worker(setup, Group.current())
 
 
 def _run(rank, size, root, function, arguments):

@@ -6,10 +6,8 @@ from torch import distributed
 
 import engine.llm
 from engine import LLM, SamplingParams, StructuredOutputsParams
-from engine.models.parallel import Group
-from engine.runtime.worker import Worker
 from tests.pooling import save_reranker
-from tests.processes import on_ranks
+from tests.processes import launch_here, on_ranks
 from tests.tiny import save_tiny
 
 SMALL = {
@@ -57,10 +55,6 @@ def alone_and_in_company(llm):
     llm.reset_prefix_cache()
     others = llm.generate(["a", PROMPT, "b c", "d"], PARAMS, use_tqdm=False)
     return flatten([alone]), flatten(others[1:2])
-
-
-def launch_here(config):
-    return lambda setup: Worker(setup, Group.current())
 
 
 def ask_ranks(folder, ask, settings):

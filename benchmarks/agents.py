@@ -1,11 +1,12 @@
 """Times the `agents` workload: conversations that together outgrow the pool, turn by turn.
 
 Run it with and without `--set kv_offloading_size=32`, which both engines take. A time covers every
-turn's `generate` call.
+turn's `generate` call, and the median run is recorded.
 """
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ CONVERSATIONS = 16
 TURNS = 10
 READ = 1536  # The task at first, and then a tool's result.
 ANSWER = 64  # A tool call.
+RUNS = 3
 POOL_TOKENS = 100_000
 BLOCK_SIZE = 16
 HELD = {
@@ -30,6 +32,7 @@ HELD = {
 
 def converse(subject: Subject, turns: int) -> dict[str, Any]:
     """They take their turns in a fixed order, as they would in a queue."""
+    subject.llm.reset_prefix_cache()
     contexts: list[list[int]] = [[] for _ in range(CONVERSATIONS)]
     by_turn = []
     prompt_tokens = 0
@@ -61,13 +64,18 @@ def main() -> None:
     settings = dict(options.set)
     subject = ENGINES[options.engine](options.shape, **HELD | settings)
     converse(subject, turns=1)  # A warm-up, on other prompts.
+    runs = [converse(subject, TURNS) for _ in range(RUNS)]
+    seconds = [run["seconds"] for run in runs]
+    median = runs[seconds.index(statistics.median_low(seconds))]
     result = {
         "card": card_name(),
         "shape": options.shape.name,
         "settings": settings,
         "engine": options.engine,
         "workload": "agents",
-    } | converse(subject, TURNS)
+        **median,
+        "runs": seconds,
+    }
     print(json.dumps(result), flush=True)
     record(result, options.results)
 

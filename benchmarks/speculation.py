@@ -71,7 +71,7 @@ def main() -> None:
             times = [step_ms(subject, batch) for _ in range(RUNS)]
             figures[f"ms a step at temperature {temperature}"] = statistics.median(times)
         for workload in options.workloads if name != "three drafts" else ():
-            figures[workload] = measure(subject, workload, runs=1)["seconds"]
+            figures[workload] = measure(subject, workload, RUNS)["runs"]
         print(json.dumps({"shape": options.shape.name, "drafts": name} | figures), flush=True)
         subject.llm.close()
 

@@ -1,12 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-# A file's tests share their servers, so each file stays in one process.
-PARALLEL ?= -n 2 --dist loadfile
-# With several threads each, the processes would spin while they wait for each other's cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
+# A file's tests share their servers, so each file stays in one process. On a GPU all run in one,
+# since some fill the card.
+PARALLEL ?= -n 2 --dist loadfile
 EXTRAS := dev
 TORCH := torch==2.13.0
 else
@@ -14,6 +13,8 @@ EXTRAS := dev,cuda
 TORCH := torch
 FLASHINFER := flashinfer-python==0.7.8
 endif
+# With several threads each, the processes would spin while they wait for each other's cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 .PHONY: serve test test-faults test-all lint
 

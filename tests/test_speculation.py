@@ -197,6 +197,7 @@ def test_a_drafter_that_does_not_fit_is_refused(tmp_path, llama):
     hybrid = save_tiny(tmp_path / "hybrid", "qwen3_5_text")
     refused(hybrid, "recurrent layers")
     refused(hybrid, "has no MTP head", target=hybrid, method="mtp")
+    refused(llama, "no EAGLE-3 head; for a whole model, use method 'draft_model'", method="eagle3")
     refused(save_tiny(tmp_path / "wide", vocab_size=4000), "share a tokenizer")
     save_eagle(head := tmp_path / "head", llama, taps=(1, 5))
     refused(head, r"reads layers \[1, 5\], and the model has 4")

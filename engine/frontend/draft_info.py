@@ -51,7 +51,13 @@ def _describe(source: EngineConfig, method: str | None, target: ModelSpec) -> Dr
         if method == "eagle3" or (method is None and draft_heads.is_eagle3(config)):
             spec, eagle = draft_heads.eagle3(config, target)
             spec = replace(spec, quantization=read_quantization(config, folder))
-            has_embedding = f"{spec.names.embedding}.weight" in _stored_names(source)
+            stored = _stored_names(source)
+            if stored and "fc.weight" not in stored:
+                raise StartupError(
+                    "it has no fc.weight, so it is no EAGLE-3 head; "
+                    "for a whole model, use method 'draft_model'"
+                )
+            has_embedding = f"{spec.names.embedding}.weight" in stored
             if not has_embedding and spec.hidden_size != target.hidden_size:
                 raise StartupError("it has another hidden size, and no embedding of its own")
             eagle = replace(eagle, has_embedding=has_embedding)

@@ -81,7 +81,7 @@ def draw(figures: Figures, path: Path) -> None:
 
 def _headlines(figures: Figures) -> str:
     rows = [
-        [label, *(_rounded(figures.rows["8b", engine][name]["seconds"]) for engine in ENGINES)]
+        [label, *(_seconds(figures.rows["8b", engine][name]) for engine in ENGINES)]
         for name, label in HEADLINES.items()
     ]
     return _table(["seconds", *ENGINES.values()], rows)

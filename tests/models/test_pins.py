@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from logging.handlers import BufferingHandler
 
 import pytest
 
@@ -11,7 +12,7 @@ from engine.config import EngineConfig
 from engine.errors import RequestError, StartupError
 from engine.frontend.model_info import ModelInfo
 from engine.frontend.new_weights import read_new_weights
-from engine.models.checkpoint.source import checkpoint_name, find_weights, pin_commits
+from engine.models.checkpoint.source import checkpoint_name, find_weights, list_weights, pin_commits
 from tests.hub import local_hub
 from tests.tiny import save_tiny
 
@@ -142,3 +143,18 @@ def test_a_wrong_name_or_revision_is_named(hub, call, versions):
         start(call, "org/unreal")
     with pytest.raises(StartupError, match="no revision 'next'"):
         start(call, "org/real", revision="next")
+
+
+def names_and_warnings(model):
+    from huggingface_hub.utils import logging as hub_logging
+
+    kept = BufferingHandler(capacity=100)
+    hub_logging.get_logger().addHandler(kept)
+    return list_weights(model, None, "auto"), [record.getMessage() for record in kept.buffer]
+
+
+def test_looking_for_an_index_that_is_not_there_warns_of_nothing(hub, call, versions):
+    hub.push("a/whole", versions[0])
+    names, warnings = call(names_and_warnings, "a/whole")
+    assert "model.norm.weight" in names
+    assert warnings == []

@@ -127,7 +127,8 @@ def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
         return Path(path)
     if not _is_hub_name(model):
         raise StartupError(f"{model!r} is not a folder; give a model's folder or its Hub name")
-    return download(*locate(model, revision), files)
+    # The Hub's client warns if it finds none of the files, so ask for one that every model has.
+    return download(*locate(model, revision), [*files, "config.json"])
 
 
 def _is_hub_name(model: str) -> bool:

@@ -1,11 +1,12 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PROCESSES := 2
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
 # A file's tests share their servers, so each file stays in one process. On a GPU all run in one,
 # since some fill the card.
-PARALLEL ?= -n 2 --dist loadfile
+PARALLEL ?= -n $(PROCESSES) --dist loadfile
 EXTRAS := dev
 TORCH := torch==2.13.0
 else
@@ -14,13 +15,15 @@ TORCH := torch
 FLASHINFER := flashinfer-python==0.7.8
 endif
 # With several threads each, the processes would spin while they wait for each other's cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 .PHONY: serve test test-faults test-all lint
 
 serve: .venv/installed
 	$(BIN)/quire serve $(MODEL) $(ARGS)
 
+# Many of these wait on a server, so a third process keeps two cores busy.
+test: PROCESSES := 3
 test: .venv/installed
 	$(PYTEST) -m "not slow" $(ARGS)
 

@@ -110,6 +110,23 @@ def test_an_adapter_comes_from_the_hub_and_needs_no_torch(saved, tmp_path):
     assert printed.decode().split() == [digest(saved), "False"]
 
 
+def test_a_cache_that_holds_only_an_adapters_own_files_serves_it_offline(folder, tmp_path):
+    (folder / "config.json").write_text("{}")
+    fetch = "import huggingface_hub as h; h.snapshot_download('a/b', allow_patterns='adapter_*')"
+    read = (
+        "from engine.models.checkpoint.peft import read_adapter\n"
+        "print(read_adapter('a', 'a/b').card.digest)"
+    )
+    with local_hub() as hub:
+        hub.push("a/b", folder)
+        env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        subprocess.run([sys.executable, "-c", fetch], env=env | {"HF_HUB_OFFLINE": "0"}, check=True)
+        printed = subprocess.check_output(
+            [sys.executable, "-c", read], env=env | {"HF_HUB_OFFLINE": "1"}, text=True
+        )
+    assert printed.strip() == digest(folder)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

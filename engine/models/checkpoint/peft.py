@@ -17,7 +17,7 @@ import safetensors
 from engine.errors import RequestError, StartupError
 from engine.lora import check_name
 from engine.models.checkpoint.peft_config import PeftConfig
-from engine.models.checkpoint.source import find_file, pin_newest
+from engine.models.checkpoint.source import find_adapter_file, pin_newest
 from engine.protocol.adapters import Adapter, AdapterCard, AdapterWeights, Factor, LowRank
 from engine.transfer.buckets import named_tensors
 
@@ -41,7 +41,7 @@ def read_adapter(name: str, path: str, id: int | None = None) -> Adapter:
     """From a folder, or the newest commit of a Hub name. It blocks, and raises `RequestError`."""
     with _naming(name):
         source = pin_newest(path)
-        if (config_file := find_file(source, None, CONFIG_FILE)) is None:
+        if (config_file := find_adapter_file(source, CONFIG_FILE)) is None:
             raise RequestError(f"{path} has no {CONFIG_FILE}")
         try:
             config = PeftConfig.read(json.loads(config_file.read_bytes()))
@@ -73,13 +73,13 @@ def _naming(name: str) -> Iterator[None]:
 
 def _read_factors(source: str) -> Factors:
     """Nothing stays mapped, so a trainer may overwrite the files."""
-    if path := find_file(source, None, SAFE_FILE):
+    if path := find_adapter_file(source, SAFE_FILE):
         try:
             entries = safetensors.deserialize(path.read_bytes())
         except safetensors.SafetensorError as error:
             raise RequestError(f"can't read {path}: {error}") from None
         return [(key, _stored_factor(**entry)) for key, entry in entries]
-    if path := find_file(source, None, PICKLED_FILE):
+    if path := find_adapter_file(source, PICKLED_FILE):
         from engine.models.checkpoint.files import open_tensors  # It imports torch.
 
         named = named_tensors(open_tensors({path: ()}), copy_to="cpu")

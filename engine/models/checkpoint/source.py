@@ -73,7 +73,12 @@ def find_model(model: str, revision: str | None = None) -> Path:
 
 
 def find_file(model: str, revision: str | None, name: str) -> Path | None:
-    path = _fetch(model, revision, [name]) / name
+    path = _fetch_optional(model, revision, [name]) / name
+    return path if path.is_file() else None
+
+
+def find_adapter_file(adapter: str, name: str) -> Path | None:
+    path = _fetch(adapter, None, [name]) / name
     return path if path.is_file() else None
 
 
@@ -97,7 +102,7 @@ def find_weights(
     names = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
     for name in names:
         index_name = f"{name}.index.json"
-        folder = _fetch(model, revision, [name, index_name])
+        folder = _fetch_optional(model, revision, [name, index_name])
         if (folder / name).is_file():
             return {folder / name: set()}
         if (folder / index_name).is_file():
@@ -120,6 +125,11 @@ def _list_shards(index: Path) -> dict[str, set[str]]:
         raise StartupError(f"{index} is not a readable index of shards: {error!r}") from error
 
 
+def _fetch_optional(model: str, revision: str | None, files: list[str]) -> Path:
+    """The Hub's client warns if it finds none of them, so this adds one that every model has."""
+    return _fetch(model, revision, [*files, "config.json"])
+
+
 def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
     """The model's folder, holding those of `files` that the model has."""
     path = os.path.expanduser(model)  # Unlike pathlib, `os.path` takes any text.
@@ -127,8 +137,7 @@ def _fetch(model: str, revision: str | None, files: list[str]) -> Path:
         return Path(path)
     if not _is_hub_name(model):
         raise StartupError(f"{model!r} is not a folder; give a model's folder or its Hub name")
-    # The Hub's client warns if it finds none of the files, so ask for one that every model has.
-    return download(*locate(model, revision), [*files, "config.json"])
+    return download(*locate(model, revision), files)
 
 
 def _is_hub_name(model: str) -> bool:
